@@ -1,0 +1,43 @@
+"""What the Triton launchers share."""
+
+import contextlib
+from typing import Any
+
+import torch
+from torch import Tensor
+
+_BITS = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
+
+THREADS = 128
+"""In each program. Tiles are sized so that every thread moves 128 bits at a time."""
+
+
+def launch(kernel: Any, programs: int, device: torch.device, *args: object, **constants: object) -> None:
+    """Run a one-axis grid, the only axis that takes more than 65,535 programs."""
+    if programs == 0:
+        return
+    # Triton launches on the current device, whichever device the tensors are on.
+    with torch.cuda.device(device) if device.type == "cuda" else contextlib.nullcontext():
+        kernel[(programs,)](*args, **constants, num_warps=THREADS // (64 if torch.version.hip else 32))
+
+
+def allocate(like: Tensor, *shape: int, dtype: torch.dtype | None = None) -> Tensor:
+    """An output that the kernel must fill entirely."""
+    return like.new_empty(shape, dtype=dtype)
+
+
+def unit_stride(tensor: Tensor) -> Tensor:
+    """`tensor` with a dense last axis; the kernels take any stride on the others."""
+    return tensor if tensor.stride(-1) == 1 else tensor.clone(memory_format=torch.contiguous_format)
+
+
+def bits(tensor: Tensor) -> Tensor:
+    """An integer view, so that one compiled copy kernel serves every dtype of a size."""
+    return tensor.view(_BITS[tensor.element_size()])
+
+
+def copy_tile(width: int, element_size: int) -> tuple[int, int]:
+    """Rows and columns of a 16 KiB tile: eight 128-bit loads in flight for each thread."""
+    elements = 16384 // element_size
+    columns = min(1 << max(width - 1, 0).bit_length(), elements // 8)
+    return min(elements // columns, 256), columns

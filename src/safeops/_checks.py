@@ -1,0 +1,139 @@
+"""What every check shares: one transfer to the host, and the copy test between devices.
+
+Masks and ids are small beside the activations that they describe. So a check fetches them together and
+reads them with NumPy, where a bad value can be named and cannot take the CUDA context with it.
+"""
+
+import itertools
+from collections.abc import Callable, Iterable, Mapping
+from typing import Any, TypeVar, cast
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor, nn
+
+from safeops.errors import InputError, SafeOpsError
+
+Array = NDArray[Any]
+_Function = TypeVar("_Function", bound=Callable[..., Any])
+
+INTEGERS = (torch.int64, torch.int32, torch.int16, torch.int8, torch.uint8)
+_NUMPY = {
+    dtype: np.dtype(str(dtype).removeprefix("torch."))
+    for dtype in (*INTEGERS, torch.bool, torch.float32, torch.float64)
+}
+
+
+def on_host(function: _Function) -> _Function:
+    """Run `function` as plain Python under `torch.compile`, since it branches on fetched values."""
+    return cast(_Function, torch.compiler.disable(function))
+
+
+def fetch(tensors: Mapping[str, Tensor | None]) -> dict[str, Array]:
+    """Private host copies of the tensors that are not None, in one transfer for each device."""
+    groups: dict[torch.device, list[tuple[str, Tensor]]] = {}
+    for name, tensor in tensors.items():
+        if tensor is not None:
+            readable = tensor if tensor.dtype in _NUMPY else tensor.float()
+            groups.setdefault(tensor.device, []).append((name, readable.detach().contiguous()))
+    arrays = {}
+    for group in groups.values():
+        group.sort(key=lambda item: -item[1].element_size())  # Widest first keeps every part aligned.
+        parts = [tensor.as_strided((tensor.numel(),), (1,)).view(torch.uint8) for _, tensor in group]
+        data, offset = torch.cat(parts).numpy(force=True), 0
+        for (name, tensor), part in zip(group, parts, strict=True):
+            arrays[name] = data[offset : offset + len(part)].view(_NUMPY[tensor.dtype]).reshape(tensor.shape)
+            offset += len(part)
+    return arrays
+
+
+def upload(array: Array, device: torch.device) -> Tensor:
+    """A copy of `array` on `device` that autograd may save, even if made in inference mode."""
+    with torch.inference_mode(False):
+        return torch.from_numpy(array.copy()).to(device, non_blocking=device.type == "cuda")
+
+
+def in_range(ids: Tensor, limit: int) -> bool:
+    """Whether every id lies in [0, limit). Only two numbers leave the device."""
+    if ids.numel() == 0:
+        return True
+    low, high = torch.stack(torch.aminmax(ids)).tolist()
+    return bool(low >= 0 and high < limit)
+
+
+def first(bad: Array) -> tuple[int, ...]:
+    """The index of the first true entry."""
+    return tuple(int(i) for i in np.unravel_index(bad.argmax(), bad.shape))
+
+
+def place(index: tuple[int, ...]) -> str:
+    if len(index) == 2:
+        return f"row {index[0]}, column {index[1]}"
+    return f"index {index[0] if len(index) == 1 else index}"
+
+
+def require_tensor(name: str, value: object, error: type[InputError] = InputError) -> Tensor:
+    if not isinstance(value, Tensor):
+        raise error(f"{name} is a {type(value).__name__}. Pass a torch.Tensor.")
+    return value
+
+
+def require_integers(name: str, value: object, error: type[InputError] = InputError) -> Tensor:
+    tensor = require_tensor(name, value, error)
+    if tensor.dtype not in INTEGERS:
+        raise error(f"{name} has dtype {tensor.dtype} but must hold integers. Build it with dtype=torch.long.")
+    return tensor
+
+
+def require_count(name: str, value: object, minimum: int = 0) -> int:
+    if isinstance(value, bool) or not isinstance(value, int | np.integer) or value < minimum:
+        raise InputError(f"{name} is {value!r}. Pass an integer of at least {minimum}.")
+    return int(value)
+
+
+def check_token_ids(name: str, ids: Array, size: int, table: str, real: Array | None = None) -> Array | None:
+    """Refuse an id outside a table of `size` rows. Return where such ids lie under padding, if anywhere."""
+    bad = (ids < 0) | (ids >= size)
+    if not bad.any():
+        return None
+    counted = bad if real is None else bad & real
+    if not counted.any():
+        return bad
+    at = first(counted)
+    fix = (
+        "A label's -100 or an image placeholder has probably reached the ids; replace it before the lookup."
+        if ids[at] < 0
+        else "If tokens were added to the tokenizer, such as a pad token, call "
+        "model.resize_token_embeddings(len(tokenizer)); else check that the tokenizer belongs to this model."
+    )
+    raise InputError(f"{name} has {ids[at]} at {place(at)}, but {table} has {size} rows.\n{fix}")
+
+
+def devices_of(model: nn.Module) -> list[torch.device]:
+    """Every device that holds a part of `model`, or runs a part that Accelerate has offloaded."""
+    devices = {tensor.device for tensor in itertools.chain(model.parameters(), model.buffers())}
+    for module in model.modules():
+        device = getattr(getattr(module, "_hf_hook", None), "execution_device", None)
+        if device is not None:
+            devices.add(torch.device(device))
+    return sorted((device for device in devices if device.type != "meta"), key=str)
+
+
+def _copy(tensor: Tensor, device: torch.device) -> Tensor:
+    return tensor.to(device)
+
+
+def verify_copies(devices: Iterable[torch.device]) -> None:
+    """Send a known pattern each way between every pair of devices, and raise if it arrives changed."""
+    for seed, (source, target) in enumerate(itertools.permutations(devices, 2)):
+        # A pattern of its own for each pair, so that reused memory cannot pass for a good copy.
+        sent = np.random.default_rng(seed).integers(1, 2**31, size=2**18, dtype=np.int32)
+        arrived = _copy(upload(sent, source), target).numpy(force=True)
+        if wrong := np.count_nonzero(arrived != sent):
+            raise SafeOpsError(
+                f"A test copy from {source} to {target} arrived with {wrong} of {sent.size} values changed, "
+                "so ids and activations that pass between them are corrupted too.\n"
+                "The usual causes are PCIe ACS and the IOMMU. Disable ACS in the BIOS, boot with iommu=pt "
+                "or with the IOMMU off, or keep the model on one device."
+            )

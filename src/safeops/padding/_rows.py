@@ -1,0 +1,79 @@
+"""Moving rows by a checked index: the reference, and the way to the kernels."""
+
+import math
+
+import torch
+from torch import Tensor
+
+from safeops import _backend
+from safeops._backend import Backend
+from safeops._checks import Array, upload
+
+
+class RowIndex:
+    """Distinct rows out of `size`, in range, with a cached copy for each device."""
+
+    def __init__(self, rows: Array, size: int) -> None:
+        self.rows = rows.astype("int64", copy=False)
+        self.size = size
+        self._index: dict[torch.device, Tensor] = {}
+        self._inverse: dict[torch.device, Tensor] = {}
+
+    def index(self, device: torch.device) -> Tensor:
+        if device not in self._index:
+            self._index[device] = upload(self.rows, device)
+        return self._index[device]
+
+    def inverse(self, device: torch.device) -> Tensor:
+        """For each of the `size` rows, its place in the index, or -1."""
+        if device not in self._inverse:
+            with torch.inference_mode(False):
+                places = torch.arange(len(self.rows), device=device)
+                self._inverse[device] = places.new_full((self.size,), -1).scatter_(0, self.index(device), places)
+        return self._inverse[device]
+
+    def gather(self, x: Tensor, backend: Backend = "auto") -> Tensor:
+        """[size, ...] to [len(rows), ...]."""
+        if _use_kernel(backend, x):
+            rows = _gather_rows(x, self.index(x.device), self.inverse(x.device))
+            return _reshape_new(rows, (len(rows), *x.shape[1:]))
+        return x.index_select(0, self.index(x.device))
+
+    def scatter(self, x: Tensor, leading: tuple[int, ...], backend: Backend = "auto") -> Tensor:
+        """[len(rows), ...] to [*leading, ...], which makes `size` rows, with zeros in the others."""
+        if _use_kernel(backend, x):
+            rows = _gather_rows(x, self.inverse(x.device), self.index(x.device))
+        else:  # Unlike index_copy_, this does not keep `x` alive for the backward.
+            rows = x.new_zeros(self.size, *x.shape[1:]).index_put_((self.index(x.device),), x)
+        return _reshape_new(rows, (*leading, *x.shape[1:]))
+
+
+def _reshape_new(x: Tensor, shape: tuple[int, ...]) -> Tensor:
+    """Reshape a tensor that nothing else holds. A view would lose FSDP's hook at an in-place edit."""
+    reshaped: Tensor = torch.ops.aten._unsafe_view(x, shape)
+    return reshaped
+
+
+def _use_kernel(backend: Backend, x: Tensor) -> bool:
+    return _backend.use_kernel(backend, x.device, "it takes no complex input" if x.is_complex() else None)
+
+
+def _gather_rows(x: Tensor, index: Tensor, inverse: Tensor) -> Tensor:
+    from safeops_kernels.gather_rows import gather_rows
+
+    rows: Tensor = gather_rows(x.reshape(len(x), math.prod(x.shape[1:])), index, inverse)
+    return rows
+
+
+def gather_qkv(
+    q: Tensor, k: Tensor, v: Tensor, queries: RowIndex, keys: RowIndex, backend: Backend = "auto"
+) -> tuple[Tensor, ...]:
+    """[T, H, D] rows from strided [B, S, H, D] views of one dtype, with no padded copy on the way."""
+    device = q.device
+    if _use_kernel(backend, q):
+        from safeops_kernels.gather_qkv import gather_qkv as kernel
+
+        indices = (queries.index(device), queries.inverse(device), keys.index(device), keys.inverse(device))
+        return tuple(kernel(q, k, v, *indices))
+    pairs = ((q, queries.index(device)), (k, keys.index(device)), (v, keys.index(device)))
+    return tuple(x[index // x.shape[1], index % x.shape[1]] for x, index in pairs)

@@ -1,0 +1,60 @@
+import os
+import types
+
+import hypothesis
+import pytest
+import torch
+
+# Triton reads this when it is first imported.
+if not torch.cuda.is_available():
+    os.environ["TRITON_INTERPRET"] = "1"
+
+hypothesis.settings.register_profile(
+    "safeops",
+    derandomize=True,
+    deadline=None,
+    database=None,
+    max_examples=int(os.environ.get("SAFEOPS_EXAMPLES", "40")),
+    suppress_health_check=list(hypothesis.HealthCheck),
+)
+hypothesis.settings.load_profile("safeops")
+
+
+@pytest.fixture(autouse=True)
+def _seed():
+    torch.manual_seed(0)
+
+
+@pytest.fixture
+def launches(monkeypatch):
+    """Names of the kernels launched. Outputs start as NaN; the interpreter's accesses are bounds-checked."""
+    from tests.kernels import harness
+
+    return harness.watch(monkeypatch)
+
+
+@pytest.fixture
+def kernels_by_default(monkeypatch, launches):
+    """Choose kernels as a CUDA machine does."""
+    from safeops import _backend
+
+    monkeypatch.setattr(_backend, "kernel_is_default", lambda device: _backend.why_no_kernel(device) is None)
+    return launches
+
+
+@pytest.fixture
+def two_devices(monkeypatch):
+    """Makes every model span two devices, with a link between them that can be made `faulty`."""
+    from safeops import _checks
+
+    link = types.SimpleNamespace(faulty=False, copies=0)
+
+    def copy(tensor, device):
+        link.copies += 1
+        arrived = tensor.clone()
+        arrived[1000] ^= int(link.faulty)
+        return arrived
+
+    monkeypatch.setattr(_checks, "devices_of", lambda model: [torch.device("cpu", n) for n in range(2)])
+    monkeypatch.setattr(_checks, "_copy", copy)
+    return link

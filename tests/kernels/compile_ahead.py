@@ -1,0 +1,96 @@
+"""Compiles each kernel as its launcher would, with no driver, and prints what came out as JSON."""
+
+import json
+import re
+import subprocess
+import tempfile
+from pathlib import Path
+
+import torch
+import triton
+from triton.backends.compiler import GPUTarget
+from triton.compiler import ASTSource
+
+from safeops_kernels import _launch
+from safeops_kernels.gather_qkv import gather_qkv
+from safeops_kernels.gather_rows import gather_rows
+from safeops_kernels.rotary import rotate
+
+TARGETS = {"sm_80": ("cuda", 80, 32), "sm_90": ("cuda", 90, 32), "gfx942": ("hip", "gfx942", 64)}
+TYPES = {
+    torch.int16: "i16",
+    torch.int32: "i32",
+    torch.int64: "i64",
+    torch.float16: "fp16",
+    torch.bfloat16: "bf16",
+    torch.float32: "fp32",
+}
+
+
+def cases():
+    index = torch.arange(10)
+    half = torch.bfloat16
+
+    def heads(count, size=128, dtype=half):
+        return torch.empty(2, count, 5, size, dtype=dtype).transpose(1, 2)
+
+    def rope(size, rotary, dtype, angles, interleaved=False, transposed=False):
+        cos = torch.empty(1, 5, rotary, dtype=angles)
+        return lambda: rotate(heads(32, size, dtype), heads(8, size, dtype), cos, cos, dtype, interleaved, transposed)
+
+    return {
+        "rows bf16": lambda: gather_rows(torch.empty(10, 4096, dtype=half), index, index),
+        "rows fp32": lambda: gather_rows(torch.empty(10, 576), index, index),
+        "rows odd": lambda: gather_rows(torch.empty(10, 32001, dtype=half), index, index),
+        "qkv bf16": lambda: gather_qkv(heads(32), heads(8), heads(8), *[index] * 4),
+        "qkv 9 heads": lambda: gather_qkv(heads(9, 64), heads(3, 64), heads(3, 64), *[index] * 4),
+        "rotary bf16": rope(128, 128, half, half),
+        "rotary autocast backward": rope(64, 64, half, torch.float32, transposed=True),
+        "rotary interleaved partial": rope(256, 64, torch.float16, torch.float16, interleaved=True),
+    }
+
+
+def source_of(kernel, args, constants):
+    """Specialise as Triton does at launch: on the value 1, and on multiples of 16."""
+    signature, fixed, attributes = dict.fromkeys(kernel.arg_names, "constexpr"), dict(constants), {}
+    for number, (parameter, arg) in enumerate(zip(kernel.params, args, strict=False)):
+        is_tensor, special = isinstance(arg, torch.Tensor), not parameter.do_not_specialize
+        if isinstance(arg, float):
+            signature[parameter.name] = "fp32"
+        elif not is_tensor and special and arg == 1:
+            fixed[parameter.name] = 1
+        else:
+            signature[parameter.name] = "*" + TYPES[arg.dtype] if is_tensor else "i32"
+            if special and (arg.data_ptr() if is_tensor else arg) % 16 == 0:
+                attributes[(number,)] = [["tt.divisibility", 16]]
+    return ASTSource(kernel, signature, fixed, attributes)
+
+
+def inspect(compiled):
+    if "amdgcn" in compiled.asm:
+        code = compiled.asm["amdgcn"]
+        spilled = re.search(r"private_segment_fixed_size:?\s+(\d+)", code)[1]
+        return {"spilled": int(spilled), "wide_loads": bool(re.search(r"load_dwordx4 v", code))}
+    tool = Path(triton.__file__).parent / "backends/nvidia/bin/cuobjdump"
+    with tempfile.NamedTemporaryFile(suffix=".cubin") as file:
+        Path(file.name).write_bytes(compiled.asm["cubin"])
+        usage = subprocess.run([tool, "-res-usage", file.name], capture_output=True, text=True, check=True).stdout
+    wide = all(re.search(rf"{op}\.global\S*\.v4\.b32", compiled.asm["ptx"]) for op in ("ld", "st"))
+    return {"spilled": int(re.search(r"STACK:(\d+)", usage)[1]), "wide_loads": wide}
+
+
+def main():
+    report, launched = {}, []
+    _launch.launch = lambda kernel, programs, device, *args, **constants: launched.append((kernel, args, constants))
+    for name, call in cases().items():
+        call()
+        kernel, args, constants = launched.pop()
+        for label, target in TARGETS.items():
+            options = {"num_warps": _launch.THREADS // target[2]}
+            compiled = triton.compile(source_of(kernel, args, constants), GPUTarget(*target), options)
+            report[f"{name} {label}"] = inspect(compiled)
+    print(json.dumps(report))
+
+
+if __name__ == "__main__":
+    main()
