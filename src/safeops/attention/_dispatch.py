@@ -1,0 +1,203 @@
+"""Checking an attention call and choosing its back end."""
+
+import math
+from typing import Literal, Protocol
+
+from torch import Tensor
+
+from safeops._backend import compute_dtype
+from safeops._checks import on_host, require_count, require_tensor
+from safeops.attention import _flash_attn, _sdpa, _varlen
+from safeops.attention._request import Request
+from safeops.errors import InputError, UnsupportedError
+from safeops.padding import SequenceLayout
+
+AttentionBackend = Literal["auto", "flash_attn", "varlen", "sdpa"]
+
+
+class _Backend(Protocol):
+    def why_missing(self) -> str | None: ...
+
+    def why_not(self, request: Request) -> str | None: ...
+
+    def attend(
+        self, q: Tensor, k: Tensor, v: Tensor, queries: SequenceLayout, keys: SequenceLayout, request: Request
+    ) -> Tensor: ...
+
+
+_BACKENDS: dict[str, _Backend] = {"flash_attn": _flash_attn, "varlen": _varlen, "sdpa": _sdpa}
+
+
+def refusal(backend: str, reason: str) -> UnsupportedError:
+    return UnsupportedError(f'backend="{backend}" cannot run: {reason}.\nPass backend="auto".')
+
+
+def _candidates(backend: str) -> list[str]:
+    if backend not in ("auto", *_BACKENDS):
+        raise InputError(f'backend is {backend!r}. Pass "auto", "flash_attn", "varlen" or "sdpa".')
+    return list(_BACKENDS) if backend == "auto" else [backend]
+
+
+def require_installed(backend: str) -> None:
+    """Refuse a forced back end that no input could make runnable."""
+    if reason := _BACKENDS[_candidates(backend)[-1]].why_missing():
+        raise refusal(backend, reason)
+
+
+def choose(backend: str, request: Request) -> tuple[str, dict[str, str]]:
+    """The first back end that honours the whole request, and why each one before it does not."""
+    passed_over: dict[str, str] = {}
+    for name in _candidates(backend):
+        reason = _BACKENDS[name].why_not(request)
+        if reason is None:
+            return name, passed_over
+        passed_over[name] = reason
+    raise refusal(backend, passed_over[backend])
+
+
+def make_request(
+    q: Tensor,
+    keys: SequenceLayout | None,
+    *,
+    causal: bool,
+    scale: float | None,
+    dropout: float,
+    window: int | None,
+    softcap: float | None,
+) -> Request:
+    """Options that change nothing are dropped here, so that they rule out no back end."""
+    spans_holes = window is not None and keys is not None and window < keys.shape[1] and keys._has_holes
+    if window is not None and keys is not None and not spans_holes and window >= keys.max_seqlen:
+        window = None
+    return Request(
+        device=q.device,
+        dtype=compute_dtype(q.device, q.dtype),
+        head_size=q.shape[-1],
+        causal=causal,
+        scale=None if scale == q.shape[-1] ** -0.5 else scale,
+        dropout=dropout,
+        window=window,
+        softcap=softcap,
+        window_spans_holes=spans_holes,
+        query_elements=q.numel(),
+    )
+
+
+def run(
+    name: str,
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    queries: SequenceLayout,
+    keys: SequenceLayout,
+    request: Request,
+) -> Tensor:
+    """Attention on checked input."""
+    q, k, v = (x.to(request.dtype) for x in (q, k, v))
+    if len(q) == 0:
+        # Nothing to compute, but every rank's backward must still reach k and v.
+        return q + (k[:0].sum() + v[:0].sum()).to(q.dtype)
+    if name != "sdpa":
+        q, k, v = (x.contiguous() for x in (q, k, v))
+    return _BACKENDS[name].attend(q, k, v, queries, keys, request)
+
+
+@on_host
+def varlen_attention(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    layout: SequenceLayout,
+    *,
+    key_layout: SequenceLayout | None = None,
+    causal: bool = True,
+    scale: float | None = None,
+    dropout: float = 0.0,
+    window: int | None = None,
+    softcap: float | None = None,
+    backend: AttentionBackend = "auto",
+) -> Tensor:
+    """Attention within each sequence of unpadded tokens, with no host sync.
+
+    Args:
+        q: [T, H, D] queries.
+        k: [T, H_kv, D] keys, where H_kv divides H.
+        v: Values, shaped like `k`.
+        layout: The sequences of `q`, and by default of `k` and `v`.
+        key_layout: The sequences of `k` and `v` where they are longer. The queries are then each
+            sequence's last tokens, as when they follow a cache.
+        causal: Whether a query sees only itself and earlier keys.
+        scale: The factor on the scores; `D ** -0.5` by default.
+        dropout: The probability of dropping a weight. Pass 0 outside training.
+        window: A query sees keys fewer than this many columns away, so `window` keys if causal.
+            Holes in a row count as columns, as they do under a dense mask.
+        softcap: Scores become `softcap * tanh(scores / softcap)`.
+        backend: "auto" takes the first of "flash_attn", "varlen" and "sdpa" that honours every option.
+
+    Returns:
+        [T, H, D] outputs.
+
+    >>> import torch
+    >>> layout = SequenceLayout.from_cu_seqlens(torch.tensor([0, 3, 8]))
+    >>> q, kv = torch.randn(8, 4, 16), torch.randn(8, 2, 16)
+    >>> varlen_attention(q, kv, kv, layout, window=2).shape
+    torch.Size([8, 4, 16])
+    """
+    keys = layout if key_layout is None else key_layout
+    _check_tensors(q, k, v)
+    _check_layouts(q, k, layout, keys)
+    if window is not None:
+        window = require_count("window", window, 1)
+    if not (isinstance(dropout, int | float) and 0 <= dropout < 1):
+        raise InputError(f"dropout is {dropout!r}. Pass a probability from 0 up to, but not including, 1.")
+    for name, value in (("scale", scale), ("softcap", softcap)):
+        if value is not None and not (isinstance(value, int | float) and 0 < value < math.inf):
+            raise InputError(f"{name} is {value!r}. Pass a finite number above 0, or None.")
+    request = make_request(q, keys, causal=bool(causal), scale=scale, dropout=dropout, window=window, softcap=softcap)
+    return run(choose(backend, request)[0], q, k, v, layout, keys, request)
+
+
+def _check_tensors(q: Tensor, k: Tensor, v: Tensor) -> None:
+    named = {"q": q, "k": k, "v": v}
+    for name, x in named.items():
+        if require_tensor(name, x).ndim != 3 or 0 in x.shape[1:]:
+            raise InputError(
+                f"{name} has shape {tuple(x.shape)} but must be (tokens, heads, head size).\n"
+                "Unpad a (B, S, H, D) tensor with layout.unpad()."
+            )
+    if k.shape != v.shape or q.shape[2] != k.shape[2] or q.shape[1] % k.shape[1]:
+        raise InputError(
+            f"q, k and v have shapes {tuple(q.shape)}, {tuple(k.shape)} and {tuple(v.shape)}.\n"
+            "Give k and v one shape, with the head size of q and a head count that divides that of q."
+        )
+    kinds = {(x.device, compute_dtype(x.device, x.dtype)) for x in named.values()}
+    if len(kinds) > 1 or not all(x.is_floating_point() for x in named.values()):
+        came = ", ".join(f"{name} is {x.dtype} on {x.device}" for name, x in named.items())
+        raise InputError(f"{came}.\nGive all three one floating dtype and one device.")
+
+
+def _check_layouts(q: Tensor, k: Tensor, queries: SequenceLayout, keys: SequenceLayout) -> None:
+    for name, x, layout in (("q", q, queries), ("k", k, keys)):
+        if not isinstance(layout, SequenceLayout):
+            raise InputError(
+                f"The layout of {name} is a {type(layout).__name__}.\n"
+                "Build one with SequenceLayout.from_mask or SequenceLayout.from_cu_seqlens."
+            )
+        if len(x) != layout.num_tokens:
+            raise InputError(
+                f"{name} has {len(x)} tokens but its layout has {layout.num_tokens}.\n"
+                "Unpad with the same layout, and pass key_layout if there are more keys than queries."
+            )
+    if keys is queries:
+        return
+    if len(queries.lengths) != len(keys.lengths):
+        raise InputError(
+            f"layout has {len(queries.lengths)} sequences but key_layout has {len(keys.lengths)}.\n"
+            "Give each sequence an entry in both; it may be empty."
+        )
+    for number, (length, width) in enumerate(zip(queries.lengths, keys.lengths, strict=True)):
+        if length > width:
+            raise InputError(
+                f"Sequence {number} has {length} queries but only {width} keys.\n"
+                "The queries are a sequence's last tokens, so key_layout must cover them too."
+            )
