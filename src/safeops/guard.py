@@ -1,0 +1,247 @@
+"""Index checks for any model: a typed error that names the module, in place of a device-side assert."""
+
+import functools
+import inspect
+import threading
+from collections.abc import Callable
+from dataclasses import dataclass
+from types import TracebackType
+from typing import Any
+
+import numpy as np
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+from torch.overrides import TorchFunctionMode
+
+from safeops import _checks
+from safeops._checks import check_token_ids, fetch, in_range, on_host, require_integers
+from safeops.errors import InputError, PositionError
+from safeops.padding._documents import require_position_ids
+from safeops.rope._positions import OnInvalid, PositionCheck
+
+__all__ = ["Guard", "guard_indices"]
+
+_POSITION_TABLES = ("wpe", "position_embeddings", "position_embedding", "embed_positions", "positions_embed")
+
+
+def guard_indices(model: nn.Module, *, on_invalid_position: OnInvalid = "raise") -> "Guard":
+    """Check ids before every `nn.Embedding` and position table of `model`.
+
+    Valid input gives bit-identical output. `on_invalid_position="clamp"` moves a bad position id into its
+    table and warns once; a bad token id always raises.
+
+    >>> table = nn.Embedding(4, 2)
+    >>> with guard_indices(table):
+    ...     table(torch.tensor([1, 3])).shape
+    torch.Size([2, 2])
+    """
+    if not isinstance(model, nn.Module):
+        raise InputError(f"model is a {type(model).__name__}. Pass a torch.nn.Module.")
+    return Guard(model, PositionCheck(on_invalid_position))
+
+
+class _Lookups(threading.local):
+    """The modes that this thread has entered and not yet left."""
+
+    def __init__(self) -> None:
+        self.modes: dict[int, TorchFunctionMode] = {}
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _Lookups, ()
+
+
+class Guard:
+    """The hooks that `guard_indices` added. Call `remove()`, or use it as a context manager."""
+
+    def __init__(self, model: nn.Module, positions: PositionCheck) -> None:
+        self._positions = positions
+        self._lookups = _Lookups()
+        self._copies_verified = False
+        self._model = model
+        self._handles: list[Any] = []
+        self._before(model, _verify_copies)
+        for name, module in model.named_modules():
+            label = name or type(module).__name__
+            if isinstance(module, nn.Embedding):
+                is_positions = name.rpartition(".")[2] in _POSITION_TABLES
+                if type(module).forward is nn.Embedding.forward:
+                    self._before(module, _check_lookup, label, is_positions)
+                else:  # It computes the ids that it looks up, as OPT's and BART's position tables do.
+                    self._before(module, _watch_lookups, label, is_positions)
+                    stop = functools.partial(_stop_watching, self)
+                    self._handles.append(module.register_forward_hook(stop, prepend=True, always_call=True))
+        for owner, table in _position_owners(model).items():
+            self._before(owner, _check_positions, table)
+
+    def _before(self, module: nn.Module, hook: Callable[..., Any], *bound: object) -> None:
+        self._handles.append(module.register_forward_pre_hook(functools.partial(hook, self, *bound), with_kwargs=True))
+
+    def remove(self) -> None:
+        while self._handles:
+            self._handles.pop().remove()
+
+    def __enter__(self) -> "Guard":
+        return self
+
+    def __exit__(
+        self, kind: type[BaseException] | None, error: BaseException | None, trace: TracebackType | None
+    ) -> None:
+        self.remove()
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {**self.__dict__, "_copies_verified": False}  # A copy may run on other devices.
+
+    def _checked(self, label: str, is_positions: bool, ids: object, rows: int) -> Tensor:
+        if not self._copies_verified:  # generate() calls an encoder without calling the model.
+            _verify_copies(self)
+        if is_positions:
+            return self._positions(require_integers(f"The input of {label}", ids, PositionError), rows, table=label)
+        ids = require_integers(f"The input of {label}", ids)
+        if not in_range(ids, rows):
+            check_token_ids("The input", np.atleast_1d(fetch({"ids": ids})["ids"]), rows, label)
+        return ids
+
+
+@on_host
+def _verify_copies(guard: Guard, *_: object) -> None:
+    if not guard._copies_verified:
+        _checks.verify_copies(_checks.devices_of(guard._model))
+        guard._copies_verified = True
+
+
+@on_host
+def _check_lookup(
+    guard: Guard,
+    label: str,
+    is_positions: bool,
+    table: nn.Embedding,
+    args: tuple[Any, ...],
+    kwargs: dict[str, Any],
+) -> tuple[tuple[Any, ...], dict[str, Any]]:
+    ids = args[0] if args else kwargs.get("input")
+    checked = guard._checked(label, is_positions, ids, table.num_embeddings)
+    return ((checked, *args[1:]), kwargs) if args else (args, {**kwargs, "input": checked})
+
+
+class _CheckEmbeddings(TorchFunctionMode):
+    def __init__(self, check: Callable[[object, int], Tensor]) -> None:
+        super().__init__()
+        self.check = check
+
+    def __torch_function__(self, func: Any, types: Any, args: tuple[Any, ...] = (), kwargs: Any = None) -> Any:
+        if func is F.embedding:
+            args = (self.check(args[0], len(args[1])), *args[1:])
+        return func(*args, **(kwargs or {}))
+
+
+@on_host
+def _watch_lookups(guard: Guard, label: str, is_positions: bool, table: nn.Module, *_: object) -> None:
+    mode = _CheckEmbeddings(functools.partial(guard._checked, label, is_positions))
+    guard._lookups.modes[id(table)] = mode.__enter__()
+
+
+@on_host
+def _stop_watching(guard: Guard, table: nn.Module, *_: object) -> None:
+    if mode := guard._lookups.modes.pop(id(table), None):
+        mode.__exit__(None, None, None)
+
+
+@functools.lru_cache(maxsize=256)
+def _parameters(forward: Callable[..., Any]) -> list[str]:
+    return list(inspect.signature(forward).parameters)[1:]
+
+
+@dataclass(frozen=True)
+class _Table:
+    """A position table, looked up by name at each call because it may be moved, resized or replaced."""
+
+    label: str
+    holder: nn.Module
+    name: str
+
+    def get(self) -> nn.Embedding | Tensor | None:
+        table = getattr(self.holder, self.name, None)
+        # GPT-J and CodeGen keep sines and cosines in a plain tensor.
+        is_angles = self.name == "embed_positions" and isinstance(table, Tensor) and table.ndim == 2
+        return table if is_angles or isinstance(table, nn.Embedding) else None
+
+
+def _position_owners(model: nn.Module) -> dict[nn.Module, _Table]:
+    """For each position table, the nearest model above it that takes tokens, mask and position ids.
+
+    Only there is it known which tokens are padding.
+    """
+    owners: dict[nn.Module, _Table] = {}
+    for path, holder in model.named_modules():
+        parts = path.split(".") if path else []
+        for name in _POSITION_TABLES:
+            table = _Table(".".join([*parts, name]), holder, name)
+            if table.get() is None:
+                continue
+            above = (model.get_submodule(".".join(parts[:depth])) for depth in range(len(parts), -1, -1))
+            for owner in above:
+                if {"input_ids", "attention_mask", "position_ids"} <= set(_parameters(type(owner).forward)):
+                    owners.setdefault(owner, table)
+                    break
+    return owners
+
+
+@on_host
+def _check_positions(
+    guard: Guard, place: _Table, owner: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]
+) -> tuple[tuple[Any, ...], dict[str, Any]] | None:
+    named = dict(zip(_parameters(type(owner).forward), args, strict=False))
+    arguments = {**named, **kwargs}
+    embeds, table = arguments.get("inputs_embeds"), place.get()
+    tokens = embeds[..., 0] if isinstance(embeds, Tensor) else arguments.get("input_ids")
+    if table is None or not isinstance(tokens, Tensor) or tokens.ndim != 2:
+        return None
+    rows, length = tokens.shape
+    offset = int(getattr(table, "offset", 0))
+    limit = (len(table) if isinstance(table, Tensor) else table.num_embeddings) - offset
+    ids = arguments.get("position_ids")
+    if ids is None:
+        ids = _default_positions(place, tokens, _cached_tokens(arguments), limit)
+        if ids is None:
+            return None
+    elif isinstance(ids, Tensor) and ids.ndim == 1:
+        ids = ids[None]  # These models broadcast it.
+    if in_range(require_position_ids(ids, rows, length), limit):
+        return None
+
+    mask = arguments.get("attention_mask")
+    if not (isinstance(mask, Tensor) and mask.ndim == 2 and len(mask) == rows and mask.shape[1] >= length):
+        mask = None
+    checked = guard._positions(ids, limit, mask, place.label)
+    if offset and mask is not None:
+        # OPT itself marks padding with -1, for which its offset keeps a row.
+        own_mark = (mask[:, -length:] == 0).to(ids.device) & (ids < 0) & (ids >= -offset)
+        checked = torch.where(own_mark, ids, checked)
+    arguments["position_ids"] = checked
+    return tuple(arguments.pop(name) for name in named), arguments
+
+
+def _cached_tokens(arguments: dict[str, Any]) -> int:
+    for cache in (arguments.get("cache"), arguments.get("past_key_values")):
+        if hasattr(cache, "get_seq_length"):
+            return int(cache.get_seq_length())  # type: ignore[union-attr]
+        if isinstance(cache, tuple | list) and cache:
+            return int(cache[0][0].shape[-2])
+    return 0
+
+
+def _default_positions(place: _Table, tokens: Tensor, past: int, limit: int) -> Tensor | None:
+    """The ids that the model will make, if they may overrun something before a lookup that is checked.
+
+    GPT-J gathers from a plain tensor, and BERT first indexes buffers as long as its table.
+    """
+    table, length = place.get(), tokens.shape[1]
+    pad = getattr(table, "padding_idx", None)
+    start = past if pad is None else past + pad + 1  # RoBERTa counts real tokens on from its pad id.
+    if start + length <= limit or not (isinstance(table, Tensor) or "position_ids" in place.holder._buffers):
+        return None
+    if pad is None or tokens.is_floating_point():
+        return torch.arange(start, start + length, device=tokens.device)[None]
+    real = tokens != pad
+    return torch.where(real, real.cumsum(1) + start - 1, pad)

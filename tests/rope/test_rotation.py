@@ -1,0 +1,77 @@
+import pytest
+import torch
+from transformers.models.gptj.modeling_gptj import rotate_every_two
+from transformers.models.llama.modeling_llama import rotate_half
+
+from safeops import InputError, PositionError
+from safeops.rope import RotaryEmbedding, apply_rotary_pos_emb
+from tests.support import DEVICE, assert_near, randn, tensor
+
+
+@pytest.mark.parametrize("interleaved", [False, True])
+@pytest.mark.parametrize("rotary", [16, 6])
+@pytest.mark.parametrize("form", ["heads first", "tokens first", "packed"])
+def test_as_transformers_rotates(interleaved, rotary, form):
+    tokens, axis = {"heads first": ((2, 5), 1), "tokens first": ((1, 5), 2), "packed": ((9,), 1)}[form]
+    q, k = (randn(*tokens[:axis], heads, *tokens[axis:], 16, grad=True) for heads in (4, 2))
+    cos, sin = randn(*tokens, rotary, grad=True), randn(*tokens, rotary, grad=True)
+    partner = rotate_every_two if interleaved else rotate_half
+
+    def theirs(x):
+        turned = x[..., :rotary]
+        swapped = partner(turned.reshape(1, 1, -1, rotary)).view_as(turned)
+        return torch.cat((turned * cos.unsqueeze(axis) + swapped * sin.unsqueeze(axis), x[..., rotary:]), -1)
+
+    results = [apply_rotary_pos_emb(q, k, cos, sin, axis, interleaved=interleaved), (theirs(q), theirs(k))]
+    grads = [torch.randn_like(x) for x in results[0]]
+    torch.testing.assert_close(*[(*out, *torch.autograd.grad(out, (q, k, cos, sin), grads)) for out in results])
+
+
+@pytest.fixture
+def table():
+    q = randn(2, 4, 3, 8)
+    return q, [x[0] for x in RotaryEmbedding(8)(q[:1, :1, :1], torch.arange(6, device=DEVICE)[None])]
+
+
+@pytest.mark.parametrize("leading", [(), (1, 1)])
+def test_the_table_form(table, leading):
+    (q, angles), ids = table, tensor([[3, 4, 5], [0, 0, 1]], torch.uint8)
+    expected = apply_rotary_pos_emb(q, q, *RotaryEmbedding(8)(q, ids), ids)[0]
+    assert_near(apply_rotary_pos_emb(q, q, *(x.view(*leading, 6, 8) for x in angles), ids)[0], expected)
+
+
+def test_a_plain_lookup_wraps_and_overruns_where_ours_refuses(table):
+    q, (cos, sin) = table
+    assert torch.equal(cos.cpu()[torch.tensor([-1])], cos.cpu()[5:])
+    with pytest.raises(IndexError):
+        cos.cpu()[torch.tensor([6])]
+    for ids in ([[-1, 0, 1]], [[4, 5, 6]]):
+        with pytest.raises(PositionError, match="below 6, the length of the cos/sin table"):
+            apply_rotary_pos_emb(q, q, cos, sin, tensor(ids))
+    expected = apply_rotary_pos_emb(q, q, cos, sin, tensor([[0, 0, 5]]))
+    with pytest.warns(RuntimeWarning, match="Clamped 2"):
+        clamped = apply_rotary_pos_emb(q, q, cos, sin, tensor([[-1, 0, 6]]), on_invalid_position="clamp")
+    torch.testing.assert_close(clamped, expected)
+    masked = apply_rotary_pos_emb(q, q, cos, sin, tensor([[-1, 0, 5]]), mask=tensor([[0, 1, 1]] * 2))
+    torch.testing.assert_close(masked, expected)
+
+
+@pytest.mark.parametrize(
+    "change",
+    [
+        {"k": randn(2, 2, 4, 8)},
+        {"k": randn(2, 2, 3, 4)},
+        {"q": randn(3, 8)},
+        {"q": randn(2, 4, 3, 8).long()},
+        {"sin": randn(2, 3, 4)},
+        {"cos": randn(2, 3, 16), "sin": randn(2, 3, 16)},
+        {"cos": randn(2, 4, 8), "sin": randn(2, 4, 8)},
+        {"cos": randn(6, 8), "sin": randn(6, 8), "position_ids": tensor([[0, 1]])},
+        {"unsqueeze_dim": 2},
+        {"unsqueeze_dim": 0},
+    ],
+)
+def test_bad_input(change):
+    arguments = {"q": randn(2, 4, 3, 8), "k": randn(2, 2, 3, 8), "cos": randn(2, 3, 8), "sin": randn(2, 3, 8)}
+    with pytest.raises(InputError):
+        apply_rotary_pos_emb(**arguments | change)
