@@ -1,0 +1,148 @@
+"""How one call's attention is computed, given its checked mask."""
+
+import functools
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from safeops._checks import Array, upload
+from safeops.attention import _dense, _dispatch
+from safeops.attention._request import Request
+from safeops.errors import MaskError
+from safeops.padding import SequenceLayout
+from safeops.padding._masks import Mask, visible
+from safeops.padding._rows import gather_qkv
+
+
+class Plan:
+    """Travels to every layer in the keyword arguments. A plain class, which FSDP leaves alone there.
+
+    `packed` means that the layers see [1, T] real tokens and not the [B, S] batch.
+    """
+
+    def __init__(
+        self, mask: Mask, splits: Array, device: torch.device, *, packed: bool = False, weights: bool = False
+    ) -> None:
+        self.mask, self.splits, self.device = mask, splits, device
+        self.packed, self.weights = packed, weights
+        self.real = mask.keys[:, mask.keys.shape[1] - splits.shape[1] :]
+        self._key_layouts: dict[int, SequenceLayout] = {}
+        self._dense_masks: dict[tuple[object, ...], tuple[Tensor | None, Tensor | None]] = {}
+
+    @functools.cached_property
+    def queries(self) -> SequenceLayout:
+        return SequenceLayout._from_host(self.real, self.splits, self.device)
+
+    def _keys(self, width: int) -> SequenceLayout:
+        """The layout of the last `width` columns, which is all that a sliding cache still holds."""
+        if width == self.real.shape[1]:
+            return self.queries
+        if width not in self._key_layouts:
+            self._key_layouts[width] = SequenceLayout._from_host(self.mask.keys[:, -width:], None, self.device)
+        return self._key_layouts[width]
+
+    def why_dense(self, backend: str) -> str | None:
+        """Why attention runs on the padded batch under an explicit mask, if it does."""
+        if self.weights:
+            reason = "output_attentions needs the full weights"
+        elif self.mask.dense is not None:
+            reason = "the 4-D mask is not causal plus padding"
+        elif self.real.shape[1] == 1 and not self.packed and backend in ("auto", "sdpa"):
+            reason = "a decode step reads the cache in place"
+        else:
+            return None
+        if backend not in ("auto", "sdpa"):
+            raise _dispatch.refusal(backend, reason)
+        return reason
+
+    def request(
+        self,
+        q: Tensor,
+        *,
+        dense: bool,
+        causal: bool,
+        scale: float | None,
+        dropout: float,
+        window: int | None,
+        softcap: float | None,
+    ) -> Request:
+        if self.mask.is_4d:  # As in stock attention, a 4-D mask has the last word.
+            causal, window = True, None
+        keys = None if dense or window is None else self._keys(self.mask.keys.shape[1])
+        return _dispatch.make_request(
+            q, keys, causal=causal, scale=scale, dropout=dropout, window=window, softcap=softcap
+        )
+
+    def attend_unpadded(self, backend: str, q: Tensor, k: Tensor, v: Tensor, request: Request) -> Tensor:
+        """[B, H, S, D] tensors to [B, S, H, D], on real tokens only."""
+        q, k, v = (x.to(request.dtype).transpose(1, 2) for x in (q, k, v))
+        queries = self.queries
+        if self.packed:
+            if queries.num_tokens == 0:  # The stand-in token of an empty batch sees only itself.
+                queries = SequenceLayout._from_host(np.ones((1, 1), dtype=bool), None, self.device)
+            return _dispatch.run(backend, q.squeeze(0), k.squeeze(0), v.squeeze(0), queries, queries, request)[None]
+        width = min(k.shape[1], self.mask.keys.shape[1])
+        if width < k.shape[1]:  # A preallocated cache.
+            k, v = k[:, :width], v[:, :width]
+        keys = self._keys(width)
+        if not keys._is_padded:
+            out = _dispatch.run(backend, q.flatten(0, 1), k.flatten(0, 1), v.flatten(0, 1), queries, keys, request)
+            return out.reshape(q.shape)
+        q, k, v = gather_qkv(q, k, v, queries._rows, keys._rows)
+        return queries.pad(_dispatch.run(backend, q, k, v, queries, keys, request))
+
+    def attend_dense(self, q: Tensor, k: Tensor, v: Tensor, request: Request) -> tuple[Tensor, Tensor | None]:
+        """[B, H, S, D] tensors to [B, S, H, D] and the weights, if wanted."""
+        q, k, v = (x.to(request.dtype) for x in (q, k, v))
+        mask, blind = self._dense_mask(k.shape[2], request)
+        if mask is not None and mask.is_floating_point():
+            # Not cached: a learned bias must join the graph anew in each checkpointed layer.
+            lowest = torch.finfo(q.dtype).min
+            mask = mask.to(q.dtype).clamp(min=lowest).masked_fill(~visible(mask), -torch.inf)
+            mask = mask if blind is None else mask.masked_fill(blind, 0)
+        weights = None
+        if self.weights:
+            out, weights = _dense.explicit(q, k, v, mask, request)
+        else:
+            out = _dense.attend(q, k, v, mask, request)
+        if blind is not None:
+            out = out.masked_fill(blind, 0)
+            weights = None if weights is None else weights.masked_fill(blind, 0)
+        return out.transpose(1, 2), weights
+
+    def _dense_mask(self, width: int, request: Request) -> tuple[Tensor | None, Tensor | None]:
+        """The mask, and the queries that see nothing, which it lets see everything to keep softmax finite."""
+        key = (width, request.device, request.causal, request.window)
+        if key not in self._dense_masks:
+            if self.mask.dense is None:
+                mask, blind = self._build_mask(width, request)
+            else:
+                mask = self.mask.dense
+                if mask.shape[-1] > width:
+                    raise MaskError(f"attention_mask has {mask.shape[-1]} keys but the layer has {width}.")
+                blind = ~visible(mask).any(-1, keepdim=True).to(request.device)
+            if mask is not None and blind is not None and mask.dtype == torch.bool:
+                mask = mask.to(request.device) | blind
+            self._dense_masks[key] = mask, blind
+        mask, blind = self._dense_masks[key]
+        if mask is None:
+            return None, blind
+        if (missing := width - mask.shape[-1]) > 0:  # The unfilled part of a preallocated cache.
+            mask = torch.nn.functional.pad(mask, (0, missing), value=False if mask.dtype == torch.bool else -torch.inf)
+        return mask.to(request.device), blind
+
+    def _build_mask(self, width: int, request: Request) -> tuple[Tensor | None, Tensor | None]:
+        device, length = request.device, self.real.shape[1]
+        keys = self.mask.keys[:, -width:]
+        seen = keys.shape[1]
+        keys = np.pad(keys, ((0, 0), (0, width - seen))) if seen < width else keys
+        blind = None if self.real.all() else upload(~self.real, device)[:, None, :, None]
+        if length == 1 and (request.window is None or request.window >= seen):
+            return (None if keys.all() else upload(keys, device)[:, None, None]), blind
+        columns = torch.arange(width, device=device)
+        mask = _dense.band(columns[seen - length : seen], columns, request) & upload(keys, device)[:, None, None]
+        if self.splits.any():
+            document = upload(np.pad(self.splits.cumsum(1), ((0, 0), (0, width - length))), device)
+            mask = mask & (document[:, None, :length, None] == document[:, None, None])
+        return mask, blind

@@ -1,0 +1,83 @@
+"""A patched model's rotary embedding, and its way to the fused kernel."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from safeops import _backend
+from safeops._checks import on_host, upload
+from safeops.errors import SafeOpsError
+from safeops.llama import _compat
+from safeops.llama._state import State
+from safeops.rope import RotaryEmbedding
+from safeops.rope._rotation import rotate
+
+
+class PatchedRotary(nn.Module):
+    """Takes the place of `rotary_emb`. The stock module stays as its child, and so follows moves and loads."""
+
+    def __init__(self, state: State, stock: nn.Module, rope: RotaryEmbedding) -> None:
+        super().__init__()
+        self.state, self.stock, self.rope = state, stock, rope
+        self.depends_on_length = rope._frequencies.depends_on_length
+
+    def __getattr__(self, name: str) -> Any:
+        try:
+            return super().__getattr__(name)
+        except AttributeError:
+            if name in ("inv_freq", "attention_scaling"):
+                return getattr(self.rope, name)
+            raise
+
+    @on_host
+    def forward(self, x: Tensor, position_ids: Tensor) -> tuple[Tensor, Tensor]:
+        call = self.state.flight.call
+        self.rope._check = self.state.positions
+        if call is None or not (call.is_stock or position_ids is call.position_ids):
+            fits = call is not None and x.shape[:2] == call.batch.real.shape and not call.batch.real.all()
+            return self.rope.forward(x, position_ids, mask=upload(call.batch.real, x.device) if call and fits else None)
+        lengths = None if call.rope_lengths is None else call.rope_lengths.to(x.device)
+        cos, sin = self.rope._angles(position_ids.to(x.device), lengths, x.dtype)
+        if call.is_stock and _backend.kernel_is_default(x.device):
+            _route_to_kernel(self.state.family.module)
+            return cos[:, None], sin[:, None]
+        return cos, sin
+
+
+def replacement(state: State, base: Any) -> PatchedRotary | None:
+    """Our module, unless the model's own computes something other than its config says."""
+    stock: Any = getattr(base, "rotary_emb", None)
+    if type(stock) is not state.family.cls("RotaryEmbedding") or not _compat.has_stock_forward(stock):
+        return None
+    try:
+        rope = RotaryEmbedding.from_config(stock.config)
+    except SafeOpsError:
+        return None
+    theirs = stock.original_inv_freq if rope._frequencies.depends_on_length else stock.inv_freq
+    if theirs.shape != rope.inv_freq.shape or abs(stock.attention_scaling - rope.attention_scaling) > 1e-6:
+        return None
+    # A model that was ever cast to half precision has rounded its frequencies.
+    if not theirs.is_meta and not torch.allclose(theirs.float().cpu(), rope.inv_freq, rtol=2**-8, atol=2**-24):
+        return None
+    return PatchedRotary(state, stock, rope)
+
+
+def _route_to_kernel(modeling: Any) -> None:
+    """Wrap the function with which the stock attention rotates, which it looks up in its module.
+
+    There is no hook between its projections and its cache. The wrapper serves only the 4-D angles that
+    `PatchedRotary` makes, and hands every other call on untouched.
+    """
+    current: Callable[..., Any] = modeling.apply_rotary_pos_emb
+    if getattr(current, "__module__", None) == __name__:
+        return
+
+    def router(q: Tensor, k: Tensor, cos: Tensor, sin: Tensor, *args: Any, **kwargs: Any) -> Any:
+        if cos.ndim != 4 or args or kwargs:
+            return current(q, k, cos, sin, *args, **kwargs)
+        q, k = rotate(q.transpose(1, 2), k.transpose(1, 2), cos[:, 0], sin[:, 0], dtype=q.dtype)
+        return q.transpose(1, 2), k.transpose(1, 2)
+
+    modeling.apply_rotary_pos_emb = router

@@ -1,0 +1,134 @@
+"""What a patched model holds: its settings, and each thread's record of the forward in progress.
+
+Nothing that the backward needs is kept here. That travels in the layers' arguments, where gradient
+checkpointing keeps it.
+"""
+
+import logging
+import threading
+import weakref
+from dataclasses import dataclass, field
+from typing import Any, Literal
+
+from torch import Tensor
+
+from safeops._checks import Array
+from safeops.llama._compat import Family
+from safeops.llama._plan import Plan
+from safeops.rope._positions import PositionCheck
+
+logger = logging.getLogger("safeops")
+
+
+@dataclass(frozen=True, kw_only=True)
+class PatchInfo:
+    """What `patch_info` reports."""
+
+    patched: bool
+    backend: str | None = None
+    """The attention back end of the last call; before any call, the one that the weights would get."""
+    path: Literal["whole_stack", "per_layer"] | None = None
+    """The path of the last call, or None before the first."""
+    reason: str = ""
+    """Why the last call took that path."""
+    passed_over: dict[str, str] = field(default_factory=dict)
+    """Why each faster back end was not used."""
+
+
+class Seen:
+    """Recognises a tensor, unless it has been edited in place since, without keeping it alive."""
+
+    def __init__(self, tensor: Tensor) -> None:
+        self._reference = weakref.ref(tensor)
+        self._version = self._version_of(tensor)
+
+    @staticmethod
+    def _version_of(tensor: Tensor) -> int:
+        return 0 if tensor.is_inference() else tensor._version
+
+    def get(self) -> Tensor | None:
+        tensor = self._reference()
+        return tensor if tensor is not None and self._version_of(tensor) == self._version else None
+
+    def matches(self, tensor: object) -> bool:
+        return tensor is not None and self.get() is tensor
+
+
+@dataclass(frozen=True, kw_only=True)
+class Outer:
+    """The call of a head or wrapper that is about to call the base model."""
+
+    arguments: dict[str, Any]
+    is_stock: bool
+    """Whether the base model and the loss will get these very arguments."""
+    vocabulary: int | None
+    """The classes that `labels` name, if this is a causal head with the stock loss."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class Batch:
+    """One call's checked input, on the host."""
+
+    real: Array
+    """[B, S] bool: the new tokens that are not padding."""
+    splits: Array
+    """[B, S] bool: those that begin a further document in their row."""
+    past: int
+    labels: list[tuple[Seen, Array]]
+    """Label tensors that were fetched with the mask."""
+    kept: Array | None
+    """The flat positions that get logits, if the head's arguments say."""
+    hidden: Seen | None = None
+    """The base model's output."""
+    has_rival: bool = False
+    """Whether the output of an earlier call is still waiting for its loss."""
+
+
+@dataclass(kw_only=True)
+class Call:
+    """The base model's forward in progress."""
+
+    batch: Batch
+    plan: Plan
+    is_stock: bool
+    position_ids: Tensor | None = None
+    """The checked ids, as handed on."""
+    rope_lengths: Tensor | None = None
+    derived: list[tuple[list[Seen | None], tuple[int, ...], Plan]] = field(default_factory=list)
+    """Plans read from what a custom layer loop sent, so that its layers share one host sync."""
+
+
+class InFlight(threading.local):
+    outer: Outer | None = None
+    call: Call | None = None
+    last: Batch | None = None
+    ids_are_checked = False
+    head_input: Any = None
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return InFlight, ()
+
+
+class State:
+    """Shared by the hooks of one base model. A plain class, which FSDP leaves alone in keyword arguments."""
+
+    def __init__(self, family: Family, backend: str, positions: PositionCheck) -> None:
+        self.family = family
+        self.backend = backend
+        self.positions = positions
+        self.flight = InFlight()
+        self.path: Literal["whole_stack", "per_layer"] | None = None
+        self.reason = "the model has not been called yet"
+        self.chosen: tuple[str, dict[str, str]] | None = None
+        self.copies_verified = False
+        self._logged: set[str] = set()
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {**self.__dict__, "copies_verified": False}  # A copy may run on other devices.
+
+    def record_backend(self, name: str, passed_over: dict[str, str]) -> None:
+        self.chosen = name, passed_over
+        if name not in self._logged:
+            self._logged.add(name)
+            why = "".join(f"; not {other}: {reason}" for other, reason in passed_over.items())
+            logger.info("Attention back end: %s%s", name, why)

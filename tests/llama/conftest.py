@@ -1,0 +1,3 @@
+from safeops.llama import _compat
+
+collect_ignore_glob = [] if _compat.IS_SUPPORTED else ["test_*.py"]

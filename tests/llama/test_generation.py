@@ -1,0 +1,99 @@
+import pytest
+import torch
+from transformers import LlamaForCausalLM, MistralForCausalLM
+
+from safeops import MaskError
+from safeops.llama import _compat, patch_info
+from tests.llama.models import CACHE, LEFT, PACKED, RIGHT, Batch, alone, pair
+from tests.support import assert_near, tensor
+
+MODES = {
+    "greedy": {},
+    "beam": {"num_beams": 3},
+    "static": {"cache_implementation": "static", "disable_compile": True},
+    "no cache": {"use_cache": False},
+    "chunked": {"prefill_chunk_size": 2},
+}
+
+
+def generate(model, batch, **options):
+    options = {"max_new_tokens": 6, "do_sample": False, "output_logits": True, **options}
+    return model.eval().generate(batch.ids, attention_mask=batch.mask, return_dict_in_generate=True, **options)
+
+
+@pytest.mark.parametrize("mode", MODES)
+@pytest.mark.parametrize(
+    "grid", [LEFT, [[1] * 6], [[1, 0, 1, 1, 1, 1], [0, 0, 0, 0, 0, 1]]], ids=["left", "one", "hole"]
+)
+@pytest.mark.parametrize("stock_attention", ["eager", "sdpa"])
+def test_generate_gives_stocks_tokens(mode, grid, stock_attention):
+    if mode == "chunked" and (_compat.VERSION < (5, 0) or grid[0][1] == 0):
+        pytest.skip("needs transformers 5, and a chunk that ends in a hole reads as right padding")
+    stock, patched = pair(attn_implementation=stock_attention)
+    expected, actual = (generate(model, Batch(grid), **MODES[mode]) for model in (stock, patched))
+    assert torch.equal(actual.sequences, expected.sequences)
+    assert_near(torch.stack(actual.logits), torch.stack(expected.logits))
+
+
+@pytest.mark.parametrize("mode", ["greedy", "static"])
+@pytest.mark.parametrize("window", [4, 8])
+def test_generate_past_a_sliding_window(mode, window):
+    stock, patched = pair(MistralForCausalLM, sliding_window=window)
+    expected = generate(stock, Batch(LEFT), use_cache=False)
+    assert_near(torch.stack(generate(patched, Batch(LEFT), **MODES[mode]).logits), torch.stack(expected.logits))
+
+
+@pytest.mark.parametrize("mode", ["greedy", "beam", "static", "no cache"])
+def test_generating_from_right_padding(mode):
+    with pytest.raises(MaskError, match='padding_side = "left"'):
+        generate(pair()[1], Batch(RIGHT), **MODES[mode], max_new_tokens=1)
+
+
+def step(model, cache, mask, **extra):
+    return model(tensor([[7], [9]]), mask, **{CACHE: cache}, **extra)
+
+
+def test_decoding_by_hand_in_training_mode_gets_its_cache():
+    (stock, patched), batch = pair(), Batch(LEFT)
+    assert patched(batch.ids, batch.mask).get(CACHE) is None
+    mask = torch.nn.functional.pad(batch.mask, (0, 1), value=1)
+    with torch.no_grad():
+        actual, expected = (step(m, m(batch.ids, batch.mask)[CACHE], mask).logits for m in (patched, stock))
+    assert_near(actual, expected)
+
+
+@pytest.mark.parametrize(("cls", "changes"), [(LlamaForCausalLM, {}), (MistralForCausalLM, {"sliding_window": 3})])
+def test_continuing_with_several_tokens_is_unpadded(cls, changes):
+    (stock, patched), batch = (
+        pair(cls, **changes),
+        Batch([[1] * 9, [0] * 5 + [1] * 4, [0, 1, 1, 1, 1, 1, 1, 0, 0]]),
+    )
+    cache = patched(batch.ids[:, :4], batch.mask[:, :4], use_cache=True)[CACHE]
+    assert_near(patched(batch.ids[:, 4:], batch.mask, **{CACHE: cache}).logits, alone(stock, batch)[0][:, 4:])
+    assert patch_info(patched).reason == "a cache was passed"
+
+
+@pytest.mark.parametrize(
+    ("grid", "width", "extra", "message"),
+    [
+        (LEFT, 1, {}, r"cached tokens included: shape \(2, 7\)"),
+        (RIGHT, 7, {}, "ends in padding"),
+        ([[1, 1, 2, 2, 2, 2]] * 2, 7, {}, "packed documents"),
+        (LEFT, 7, {"position_ids": tensor([[0]])}, "position id of 0"),
+    ],
+)
+def test_a_refused_step_leaves_the_cache_alone(grid, width, extra, message):
+    patched, batch = pair()[1].eval(), Batch(grid)
+    cache = patched(batch.ids, batch.segments)[CACHE]
+    with pytest.raises(MaskError, match=message):
+        step(patched, cache, torch.nn.functional.pad(batch.mask, (0, 1), value=1)[:, -width:], **extra)
+    assert cache.get_seq_length() == 6
+
+
+def test_a_packed_cache_cropped_to_one_document_can_go_on():
+    patched, batch = pair()[1].eval(), Batch(PACKED)
+    cache = patched(batch.ids, batch.segments)[CACHE]
+    cache.crop(-4)
+    for _ in range(2):
+        step(patched, cache, None)
+    assert cache.get_seq_length() == 4

@@ -1,0 +1,135 @@
+"""Bad input raises a typed error, changes nothing, and the next call works."""
+
+import pytest
+import torch
+from transformers import DynamicCache, LlamaForCausalLM
+
+from safeops import InputError, MaskError, PositionError, UnsupportedError
+from tests.llama.models import CACHE, PACKED, PATHS, RIGHT, Batch, OwnLoopForCausalLM, additive, alone, pair
+from tests.support import assert_near, tensor
+
+BATCH = Batch(RIGHT)
+
+
+def edited(x, at, value):
+    x = x.clone()
+    x[at] = value
+    return x
+
+
+def mask(value):
+    return {"attention_mask": value}
+
+
+def positions(*rows):
+    return {"position_ids": tensor(rows)}
+
+
+CASES = {
+    "rank 1": (mask(BATCH.mask[0]), MaskError, "2-D"),
+    "rank 3": (mask(BATCH.causal_4d()[:, 0]), MaskError, "2-D"),
+    "a list": (mask(RIGHT), MaskError, "list"),
+    "batch": (mask(BATCH.mask[:1]), MaskError, r"\(1, 6\)"),
+    "short": (mask(BATCH.mask[:, :5]), MaskError, r"shape \(2, 6\)"),
+    "long": (mask(BATCH.mask.repeat(1, 2)), MaskError, r"\(2, 12\)"),
+    "NaN": (mask(edited(BATCH.mask.float(), (1, 2), torch.nan)), MaskError, "nan at row 1, column 2"),
+    "other value": (mask(BATCH.mask * 3), MaskError, "3 at row 0"),
+    "float zeros": (mask(BATCH.mask * 0.0), MaskError, "all 0"),
+    "4-D length": (mask(BATCH.causal_4d()[..., :5]), MaskError, r"\(2, 1, 6, 6\)"),
+    "4-D heads": (mask(BATCH.causal_4d().expand(-1, 3, -1, -1)), MaskError, r"\(2, 3, 6, 6\)"),
+    "4-D 0 and 1": (mask(BATCH.causal_4d().float()), MaskError, r"mask.bool\(\)"),
+    "4-D integer": (mask(BATCH.causal_4d().long()), MaskError, "int64"),
+    "4-D NaN": (
+        mask(edited(additive(BATCH.causal_4d()), (1, 0, 2, 3), torch.nan)),
+        MaskError,
+        r"\(1, 0, 2, 3\)",
+    ),
+    "4-D +inf": (mask(additive(BATCH.causal_4d(), torch.inf)), MaskError, "inf at"),
+    "offsets fall": ({"cu_seq_lens_q": tensor([0, 6, 4, 12])}, MaskError, "4 at index 2"),
+    "offsets overrun": ({"cu_seq_lens_q": tensor([0, 6, 13])}, MaskError, "ends at 13"),
+    "offsets stop short": ({"cu_seq_lens_q": tensor([0, 6, 8])}, MaskError, "ends at 8"),
+    "offsets span rows": ({"cu_seq_lens_q": tensor([0, 4, 12])}, MaskError, "into row 1"),
+    "q and k": (
+        {"cu_seq_lens_q": tensor([0, 6, 12]), "cu_seq_lens_k": tensor([0, 2, 6, 12])},
+        MaskError,
+        "differ",
+    ),
+    "offsets and segments": (
+        {**mask(tensor(PACKED)), "cu_seq_lens_q": tensor([0, 3, 6, 12])},
+        MaskError,
+        "disagree",
+    ),
+    "ids and segments": ({**mask(tensor(PACKED)), **positions([0, 1, 2, 0, 1, 2])}, MaskError, "disagree"),
+    "negative position": (positions([0, 1, -3, 3, 4, 5]), PositionError, "-3 at row 0, column 2"),
+    "huge position": (positions([0, 1, 2, 3, 4, 2**24]), PositionError, "float32 stops counting"),
+    "float positions": (positions([0.0, 1, 2, 3, 4, 5]), PositionError, "float32"),
+    "position shape": (positions([0, 1, 2]), PositionError, r"\(1, 3\)"),
+    "positions all 0": (
+        positions([0, 1, 2, 3, 4, 5], [0, 0, 0, 1, 1, 1]),
+        PositionError,
+        "3 real tokens of row 1",
+    ),
+    "token past the table": (
+        {"input_ids": edited(BATCH.ids, (1, 1), 61)},
+        InputError,
+        "resize_token_embeddings",
+    ),
+    "negative token": ({"input_ids": edited(BATCH.ids, (0, 4), -200)}, InputError, "-200 at row 0, column 4"),
+    "float tokens": ({"input_ids": BATCH.ids.float()}, InputError, "integers"),
+    "no tokens": ({"input_ids": BATCH.ids[:, :0]}, InputError, "at least one"),
+    "label past the table": (
+        {"labels": edited(BATCH.labels, (0, 3), 61)},
+        InputError,
+        "61 at row 0, column 3",
+    ),
+    "negative label": ({"labels": edited(BATCH.labels, (0, 3), -1)}, InputError, "-1 at"),
+    "float labels": ({"labels": BATCH.labels.float()}, InputError, "integers"),
+    "label shape": ({"labels": BATCH.labels[:, 1:]}, InputError, r"\(2, 5\)"),
+    "labels on padding": ({"labels": BATCH.ids}, InputError, r"row 1, column 4[\s\S]*masked_fill"),
+    "kept column": ({"logits_to_keep": tensor([6])}, InputError, "logits_to_keep"),
+}
+
+
+@pytest.fixture(scope="module", params=[*PATHS, "own_loop"])
+def setting(request):
+    stock, patched = pair(OwnLoopForCausalLM if request.param == "own_loop" else LlamaForCausalLM)
+    return patched, PATHS.get(request.param, {}), alone(stock, BATCH)[1]
+
+
+@pytest.mark.parametrize("case", CASES)
+def test_refused(setting, case):
+    (patched, options, loss), (change, error, message) = setting, CASES[case]
+    cache = DynamicCache()
+    with pytest.raises(error, match=message):
+        patched(**BATCH.inputs() | change, **options, **({CACHE: cache} if options.get("use_cache") else {}))
+    assert cache.get_seq_length() == 0
+    assert_near(patched(**BATCH.inputs(), **options).loss, loss)
+
+
+def test_bad_ids_under_padding_pass(setting):
+    patched, options, loss = setting
+    inputs = BATCH.inputs() | {"position_ids": BATCH.positions.masked_fill(~BATCH.real, -(2**40))}
+    if options:
+        inputs["input_ids"] = BATCH.ids.masked_fill(~BATCH.real, 10**6)
+    assert_near(patched(**inputs, **options).loss, loss)
+
+
+def test_ids_are_checked_where_a_subclass_embeds_them():
+    with pytest.raises(InputError, match="-200 at index 1"):
+        pair()[1].get_input_embeddings()(tensor([5, -200]))
+
+
+def test_a_custom_loop_that_loses_the_document_marks():
+    patched, batch = pair(OwnLoopForCausalLM)[1], Batch(PACKED)
+    patched.model.passes_ids = False
+    with pytest.raises(MaskError, match="Pass position_ids to each layer"):
+        patched(batch.ids, batch.segments)
+
+
+def test_a_hook_that_swaps_the_mask_of_unpadded_layers():
+    patched = pair()[1]
+    patched.model.layers[1].register_forward_pre_hook(
+        lambda _, args, kwargs: (args, kwargs | {"attention_mask": None}), with_kwargs=True
+    )
+    with pytest.raises(UnsupportedError, match="replaced the mask"):
+        patched(**BATCH.inputs())
