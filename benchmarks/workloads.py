@@ -8,11 +8,13 @@ import functools
 import os
 
 import torch
+import torch.nn.functional as F
 import transformers
 from transformers.models.llama import modeling_llama
 
 from safeops.guard import guard_indices
 from safeops.llama import patch_flash_attn
+from safeops.loss import linear_cross_entropy
 from safeops.padding import SequenceLayout
 from safeops.rope import RotaryEmbedding, apply_rotary_pos_emb
 
@@ -45,7 +47,7 @@ def llama():
         return transformers.LlamaForCausalLM(config).to(torch.bfloat16 if CUDA else torch.float32)
 
 
-def training_step(rows, length, padding):
+def training_step(rows, length, padding, fused_loss=False):
     """Forward and backward with labels."""
 
     def build(flatten=False, **patch):
@@ -68,8 +70,8 @@ def training_step(rows, length, padding):
 
         return step
 
-    sides = {"safeops": functools.partial(build, backend="auto"), "stock SDPA": build}
-    if padding:
+    sides = {"safeops": functools.partial(build, fused_loss=fused_loss), "stock SDPA": build}
+    if padding and not fused_loss:
         sides["flattening + SDPA"] = functools.partial(build, flatten=True)
     return sides
 
@@ -124,6 +126,31 @@ def guard():
     return {"safeops": lambda: build(True), "unguarded": lambda: build(False)}
 
 
+def loss(classes):
+    """2,048 tokens x 512 in float32 with smoothing 0.1, forward and backward. Memory includes the gradients."""
+
+    def build(function):
+        torch.manual_seed(0)
+        tokens, size = (16, 300) if SMOKE else (2048, classes)
+        x = torch.randn(tokens, 512, device=DEVICE, requires_grad=True)
+        weight = torch.randn(size, 512, device=DEVICE).mul_(0.05).requires_grad_()
+        target = torch.randint(size, (tokens,), device=DEVICE)
+
+        def step():
+            value = function(x, weight, target, label_smoothing=0.1)
+            return value.detach(), *torch.autograd.grad(value, (x, weight))
+
+        return step
+
+    def plain(x, weight, target, **options):
+        return F.cross_entropy(F.linear(x, weight), target, **options)
+
+    functions = {"safeops": linear_cross_entropy, "plain": plain}
+    if hasattr(F, "linear_cross_entropy"):
+        functions["torch's own"] = F.linear_cross_entropy
+    return {side: functools.partial(build, function) for side, function in functions.items()}
+
+
 def rows(direction):
     """Half the rows of 16 x 853 x 12,288 in bfloat16, beside torch and a plain copy of as many bytes."""
 
@@ -154,10 +181,13 @@ WORKLOADS = {
     "rotary-both-ways": rotary(backward=True),
     "guard": guard(),
     "decode": decode(),
+    "loss-100k": loss(100_000),
+    "loss-500k": loss(500_000),
 }
 for size in ((8, 1024), (16, 853)) if CUDA else ((8, 256), (16, 853)):
     WORKLOADS["train-{}x{}-half-padded".format(*size)] = training_step(*size, padding=0.5)
     if size[0] == 8:
         WORKLOADS["train-{}x{}-unpadded".format(*size)] = training_step(*size, padding=0)
+        WORKLOADS["train-{}x{}-fused-loss".format(*size)] = training_step(*size, padding=0.5, fused_loss=True)
 if CUDA or SMOKE:
     WORKLOADS |= {"gather": rows("gather"), "pad": rows("pad")}

@@ -22,12 +22,12 @@ def randn(*shape, dtype=torch.float32, grad=False):
     return torch.randn(shape).to(DEVICE, dtype).requires_grad_(grad)
 
 
-def assert_near(actual, expected, tolerance=1e-4, name=""):
-    """The largest error is within `tolerance` of the largest expected value."""
+def assert_near(actual, expected, tolerance=1e-4, name="", scale=0.0):
+    """The largest error is within `tolerance` of the largest expected value, or of `scale` if that is larger."""
     assert actual.shape == expected.shape, name
     if expected.numel():
         actual, expected = actual.detach().double(), expected.detach().double()
-        error, size = (actual - expected).abs().max().item(), expected.abs().max().item()
+        error, size = (actual - expected).abs().max().item(), max(expected.abs().max().item(), scale)
         assert error <= tolerance * size + 1e-7, f"{name}: off by {error:.3g} at a scale of {size:.3g}"
 
 

@@ -9,7 +9,7 @@ from safeops import InputError, PositionError, SafeOpsError
 from safeops.guard import guard_indices
 from tests.support import DEVICE, tensor
 
-GPT = {"vocab_size": 50, "n_positions": 12, "n_embd": 32, "n_layer": 2, "n_head": 4}
+GPT = {"vocab_size": 50, "n_positions": 12, "n_embd": 32, "n_layer": 2, "n_head": 4, "eos_token_id": 2}
 BERT = {
     "vocab_size": 50,
     "max_position_embeddings": 12,

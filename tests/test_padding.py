@@ -153,10 +153,13 @@ def test_bad_cu_seqlens(offsets):
 
 def test_a_layout_is_checked_once_and_cannot_be_edited():
     mask, x = tensor([[True, True, False]]), randn(1, 3, 2, grad=True)
-    with torch.inference_mode(), host_syncs() as syncs:
+    with host_syncs() as syncs:
         layout = SequenceLayout.from_mask(mask, tensor([[0, 0, 0]]))
         layout.pad(layout.unpad(x))
     assert len(syncs) == 1
+    with torch.inference_mode():  # What it caches here must still serve autograd.
+        layout = SequenceLayout.from_mask(mask, tensor([[0, 0, 0]]))
+        layout.pad(layout.unpad(x))
     for exposed in (mask, layout.indices, layout.cu_seqlens):
         exposed.zero_()
     assert layout.cu_seqlens.tolist() == pickle.loads(pickle.dumps(layout)).cu_seqlens.tolist() == [0, 1, 2]

@@ -15,6 +15,7 @@ from safeops_kernels import _launch
 from safeops_kernels.gather_qkv import gather_qkv
 from safeops_kernels.gather_rows import gather_rows
 from safeops_kernels.rotary import rotate
+from safeops_kernels.softmax_tile import accumulate, gradient
 
 TARGETS = {"sm_80": ("cuda", 80, 32), "sm_90": ("cuda", 90, 32), "gfx942": ("hip", "gfx942", 64)}
 TYPES = {
@@ -38,7 +39,14 @@ def cases():
         cos = torch.empty(1, 5, rotary, dtype=angles)
         return lambda: rotate(heads(32, size, dtype), heads(8, size, dtype), cos, cos, dtype, interleaved, transposed)
 
+    def softmax(operation, dtype, smoothing, softcap):
+        return lambda: operation(torch.empty(10, 4096, dtype=dtype), index, smoothing, torch.empty(10, 4), 0, softcap)
+
     return {
+        "softmax sums": softmax(accumulate, half, None, 0.0),
+        "softmax sums, all options": softmax(accumulate, torch.float32, torch.empty(4096), 30.0),
+        "softmax gradient": softmax(gradient, half, None, 0.0),
+        "softmax gradient, all options": softmax(gradient, torch.float16, torch.empty(4096), 30.0),
         "rows bf16": lambda: gather_rows(torch.empty(10, 4096, dtype=half), index, index),
         "rows fp32": lambda: gather_rows(torch.empty(10, 576), index, index),
         "rows odd": lambda: gather_rows(torch.empty(10, 32001, dtype=half), index, index),
@@ -75,7 +83,7 @@ def inspect(compiled):
     with tempfile.NamedTemporaryFile(suffix=".cubin") as file:
         Path(file.name).write_bytes(compiled.asm["cubin"])
         usage = subprocess.run([tool, "-res-usage", file.name], capture_output=True, text=True, check=True).stdout
-    wide = all(re.search(rf"{op}\.global\S*\.v4\.b32", compiled.asm["ptx"]) for op in ("ld", "st"))
+    wide = bool(re.search(r"ld\.global\S*\.v4\.b32", compiled.asm["ptx"]))
     return {"spilled": int(re.search(r"STACK:(\d+)", usage)[1]), "wide_loads": wide}
 
 

@@ -89,9 +89,9 @@ def alone(stock, batch, fresh=False):
     logits = torch.zeros(*batch.ids.shape, stock.config.vocab_size, device=DEVICE)
     total, count = sum(p.sum() for p in stock.parameters() if p.requires_grad) * 0, 0
     for row, columns in batch.documents:
-        own = (copy.deepcopy(stock) if fresh else stock)(input_ids=batch.ids[row, columns][None]).logits[0].float()
-        logits[row, columns] = own.detach()
-        total = total + F.cross_entropy(own[:-1], batch.ids[row, columns[1:]], reduction="sum")
+        own = (copy.deepcopy(stock) if fresh else stock)(input_ids=batch.ids[row, columns][None]).logits[0]
+        logits[row, columns] = own.detach().float()
+        total = total + F.cross_entropy(own[:-1].double(), batch.ids[row, columns[1:]], reduction="sum")
         count += len(columns) - 1
     return logits, total / max(count, 1)
 
@@ -110,8 +110,10 @@ def assert_as_alone(stock, patched, batch, output, tolerance=1e-4):
     assert_near(output.loss, loss, tolerance, "loss")
     expected, actual = gradients(stock, loss), gradients(patched, output.loss)
     assert expected.keys() == actual.keys()
+    # Where the true gradient is 0, as for queries over equal tokens, both sides hold only rounding noise.
+    scale = max(grad.abs().max().item() for grad in expected.values()) / 100
     for name in expected:
-        assert_near(actual[name], expected[name], tolerance, name)
+        assert_near(actual[name], expected[name], tolerance, name, scale)
 
 
 RIGHT = [[1, 1, 1, 1, 1, 1], [1, 1, 1, 0, 0, 0]]

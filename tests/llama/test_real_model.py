@@ -44,6 +44,7 @@ def test_left_padded_text_trains_as_if_alone_where_stock_does_not(setting, monke
     # Through 30 trained layers stock's own float32 gradients are off by more than 1e-4, so float64 judges.
     ours, theirs = gradients(patched, out.loss), gradients(stock, loss)
     exact = copy.deepcopy(stock).double()
+    exact.config._attn_implementation = "sdpa"  # Eager attention and the norms round to float32.
     monkeypatch.setattr(LlamaRMSNorm, "forward", lambda m, x: F.rms_norm(x, x.shape[-1:], m.weight, m.variance_epsilon))
     truth = gradients(exact, alone(exact, batch)[1])
 

@@ -7,7 +7,7 @@ import torch.distributed as dist
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import fully_shard
 
-from safeops.llama import patch_flash_attn
+from safeops.llama import patch_flash_attn, patch_info
 from tests.llama.models import LEFT, PACKED, Batch, alone, build, gradients
 from tests.support import assert_near
 
@@ -27,6 +27,7 @@ def check(rank, patch_first, **options):
         batches = [Batch(grid) for grid in grids]
         own = batches[rank]
         loss = model(own.ids, own.segments, labels=own.labels).loss
+        assert patch_info(model).fused_loss == options["fused_loss"]
         assert_near(loss, alone(stock, own)[1])
         expected = gradients(stock, sum(alone(stock, batch)[1] for batch in batches) / 2)
         for name, grad in gradients(model, loss).items():
@@ -38,6 +39,7 @@ if __name__ == "__main__":
     torch.set_num_threads(1)
     dist.init_process_group("gloo", init_method=f"file://{sys.argv[2]}", rank=rank, world_size=2)
     for patch_first in (True, False):
-        check(rank, patch_first)
+        for fused_loss in (False, True):
+            check(rank, patch_first, fused_loss=fused_loss)
     dist.destroy_process_group()
     print("matched")

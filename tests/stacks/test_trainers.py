@@ -1,13 +1,14 @@
 """Real training libraries: a patched run ends with the weights of a stock run."""
 
 import copy
+import inspect
 
 import pytest
 import torch
 import transformers
 
 from safeops.llama import patch_flash_attn, patch_info
-from tests.llama.models import LEFT, PACKED, RIGHT, VOCABULARY, Batch, assert_as_alone, build
+from tests.llama.models import LEFT, PACKED, RIGHT, VOCABULARY, Batch, alone, assert_as_alone, build, gradients
 from tests.support import DEVICE, assert_near, host_syncs
 
 pytest.importorskip("accelerate")
@@ -42,8 +43,8 @@ def tokenizer():
     )
 
 
-def assert_same_training(train, patched_options=None):
-    start, stock, patched = build(), build(), patch_flash_attn(build())
+def assert_same_training(train, patched_options=None, **patch):
+    start, stock, patched = build(), build(), patch_flash_attn(build(), **patch)
     expected, actual = train(stock), train(patched, **(patched_options or {}))
     assert actual == pytest.approx(expected, rel=1e-4)
     for (name, before), theirs, ours in zip(
@@ -54,7 +55,8 @@ def assert_same_training(train, patched_options=None):
 
 
 @pytest.mark.parametrize("extra", [{}, {"gradient_checkpointing": True}, {"neftune_noise_alpha": 5.0}], ids=str)
-def test_trainer(tmp_path, extra):
+@pytest.mark.parametrize("fused_loss", [False, True])
+def test_trainer(tmp_path, extra, fused_loss):
     def train(model):
         rows = [{"input_ids": row, "labels": row} for row in ROWS]
         trainer = transformers.Trainer(
@@ -67,7 +69,7 @@ def test_trainer(tmp_path, extra):
         assert patch_info(model).path in (None, "whole_stack")
         return loss, trainer.evaluate(rows)["eval_loss"]
 
-    assert_same_training(train)
+    assert_same_training(train, fused_loss=fused_loss)
 
 
 @pytest.mark.parametrize("packed", [False, True])
@@ -82,6 +84,11 @@ def test_sft_trainer(tmp_path, packed):
         return loss
 
     assert_same_training(train, {"padding_free": packed})
+
+
+def skip_if_peft_bypasses_hooks():
+    if ".forward(" in inspect.getsource(pytest.importorskip("peft.tuners.tuners_utils").BaseTuner.forward):
+        pytest.skip("this PEFT calls the head's forward directly, so the labels are seen only by the loss")
 
 
 def with_lora(model, targets=("q_proj", "v_proj", "down_proj")):
@@ -106,11 +113,23 @@ def test_lora(patch_first, targets):
 
 @pytest.mark.parametrize("patch_first", [False, True])
 def test_lora_takes_one_host_sync(patch_first):
+    if patch_first:
+        skip_if_peft_bypasses_hooks()
     patched = with_lora(patch_flash_attn(build())) if patch_first else patch_flash_attn(with_lora(build()))
     inputs = Batch(LEFT).inputs()
     with host_syncs() as syncs:
         patched(**inputs)
     assert len(syncs) == 1
+
+
+@pytest.mark.parametrize(("targets", "fused"), [(("q_proj",), True), (("q_proj", "lm_head"), False)])
+def test_lora_with_the_fused_loss(targets, fused):
+    skip_if_peft_bypasses_hooks()
+    stock, batch = with_lora(build(), targets), Batch(PACKED)
+    patched = with_lora(patch_flash_attn(build(), fused_loss=True), targets)
+    loss, expected = patched(batch.ids, batch.segments, labels=batch.labels).loss, alone(stock, batch)[1]
+    torch.testing.assert_close(gradients(patched, loss), gradients(stock, expected))
+    assert patch_info(patched).fused_loss == fused
 
 
 def test_an_adapter_for_each_row():

@@ -26,7 +26,8 @@ Arguments = dict[str, Any]
 def before_base(
     state: State, base: nn.Module, args: tuple[Any, ...], kwargs: Arguments
 ) -> tuple[tuple[Any, ...], Arguments] | None:
-    state.flight.call = None
+    state.flight.call = state.flight.fused_count = None
+    state.was_fused, state.why_unfused = False, "the call did not reach a plain nn.Linear head"
     names = _compat.parameter_names(type(base).forward)
     named = dict(zip(names, args, strict=False))
     arguments = {**named, **kwargs}

@@ -63,15 +63,21 @@ def _wrappers(function: Any) -> Iterator[Any]:
         function = getattr(function, "__wrapped__", None)
 
 
+def _home_of(function: Any) -> str:
+    """The module whose code `function` is. Not `__module__`, which functools.wraps copies from the wrapped."""
+    code = getattr(function, "func", function)
+    return str(getattr(code, "__globals__", {}).get("__name__", type(code).__module__))
+
+
+def comes_from(hook: Any, *packages: str) -> bool:
+    """Whether a hook, under any partial and decorators, is defined in one of these packages."""
+    return _home_of(inspect.unwrap(getattr(hook, "func", hook))).startswith(tuple(f"{name}." for name in packages))
+
+
 def is_upstream(function: Callable[..., Any]) -> bool:
     """Whether `function`, and all that it wraps, comes from transformers or from what it runs on."""
-    for link in _wrappers(function):
-        # `__module__` would not do: functools.wraps copies it onto a stranger's function.
-        code = getattr(link, "func", link)
-        origin = getattr(code, "__globals__", {}).get("__name__", type(code).__module__)
-        if origin.partition(".")[0] not in ("transformers", "torch", "accelerate", "kernels"):
-            return False
-    return True
+    upstream = ("transformers", "torch", "accelerate", "kernels")
+    return all(_home_of(link).partition(".")[0] in upstream for link in _wrappers(function))
 
 
 _class_forward_is_upstream = functools.lru_cache(maxsize=256)(is_upstream)

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor, nn
 
 from safeops._checks import on_host, upload
-from safeops.llama import _compat
+from safeops.llama import _compat, _fused
 from safeops.llama._loss import ORIGINS, CausalLoss, Origin
 from safeops.llama._state import Outer, Seen, State
 from safeops.padding import SequenceLayout
@@ -21,15 +21,26 @@ def before_head(state: State, head: nn.Module, args: tuple[Any, ...], kwargs: di
     is_stock = type(head).forward is state.family.cls("ForCausalLM").forward and _compat.has_stock_forward(head)
     config: Any = getattr(head, "config", None)
     vocabulary = config.vocab_size if is_stock and isinstance(loss, CausalLoss) and loss.own is None else None
-    state.flight.outer = Outer(arguments=arguments, is_stock=is_stock, vocabulary=vocabulary)
-    state.flight.last = None
+    state.flight.outer = Outer(
+        arguments=arguments,
+        is_stock=is_stock,
+        vocabulary=vocabulary,
+        projection=head._modules.get("lm_head"),
+        is_training=head.training,
+    )
+    state.flight.last = state.flight.fused_count = None
 
 
 @on_host
-def after_head(state: State, head: nn.Module, args: tuple[Any, ...], output: Any) -> None:
-    state.flight.outer = state.flight.last = None
+def after_head(state: State, head: nn.Module, args: tuple[Any, ...], output: Any) -> Any:
+    flight = state.flight
+    was_fused = flight.fused_count is not None
+    flight.outer = flight.last = flight.fused_input = flight.fused_count = None
+    if was_fused and output is not None:
+        return _fused.without_logits(output)
     if isinstance(output, dict) and isinstance(logits := output.get("logits"), Tensor):
         ORIGINS.pop(logits, None)  # Frees the unpadded copy when no loss has.
+    return None
 
 
 def _first_column(x: Tensor, hidden: Tensor) -> int | None:
@@ -48,6 +59,11 @@ def before_projection(state: State, projection: nn.Module, args: tuple[Any, ...]
     """Run the output projection on real tokens if its input is the base model's output, untouched."""
     flight = state.flight
     flight.head_input, batch = None, flight.last
+    if state.fused_loss and len(args) == 1:
+        state.why_unfused = _fused.why_unfused(state, projection, args[0])
+        if state.why_unfused is None:
+            state.was_fused, flight.fused_input = True, args[0]
+            return (args[0][:0],)
     hidden = batch.hidden.get() if batch and batch.hidden else None
     start = _first_column(args[0], hidden) if hidden is not None and len(args) == 1 else None
     if batch is None or start is None:

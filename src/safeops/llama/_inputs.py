@@ -1,6 +1,6 @@
 """Checking a base model's arguments, in one host sync and before anything is changed."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -104,9 +104,8 @@ def read_inputs(state: State, base: nn.Module, arguments: dict[str, Any], vocabu
         bad_ids = check_token_ids("input_ids", host["input_ids"], vocabulary, "the embedding", real)
     labels = [(Seen(for_head[name]), host[name]) for name in _loss.LABELS if name in host]
     batch = Batch(real=real, splits=splits, past=cached, labels=labels, kept=_loss.kept_positions(outer, host, real))
-    _loss.check_early(outer, batch, host)
     return Inputs(
-        batch=batch,
+        batch=replace(batch, targets=_loss.early_targets(outer, batch, host)),
         mask=mask,
         positions=positions,
         positions_mended=positions is not given,

@@ -72,7 +72,7 @@ def detach(base: nn.Module) -> None:
 def has_row_adapters(base: nn.Module) -> bool:
     """PEFT hands `adapter_names` and its like to its layers through hooks that last for one call."""
     hooks = (hook for module in base.modules() for hook in module._forward_pre_hooks.values())
-    return any((getattr(getattr(hook, "func", hook), "__module__", "") or "").startswith("peft.") for hook in hooks)
+    return any(_compat.comes_from(hook, "peft") for hook in hooks)
 
 
 def likely_request(base: Any, embeds: Tensor | None = None) -> Request:

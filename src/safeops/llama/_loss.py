@@ -6,7 +6,6 @@ from typing import Any
 
 import numpy as np
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 from torch.utils.weak import WeakIdKeyDictionary
 
@@ -14,6 +13,7 @@ from safeops._checks import Array, fetch, first, on_host, place, require_integer
 from safeops.errors import InputError
 from safeops.llama import _compat
 from safeops.llama._state import Batch, Outer, Seen, State
+from safeops.loss._logits import summed_cross_entropy
 
 LABELS = ("labels", "shift_labels")
 
@@ -63,14 +63,14 @@ def kept_positions(outer: Outer | None, host: dict[str, Array], real: Array) -> 
         ) from error
 
 
-def check_early(outer: Outer | None, batch: Batch, host: dict[str, Array]) -> None:
-    """Refuse bad labels before the layers run and fill a cache."""
+def early_targets(outer: Outer | None, batch: Batch, host: dict[str, Array]) -> Array | None:
+    """A stock head's targets, so that bad labels are refused before the layers run and fill a cache."""
     if outer is None or outer.vocabulary is None or batch.kept is None or "labels" not in host:
-        return
+        return None
     name = "shift_labels" if "shift_labels" in host else "labels"
     require_integers(name, outer.arguments[name])
     origin = Origin(batch=batch, positions=batch.kept)
-    _targets(
+    return _targets(
         name,
         host[name],
         batch.kept.shape,
@@ -153,6 +153,8 @@ class CausalLoss:
         shift_labels: Tensor | None = None,
         **kwargs: Any,
     ) -> Tensor:
+        if (fused_count := self.state.flight.fused_count) is not None:
+            return _mean(logits, fused_count, num_items_in_batch)
         origin = self._origin(logits)
         name, given = ("labels", labels) if shift_labels is None else ("shift_labels", shift_labels)
         given = require_integers(name, given)
@@ -175,16 +177,14 @@ class CausalLoss:
         untouched = origin and origin.seen and origin.seen.matches(logits) and not logits._backward_hooks
         if origin and untouched and origin.unpadded is not None and not logits.retains_grad:
             logits, targets = origin.unpadded, targets[origin.batch.real.ravel()[origin.positions]]
-        total = F.cross_entropy(
-            logits.flatten(0, -2).float(),
-            upload(targets.ravel(), logits.device),
-            ignore_index=ignore_index,
-            reduction="sum",
-        )
-        if num_items_in_batch is None:
-            return total / max(int((targets != ignore_index).sum()), 1)
-        # A step with no targets on any rank counts 0 items.
-        if isinstance(num_items_in_batch, Tensor):
-            count = num_items_in_batch.to(total.device)
-            return total / torch.where(count == 0, 1, count)
-        return total / (num_items_in_batch or 1)
+        total = summed_cross_entropy(logits.flatten(0, -2), targets.ravel(), ignore_index)
+        return _mean(total, int((targets != ignore_index).sum()), num_items_in_batch)
+
+
+def _mean(total: Tensor, count: int, num_items_in_batch: Tensor | int | None) -> Tensor:
+    """0, and not NaN, when nothing counts."""
+    items = count if num_items_in_batch is None else num_items_in_batch
+    if isinstance(items, Tensor):
+        items = items.to(total.device)
+        return total / torch.where(items == 0, 1, items)
+    return total / (items or 1)

@@ -10,7 +10,7 @@ from torch import nn
 from safeops.attention import _dispatch
 from safeops.attention._dispatch import AttentionBackend
 from safeops.errors import UnsupportedError
-from safeops.llama import _base_hooks, _compat, _head_hooks, _layers, _rotary
+from safeops.llama import _base_hooks, _compat, _fused, _head_hooks, _layers, _rotary
 from safeops.llama._loss import CausalLoss
 from safeops.llama._state import PatchInfo, State
 from safeops.rope._positions import OnInvalid, PositionCheck
@@ -58,7 +58,7 @@ def patch_flash_attn(
             on in this process is patched.
         backend: The attention back end. One that is forced and cannot run raises.
         on_invalid_position: "clamp" moves a bad position id into range and warns once.
-        fused_loss: Reserved; True raises UnsupportedError.
+        fused_loss: Given labels in training, compute the loss in tiles and return no logits.
 
     Raises:
         UnsupportedError: The model cannot be served. It is left unchanged.
@@ -66,9 +66,7 @@ def patch_flash_attn(
     _compat.require_supported_version()
     _dispatch.require_installed(backend)
     PositionCheck(on_invalid_position)
-    if fused_loss:
-        raise UnsupportedError("This release has no fused loss. Leave fused_loss out.")
-    options = {"backend": backend, "on_invalid_position": on_invalid_position}
+    options: dict[str, Any] = {"backend": backend, "on_invalid_position": on_invalid_position, "fused_loss": fused_loss}
     if model is None:
         _patch_new_models(options)
         return None
@@ -107,12 +105,15 @@ def patch_info(model: nn.Module) -> PatchInfo:
     for base in _bases(model):
         if state := base.__dict__.get(_STATE):
             backend, passed_over = state.chosen or _likely_backend(state, base)
+            if state.fused_loss and state.why_unfused:
+                passed_over = {**passed_over, "fused_loss": state.why_unfused}
             return PatchInfo(
                 patched=True,
                 backend=backend,
                 path=state.path,
                 reason=state.reason,
                 passed_over=dict(passed_over),
+                fused_loss=state.was_fused,
             )
     return PatchInfo(patched=False, reason="the model is not patched")
 
@@ -158,13 +159,13 @@ def _hook(
         handles.append(module.register_forward_hook(hook, prepend=first, always_call=whole_call))
 
 
-def _attach_base(base: Any, family: _compat.Family, backend: str, on_invalid_position: str) -> State:
+def _attach_base(base: Any, family: _compat.Family, backend: str, on_invalid_position: str, fused_loss: bool) -> State:
     state: State | None = base.__dict__.get(_STATE)
     if state is None:
         state = base.__dict__[_STATE] = State(family, backend, PositionCheck(on_invalid_position))
         # First, so that the user's hooks and FSDP's see the padded output.
         _hook(base, state, _base_hooks.before_base, _base_hooks.after_base, whole_call=True, first=True)
-    state.backend, state.positions.on_invalid = backend, on_invalid_position
+    state.backend, state.positions.on_invalid, state.fused_loss = backend, on_invalid_position, fused_loss
     _layers.attach(state, base)
     if rotary := _rotary.replacement(state, base):
         base.rotary_emb = rotary
@@ -193,6 +194,8 @@ def _attach_outer(model: nn.Module, base: nn.Module, state: State) -> None:
             if isinstance(projection, nn.Linear):
                 _remove_hooks(projection)
                 _hook(projection, state, _head_hooks.before_projection, _head_hooks.after_projection)
+                # First, before FSDP or DeepSpeed releases the weight.
+                _hook(projection, state, after=_fused.after_projection, first=True)
         elif isinstance(outer, state.family.cls("ForSequenceClassification")):
             _remove_hooks(outer.score)
             _hook(outer.score, state, after=_head_hooks.after_sequence_scores)

@@ -10,11 +10,12 @@ import weakref
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
-from torch import Tensor
+from torch import Tensor, nn
 
 from safeops._checks import Array
 from safeops.llama._compat import Family
 from safeops.llama._plan import Plan
+from safeops.padding import SequenceLayout
 from safeops.rope._positions import PositionCheck
 
 logger = logging.getLogger("safeops")
@@ -32,7 +33,9 @@ class PatchInfo:
     reason: str = ""
     """Why the last call took that path."""
     passed_over: dict[str, str] = field(default_factory=dict)
-    """Why each faster back end was not used."""
+    """Why each faster back end was not used, and, under "fused_loss", why that was not."""
+    fused_loss: bool = False
+    """Whether the last call computed its loss without logits."""
 
 
 class Seen:
@@ -63,6 +66,8 @@ class Outer:
     """Whether the base model and the loss will get these very arguments."""
     vocabulary: int | None
     """The classes that `labels` name, if this is a causal head with the stock loss."""
+    projection: nn.Module | None
+    is_training: bool
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -78,6 +83,8 @@ class Batch:
     """Label tensors that were fetched with the mask."""
     kept: Array | None
     """The flat positions that get logits, if the head's arguments say."""
+    targets: Array | None = None
+    """What each of those positions should predict, if a stock head has labels."""
     hidden: Seen | None = None
     """The base model's output."""
     has_rival: bool = False
@@ -103,7 +110,11 @@ class InFlight(threading.local):
     call: Call | None = None
     last: Batch | None = None
     ids_are_checked = False
-    head_input: Any = None
+    head_input: tuple[Batch, Array, SequenceLayout | None] | None = None
+    """While the output projection runs: its batch, its rows' flat positions, and how they were unpadded."""
+    fused_input: Tensor | None = None
+    fused_count: int | None = None
+    """The number of targets, once the output projection has returned a summed loss in place of logits."""
 
     def __reduce__(self) -> tuple[Any, ...]:
         return InFlight, ()
@@ -121,6 +132,9 @@ class State:
         self.reason = "the model has not been called yet"
         self.chosen: tuple[str, dict[str, str]] | None = None
         self.copies_verified = False
+        self.fused_loss = False
+        self.why_unfused: str | None = None
+        self.was_fused = False
         self._logged: set[str] = set()
 
     def __getstate__(self) -> dict[str, Any]:

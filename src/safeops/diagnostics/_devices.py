@@ -1,0 +1,66 @@
+"""All that the diagnostics ask of the hardware."""
+
+import contextlib
+from dataclasses import dataclass
+from pathlib import Path
+
+import psutil
+import torch
+
+from safeops.errors import InputError, UnsupportedError
+
+_CGROUP = Path("/sys/fs/cgroup")
+
+
+@dataclass(frozen=True, kw_only=True)
+class Memory:
+    name: str
+    total: int
+    free: int
+    """What this process could still allocate, its allocator's cache included."""
+    others: int
+    """What other processes hold. On a GPU, this process's CUDA context is part of it."""
+
+
+def gpus() -> list[torch.device]:
+    return (
+        [torch.device("cuda", index) for index in range(torch.cuda.device_count())] if torch.cuda.is_available() else []
+    )
+
+
+def resolve(device: torch.device | str | int) -> torch.device:
+    try:
+        found = torch.device("cuda", device) if isinstance(device, int) else torch.device(device)
+    except (RuntimeError, TypeError) as error:
+        raise InputError(f'device is {device!r}. Pass a device such as "cpu" or "cuda:0".') from error
+    if found.type == "cpu":
+        return torch.device("cpu")
+    if found.type != "cuda":
+        raise UnsupportedError(f"The free memory of {found} is not known. Compare total_bytes with it yourself.")
+    if found.index is None and gpus():
+        found = torch.device("cuda", torch.cuda.current_device() if torch.cuda.is_initialized() else 0)
+    if found not in gpus():
+        raise InputError(f"There is no {found}: torch sees {len(gpus())} GPUs.")
+    return found
+
+
+def memory(device: torch.device) -> Memory:
+    if device.type == "cuda":
+        free, total = torch.cuda.mem_get_info(device)
+        reserved = torch.cuda.memory_reserved(device)
+        return Memory(
+            name=torch.cuda.get_device_name(device),
+            total=total,
+            free=free + reserved - torch.cuda.memory_allocated(device),
+            others=max(total - free - reserved, 0),
+        )
+    host = psutil.virtual_memory()
+    total, free = host.total, host.available
+    # A container is killed at its own limit, whatever the host has free. No limit reads as "max".
+    with contextlib.suppress(OSError, ValueError, KeyError):
+        limit = int((_CGROUP / "memory.max").read_text())
+        used = dict(line.split() for line in (_CGROUP / "memory.stat").read_text().splitlines())
+        total, free = min(total, limit), min(free, max(limit - int(used["anon"]) - int(used["shmem"]), 0))
+    return Memory(
+        name="host memory", total=total, free=free, others=max(total - free - psutil.Process().memory_info().rss, 0)
+    )

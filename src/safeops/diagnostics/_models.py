@@ -1,0 +1,47 @@
+"""Models on the meta device, for people who have a config or a toolkit's settings and no model in hand."""
+
+import torch
+from torch import nn
+
+from safeops.errors import InputError
+
+
+def from_config(name: str, dtype: torch.dtype) -> nn.Module:
+    """A transformers model from its name, its folder or its config.json. No weights are read."""
+    import transformers
+
+    try:
+        config = transformers.AutoConfig.from_pretrained(name, trust_remote_code=False)
+        architecture = getattr(transformers, (config.architectures or [""])[0], None)
+        with torch.device("meta"):
+            if architecture is not None:
+                model = architecture(config)
+            elif config.is_encoder_decoder:
+                model = transformers.AutoModelForSeq2SeqLM.from_config(config)
+            else:
+                model = transformers.AutoModelForCausalLM.from_config(config)
+    except Exception as error:  # transformers and its hub client raise many types for one bad config.
+        reason = " ".join(str(error).split())[:300]
+        raise InputError(f"Cannot build a model from the config of {name!r}: {reason}") from error
+    sized: nn.Module = nn.Module.to(model, dtype)
+    return sized
+
+
+def translation_model(
+    vocab: int, width: int, layers: int, ffn: int | None, tied: bool, dtype: torch.dtype
+) -> nn.Module:
+    """An encoder-decoder Transformer with `layers` on each side, two embedding tables and an output table."""
+    with torch.device("meta"):
+        sizes = (width, 1, ffn or 4 * width)
+        model = nn.ModuleDict(
+            {
+                "source_embedding": nn.Embedding(vocab, width),
+                "target_embedding": nn.Embedding(vocab, width),
+                "encoder": nn.ModuleList(nn.TransformerEncoderLayer(*sizes) for _ in range(layers)),
+                "decoder": nn.ModuleList(nn.TransformerDecoderLayer(*sizes) for _ in range(layers)),
+                "output": nn.Linear(width, vocab),
+            }
+        ).to(dtype)
+    if tied:
+        model["target_embedding"].weight = model["output"].weight = model["source_embedding"].weight
+    return model

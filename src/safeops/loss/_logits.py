@@ -1,0 +1,55 @@
+"""Cross-entropy on logits that already exist, with no float32 copy and no log-softmax of their size."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.autograd.function import once_differentiable
+
+from safeops import _backend
+from safeops._checks import Array, upload
+from safeops.loss._softmax import ALL, Objective, spans, tile_elements
+
+
+class _CrossEntropy(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, logits: Tensor, objective: Objective) -> Tensor:
+        sums = objective.new_sums()
+        if objective.use_kernel:
+            objective.accumulate(logits, sums, ALL, ALL)
+        else:
+            for rows in _row_tiles(logits):
+                objective.accumulate(logits[rows].to(sums.dtype, copy=True), sums, rows, ALL)
+        ctx.objective = objective
+        ctx.save_for_backward(logits, sums)
+        return torch.where(objective.target_weight > 0, objective.losses(sums), 0)
+
+    @staticmethod
+    @once_differentiable
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None]:
+        objective, (logits, sums) = ctx.objective, ctx.saved_tensors
+        factors = objective.factors(sums, grad)
+        if objective.use_kernel:
+            return objective.gradient(logits, factors, ALL, ALL), None
+        out = torch.empty_like(logits)
+        for rows in _row_tiles(logits):
+            # The copy back is free in float32, where the gradient is made in place.
+            out[rows] = objective.gradient(out[rows].copy_(logits[rows]), factors, rows, ALL)
+        return out, None
+
+
+def _row_tiles(logits: Tensor) -> list[slice]:
+    return spans(len(logits), max(tile_elements(logits.device) // logits.shape[1], 1))
+
+
+def summed_cross_entropy(logits: Tensor, targets: Array, ignore_index: int) -> Tensor:
+    """The summed loss of [T, V] logits for checked targets."""
+    counted, device = targets != ignore_index, logits.device
+    dtype = torch.promote_types(logits.dtype, torch.float32)
+    objective = Objective(
+        target=upload(targets * counted, device),
+        target_weight=upload(counted, device).to(dtype),
+        use_kernel=dtype == torch.float32 and _backend.use_kernel("auto", device),
+    )
+    losses: Tensor = _CrossEntropy.apply(logits, objective)
+    return losses.sum()

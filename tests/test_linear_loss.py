@@ -1,0 +1,207 @@
+import itertools
+from unittest import mock
+
+import pytest
+import torch
+import torch.nn.functional as F
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from torch.utils.flop_counter import FlopCounterMode
+
+from safeops import InputError
+from safeops.loss import _tiles, linear_cross_entropy
+from tests.support import DEVICE, allocations, assert_near, host_syncs, randn, tensor
+
+
+def plain(x, w, target, *, linear_bias=None, softcap=None, **options):
+    logits = F.linear(x, w, linear_bias)
+    logits = softcap * torch.tanh(logits / softcap) if softcap else logits
+    loss = F.cross_entropy(logits.reshape(-1, len(w)), target.flatten(), **options)
+    return loss.view(target.shape) if options.get("reduction") == "none" else loss
+
+
+def problem(leading=(9,), classes=300, dtype=torch.float32, ignore=-100, width=16):
+    x, w, bias = (randn(*shape, dtype=dtype, grad=True) for shape in ((*leading, width), (classes, width), (classes,)))
+    target = torch.randint(1, classes, leading).to(DEVICE)
+    target.view(-1)[1::3] = ignore
+    return x, w, bias, target
+
+
+def results(function, x, w, bias, target, dtype=None, scale=1.0, **options):
+    """The loss, and its gradients under an uneven upstream gradient."""
+    x, w, bias = (v if v is None else v.detach().to(dtype or v.dtype).requires_grad_() for v in (x, w, bias))
+    if dtype and options.get("weight") is not None:
+        options["weight"] = options["weight"].to(dtype)
+    loss = function(x, w, target, linear_bias=bias, **options)
+    upstream = torch.linspace(2, -1, loss.numel(), device=DEVICE).view_as(loss) * scale
+    return loss, *(
+        g.double() / scale
+        for g in torch.autograd.grad((loss * upstream).sum(), [v for v in (x, w, bias) if v is not None])
+    )
+
+
+def assert_as_plain(x, w, bias, target, backend="auto", **options):
+    actual = results(linear_cross_entropy, x, w, bias, target, backend=backend, **options)
+    for ours, true in zip(actual, results(plain, x, w, bias, target, torch.float64, **options), strict=True):
+        assert_near(ours, true, 1e-5)
+
+
+def small_tiles(elements):
+    return mock.patch.object(_tiles, "tile_elements", return_value=elements)
+
+
+@pytest.mark.parametrize(
+    ("reduction", "smoothing", "weighted", "softcap", "biased"),
+    list(itertools.product(["mean", "sum", "none"], [0.0, 0.2], [False, True], [None, 5.0], [False, True])),
+)
+def test_every_combination_of_options(reduction, smoothing, weighted, softcap, biased):
+    x, w, bias, target = problem((2, 5))
+    options = {"reduction": reduction, "label_smoothing": smoothing, "softcap": softcap}
+    with small_tiles(16):
+        assert_as_plain(
+            x, w, bias if biased else None, target, weight=randn(300).abs() if weighted else None, **options
+        )
+
+
+@settings(max_examples=25)
+@given(
+    st.lists(st.integers(1, 4), max_size=3),
+    st.sampled_from([2, 127, 128, 129, 700]),
+    st.sampled_from([-100, 0]),
+    st.sampled_from([4, 2**21]),
+    st.sampled_from([0.0, 1.0]),
+)
+def test_any_leading_axes_and_tile_edges(leading, classes, ignore, tile, smoothing):
+    x, w, bias, target = problem(tuple(leading), classes, ignore=ignore)
+    with small_tiles(tile):
+        assert_as_plain(
+            *(x, w / 4, bias, target),  # Logits near 1: with two classes, float32 cannot resolve a sure one.
+            ignore_index=ignore,
+            reduction="none",
+            label_smoothing=smoothing,
+        )
+
+
+@pytest.mark.parametrize(
+    "options", [{}, {"label_smoothing": 0.2, "weight": randn(2500).abs()}, {"softcap": 5.0}, {"softcap": 500.0}]
+)
+@pytest.mark.parametrize("tile", [2**14, 2**21])
+def test_the_kernel(options, tile, launches):
+    with small_tiles(tile):
+        assert_as_plain(*problem((4,), 2500), backend="kernel", reduction="none", **options)
+    assert set(launches) == {"_softmax_tile"}
+
+
+def test_opcheck(launches):
+    from safeops_kernels.softmax_tile import accumulate, gradient
+
+    for op in (accumulate, gradient):
+        args = (randn(2, 9), tensor([3, 20]), randn(9), randn(2, 4), 2, 5.0)
+        assert set(torch.library.opcheck(op, args).values()) == {"SUCCESS"}
+
+
+def test_kernel_offsets_past_int32(launches):
+    from safeops_kernels.softmax_tile import gradient
+
+    store = torch.empty(2**31 + 16, dtype=torch.float16, device=DEVICE)
+    logits = store.as_strided((3, 8), (2**30, 1)).copy_(randn(3, 8))
+    factors = tensor([[0.0, 1, 0, 0]] * 3)
+    assert_near(gradient(logits, tensor([0] * 3), None, factors, 0, 0.0), logits.float().exp(), 2**-10)
+
+
+@pytest.mark.parametrize("backend", ["reference", "kernel"])
+def test_huge_logits_and_classes_masked_with_minus_infinity(backend, request):
+    if backend == "kernel":
+        request.getfixturevalue("launches")
+    x, w, bias, target = problem((3,), dtype=torch.float32)
+    x, w, bias = x.round(), w.round(), bias.round() + 1e4  # Whole numbers, so that the logits are exact.
+    bias[:128] = -torch.inf
+    with small_tiles(16):
+        assert_as_plain(x, w, bias, target.clamp(min=128), backend=backend)
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
+@pytest.mark.parametrize("autocast", [False, True])
+@pytest.mark.parametrize("backend", ["reference", "kernel"])
+def test_half_precision_is_as_accurate_as_the_plain_form(dtype, autocast, backend, request):
+    if backend == "kernel":
+        request.getfixturevalue("launches")
+        if dtype == torch.bfloat16 and DEVICE.type == "cpu":
+            pytest.skip("the interpreter truncates bfloat16 stores where a GPU rounds")
+    elif dtype == torch.float16 and DEVICE.type == "cpu" and torch.__version__ < "2.3":
+        pytest.skip("this torch has no float16 matmul on a CPU")
+    x, w, bias, target = problem(
+        (12 if backend == "kernel" else 300,), 4000, torch.float32 if autocast else dtype, width=64
+    )
+    inputs, options = (x, w / 8, bias, target), {"label_smoothing": 0.1, "scale": 1024.0}  # As a GradScaler scales.
+    with torch.autocast(DEVICE.type, dtype, enabled=autocast), small_tiles(2**15):
+        ours, theirs = (
+            results(linear_cross_entropy, *inputs, backend=backend, **options),
+            results(plain, *inputs, **options),
+        )
+    truth = results(plain, *inputs, torch.float64, **options)
+    assert ours[0].dtype == torch.float32
+    assert_near(ours[0], truth[0], torch.finfo(dtype).eps / 4)
+    for mine, other, true in zip(ours[1:], theirs[1:], truth[1:], strict=True):
+        assert (mine - true).norm() < 1.25 * (other - true).norm()
+
+
+def test_gradcheck_with_a_tied_table():
+    w, ids = randn(7, 3, dtype=torch.float64, grad=True), tensor([1, 6, 1, 0])
+    assert torch.autograd.gradcheck(lambda w: linear_cross_entropy(w[ids], w, ids.roll(1), softcap=2.0), w)
+
+
+def test_work_follows_what_is_asked_for():
+    x, w, _, target = problem((30,))
+
+    def matmuls(call):
+        # torch has no formula for the in-place product.
+        mapping = {torch.ops.aten.addmm_: lambda total, a, b, **_: 2 * a[0] * a[1] * b[1]}
+        with FlopCounterMode(display=False, custom_mapping=mapping) as counter:
+            call()
+        return counter.get_total_flops() / (2 * 20 * 16 * 300)  # 10 of the 30 tokens are ignored.
+
+    assert matmuls(lambda: linear_cross_entropy(x, w, target).backward()) == 4
+    assert matmuls(lambda: linear_cross_entropy(x, w.detach(), target).backward()) == 3
+    assert matmuls(torch.no_grad()(lambda: linear_cross_entropy(x, w, target))) == 1
+
+
+def test_no_tensor_holds_tokens_by_vocabulary_and_one_sync_suffices():
+    x, w, _, target = problem((512,), 4096, width=4)
+    with small_tiles(2**14), allocations() as sizes, host_syncs() as syncs:
+        linear_cross_entropy(x, w, target, label_smoothing=0.1).backward()
+    assert max(sizes) <= 4 * 2**14
+    assert len(syncs) == 1
+
+
+@pytest.mark.parametrize("tokens", [0, 4])
+@pytest.mark.parametrize("reduction", ["mean", "sum", "none"])
+def test_nothing_to_predict_gives_zeros_and_nan_there_reaches_nothing(tokens, reduction):
+    x, w, bias, target = problem((tokens,))
+    found = results(
+        linear_cross_entropy, x * torch.nan, w, bias, target.fill_(-100), reduction=reduction, label_smoothing=0.1
+    )
+    assert not any(part.any() for part in found)
+
+
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        ({"target": tensor([[0, 5], [1, 2]])}, "5 at row 0, column 1"),
+        ({"target": tensor([[0, 1], [-1, 2]])}, "-1 at row 1, column 0"),
+        ({"target": tensor([0, 1, 1, 2])}, r"shape \(2, 2\)"),
+        ({"target": randn(2, 2)}, "integers"),
+        ({"linear_weight": randn(3, 5)}, r"\(V, C\)"),
+        ({"linear_weight": randn(5, 3).double()}, "autocast"),
+        ({"linear_weight": torch.empty(5, 3, device="meta")}, "meta"),
+        ({"linear_bias": randn(3)}, "each class"),
+        ({"weight": randn(5, grad=True)}, "detach"),
+        ({"reduction": "avg"}, "reduction"),
+        ({"label_smoothing": 1.5}, "label_smoothing"),
+        ({"softcap": 0}, "softcap"),
+    ],
+)
+def test_bad_input(change, message):
+    arguments = {"input": randn(2, 2, 3), "linear_weight": randn(5, 3), "target": tensor([[0, 4], [-100, 2]])}
+    with pytest.raises(InputError, match=message):
+        linear_cross_entropy(**arguments | change)
