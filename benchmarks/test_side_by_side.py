@@ -9,7 +9,7 @@ import torch
 from benchmarks import memory
 from benchmarks.workloads import CUDA, SMOKE, WORKLOADS
 
-SECONDS = 0 if SMOKE else 5 if CUDA else 60
+SECONDS = 0 if SMOKE else 5 if CUDA else 80
 """Roughly how long a workload is timed for."""
 
 
