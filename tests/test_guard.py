@@ -96,6 +96,29 @@ def test_opt_takes_minus_one_silently_and_keeps_it_under_padding():
         assert torch.equal(model(IDS, attention_mask=MASK, position_ids=ids).logits, expected)
 
 
+def test_a_vision_towers_table_does_not_limit_the_text():
+    sizes = {**BERT, "intermediate_size": 32}
+    config = transformers.CLIPConfig(text_config=sizes, vision_config={**sizes, "image_size": 4, "patch_size": 2})
+    model, inputs = (
+        transformers.CLIPModel(config).to(DEVICE).eval(),
+        (IDS.repeat(1, 3), torch.ones(2, 3, 4, 4).to(DEVICE)),
+    )
+    expected = model(*inputs).logits_per_text
+    with guard_indices(model):
+        assert torch.equal(model(*inputs).logits_per_text, expected)
+
+
+@pytest.mark.parametrize("name", ["CTRL", "XGLM"])
+def test_tables_that_are_plain_tensors(name):
+    sizes = {**GPT, "dff": 8} if name == "CTRL" else {**BERT, "ffn_dim": 8}
+    model = getattr(transformers, f"{name}Model")(getattr(transformers, f"{name}Config")(**sizes)).to(DEVICE).eval()
+    expected = model(IDS)[0]
+    with guard_indices(model):
+        assert torch.equal(model(IDS)[0], expected)
+        with pytest.raises(PositionError, match="99 at"):
+            model(IDS, position_ids=tensor([[0, 1, 2, 99]]))
+
+
 def test_a_guarded_model_can_be_copied():
     model = torch.nn.Sequential(torch.nn.Embedding(3, 2))
     with guard_indices(model):

@@ -8,7 +8,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from torch.utils.flop_counter import FlopCounterMode
 
-from safeops import InputError
+from safeops import InputError, UnsupportedError
 from safeops.loss import _tiles, linear_cross_entropy
 from tests.support import DEVICE, allocations, assert_near, host_syncs, randn, tensor
 
@@ -149,6 +149,12 @@ def test_half_precision_is_as_accurate_as_the_plain_form(dtype, autocast, backen
 def test_gradcheck_with_a_tied_table():
     w, ids = randn(7, 3, dtype=torch.float64, grad=True), tensor([1, 6, 1, 0])
     assert torch.autograd.gradcheck(lambda w: linear_cross_entropy(w[ids], w, ids.roll(1), softcap=2.0), w)
+
+
+def test_a_second_derivative_is_refused():
+    x, w, _, target = problem()
+    with pytest.raises(UnsupportedError, match="second derivative"):
+        torch.autograd.grad(linear_cross_entropy(x, w, target), w, create_graph=True)
 
 
 def test_work_follows_what_is_asked_for():

@@ -1,4 +1,4 @@
-"""What the Triton launchers share."""
+"""What the launchers share."""
 
 import contextlib
 from typing import Any
@@ -41,3 +41,11 @@ def copy_tile(width: int, element_size: int) -> tuple[int, int]:
     elements = 16384 // element_size
     columns = min(1 << max(width - 1, 0).bit_length(), elements // 8)
     return min(elements // columns, 256), columns
+
+
+def add_product(total: Tensor, a: Tensor, b: Tensor) -> None:
+    """`total += a @ b`, where `total` may be wider than the factors."""
+    if total.dtype == a.dtype:
+        total.addmm_(a, b)
+    else:
+        total += a @ b

@@ -22,7 +22,14 @@ from safeops.rope._positions import OnInvalid, PositionCheck
 
 __all__ = ["Guard", "guard_indices"]
 
-_POSITION_TABLES = ("wpe", "position_embeddings", "position_embedding", "embed_positions", "positions_embed")
+_POSITION_TABLES = (
+    "wpe",
+    "position_embeddings",
+    "position_embedding",
+    "embed_positions",
+    "positions_embed",
+    "pos_encoding",
+)
 
 
 def guard_indices(model: nn.Module, *, on_invalid_position: OnInvalid = "raise") -> "Guard":
@@ -162,8 +169,9 @@ class _Table:
 
     def get(self) -> nn.Embedding | Tensor | None:
         table = getattr(self.holder, self.name, None)
-        # GPT-J and CodeGen keep sines and cosines in a plain tensor.
-        is_angles = self.name == "embed_positions" and isinstance(table, Tensor) and table.ndim == 2
+        # GPT-J, CodeGen and CTRL keep sines and cosines in a plain tensor, and XGLM in a module's `weights`.
+        table = getattr(table, "weights", table)
+        is_angles = self.name in ("embed_positions", "pos_encoding") and isinstance(table, Tensor) and table.ndim == 2
         return table if is_angles or isinstance(table, nn.Embedding) else None
 
 
@@ -181,8 +189,12 @@ def _position_owners(model: nn.Module) -> dict[nn.Module, _Table]:
                 continue
             above = (model.get_submodule(".".join(parts[:depth])) for depth in range(len(parts), -1, -1))
             for owner in above:
-                if {"input_ids", "attention_mask", "position_ids"} <= set(_parameters(type(owner).forward)):
+                takes = set(_parameters(type(owner).forward))
+                if {"input_ids", "attention_mask", "position_ids"} <= takes:
                     owners.setdefault(owner, table)
+                    break
+                # A tower with inputs of its own: the ids of the model around it are not for this table.
+                if takes & {"pixel_values", "pixel_values_videos", "input_features", "input_values"}:
                     break
     return owners
 
@@ -198,8 +210,11 @@ def _check_positions(
     if table is None or not isinstance(tokens, Tensor) or tokens.ndim != 2:
         return None
     rows, length = tokens.shape
-    offset = int(getattr(table, "offset", 0))
+    module = getattr(place.holder, place.name)
+    offset = int(getattr(module, "offset", 0))
     limit = (len(table) if isinstance(table, Tensor) else table.num_embeddings) - offset
+    if hasattr(module, "make_weights"):  # It grows to fit the input.
+        limit = max(limit, _cached_tokens(arguments) + length)
     ids = arguments.get("position_ids")
     if ids is None:
         ids = _default_positions(place, tokens, _cached_tokens(arguments), limit)

@@ -52,6 +52,7 @@ SPELLINGS = {
     "-inf": lambda batch: batch.mask if batch.real.all() else additive(batch.mask, -torch.inf, torch.bfloat16),
     "4-D bool": lambda batch: batch.causal_4d(),
     "4-D additive": lambda batch: additive(batch.causal_4d()),
+    "4-D of -1e4": lambda batch: additive(batch.causal_4d(), -1e4, torch.bfloat16),
     "4-D per head": lambda batch: additive(batch.causal_4d() & batch.real[:, None, :, None], -torch.inf),
 }
 MARKS = {

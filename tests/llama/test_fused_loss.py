@@ -68,3 +68,10 @@ def test_without_labels_there_are_logits():
     patched, batch = patch_flash_attn(build(), fused_loss=True), Batch(LEFT)
     patched(**batch.inputs())
     assert patched(batch.ids, batch.mask).logits.shape == (2, 6, VOCABULARY)
+
+
+def test_it_stays_fused_after_the_vocabulary_is_resized():
+    patched = patch_flash_attn(build(), fused_loss=True)
+    patched.resize_token_embeddings(70)
+    patched(**Batch(LEFT).inputs())
+    assert patch_info(patched).fused_loss

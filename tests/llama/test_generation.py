@@ -1,6 +1,6 @@
 import pytest
 import torch
-from transformers import LlamaForCausalLM, MistralForCausalLM
+from transformers import LlamaForCausalLM, MistralForCausalLM, StaticCache
 
 from safeops import MaskError
 from safeops.llama import _compat, patch_info
@@ -88,6 +88,19 @@ def test_a_refused_step_leaves_the_cache_alone(grid, width, extra, message):
     with pytest.raises(MaskError, match=message):
         step(patched, cache, torch.nn.functional.pad(batch.mask, (0, 1), value=1)[:, -width:], **extra)
     assert cache.get_seq_length() == 6
+
+
+def test_decoding_by_hand_with_a_static_cache_whose_first_row_is_padded():
+    batch, logits = Batch(LEFT[::-1]), []
+    mask = torch.nn.functional.pad(batch.mask, (0, 4))
+    for model in pair():
+        sizes = {"max_batch_size": 2, "device": mask.device} if _compat.VERSION < (4, 56) else {}
+        cache, seen = StaticCache(config=model.config, max_cache_len=10, **sizes), mask.clone()
+        with torch.no_grad():
+            model.eval()(batch.ids, seen, **{CACHE: cache}, cache_position=tensor(range(6)))
+            seen[:, 6] = 1
+            logits.append(step(model, cache, seen, cache_position=tensor([6])).logits)
+    assert_near(logits[1], logits[0])
 
 
 def test_a_packed_cache_cropped_to_one_document_can_go_on():

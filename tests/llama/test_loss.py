@@ -95,6 +95,37 @@ def test_the_rule_holds_for_a_subclass_that_rebuilds_the_batch():
     assert_as_alone(build(), patched, batch, patched(batch.ids, batch.segments, batch.labels))
 
 
+class TwoLosses(LlamaForCausalLM):
+    def forward(self, input_ids, attention_mask, labels, scale):
+        logits = self.lm_head(self.model(input_ids, attention_mask)[0])
+        logits = logits * scale if scale else logits
+        return [self.loss_function(logits, labels, vocab_size=61) for _ in range(2)]
+
+
+@pytest.mark.parametrize("scale", [None, 1])
+def test_the_rule_holds_for_each_of_several_losses(scale):
+    for loss in patch_flash_attn(build(TwoLosses))(**Batch(LEFT).inputs(), scale=scale):
+        assert_near(loss, alone(build(), Batch(LEFT))[1])
+
+
+@pytest.mark.parametrize("mode", [torch.no_grad, torch.inference_mode])
+def test_logits_edited_in_place_give_their_own_loss(mode):
+    models = pair()
+    for model in models:
+        model.lm_head.register_forward_hook(lambda _, args, out: out.div_(4))
+    with mode():
+        assert_near(*(model(**Batch(RIGHT).inputs()).loss for model in models))
+
+
+def test_a_second_derivative():
+    results = []
+    for model in pair():
+        weight = model.model.layers[-1].mlp.up_proj.weight
+        (grad,) = torch.autograd.grad(model(**Batch(RIGHT).inputs()).loss, weight, create_graph=True)
+        results += torch.autograd.grad(grad.square().sum(), weight)
+    assert_near(results[1], results[0])
+
+
 def test_a_users_loss_function_gets_padded_logits_and_the_rules_labels():
     model, batch, seen = build(), Batch(PACKED), {}
 

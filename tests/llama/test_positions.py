@@ -72,6 +72,16 @@ def test_frequencies_that_the_user_edited_are_kept():
     assert_near(patch_flash_attn(copy.deepcopy(stock))(batch.ids, batch.mask).logits, alone(stock, batch)[0])
 
 
+def test_frequencies_edited_after_patching_take_effect():
+    (stock, patched), batch = pair(), Batch(LEFT)
+    patched(batch.ids, batch.mask)
+    for model in (stock, patched):
+        model.model.rotary_emb.inv_freq = model.model.rotary_emb.inv_freq / 2
+        model.model.rotary_emb.inv_freq.div_(3)
+        model.model.rotary_emb.attention_scaling = 1.5
+    assert_near(patched(batch.ids, batch.mask).logits, alone(stock, batch)[0])
+
+
 def test_a_faulty_copy_between_devices_stops_the_first_forward(two_devices):
     patched, inputs = pair()[1], Batch(LEFT).inputs()
     two_devices.faulty = True

@@ -142,6 +142,16 @@ def test_config_spellings(config):
     assert torch.equal(RotaryEmbedding.from_config(config, layer_type="full").inv_freq, expected)
 
 
+def test_families_with_keys_of_their_own():
+    gemma = {"head_dim": 8, "rope_theta": 1e6, "rope_local_base_freq": 500, "rope_scaling": SCALINGS["linear"]}
+    deepseek = {"hidden_size": 7168, "num_attention_heads": 128, "qk_rope_head_dim": 8, "rope_theta": 500}
+    for config in (gemma, deepseek):
+        rope = RotaryEmbedding.from_config(config, layer_type="sliding_attention")
+        assert torch.equal(rope.inv_freq, RotaryEmbedding(8, base=500).inv_freq)
+    with pytest.raises(InputError, match="layer_type"):
+        RotaryEmbedding.from_config(gemma)
+
+
 def test_interleaved_repeats_each_angle_for_neighbours():
     halves, neighbours = (RotaryEmbedding(8, interleaved=flag)(X, positions(300))[1] for flag in (False, True))
     assert torch.equal(neighbours, halves[..., :4].repeat_interleave(2, -1))

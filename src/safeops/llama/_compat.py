@@ -109,6 +109,20 @@ def is_cache(value: object) -> bool:
     return isinstance(value, transformers.Cache)
 
 
+def cache_position(family: Family, arguments: dict[str, Any]) -> torch.Tensor | None:
+    """The cache slots of the new tokens, if they were given and this transformers still heeds them."""
+    slots = arguments.get("cache_position")
+    is_heeded = isinstance(slots, torch.Tensor) and "cache_position" in parameter_names(family.cls("Model").forward)
+    return slots if is_heeded else None
+
+
+def cached_tokens(cache: Any, slots: torch.Tensor | None) -> int:
+    if not is_cache(cache):
+        return 0
+    # Such a static cache is written where it is told, and guesses its length from keys that are not 0.
+    return int(slots[0] if slots is not None and slots.numel() and cache.is_compileable else cache.get_seq_length())
+
+
 def mask_width(cache: Any, past: int, length: int) -> int:
     """How many keys the cache will hand to attention: more if preallocated, fewer if it slides."""
     if "cache_position" in parameter_names(type(cache).get_mask_sizes):

@@ -7,10 +7,17 @@ import torch
 from torch import Tensor, nn
 
 from safeops._checks import on_host, upload
-from safeops.llama import _compat, _fused
+from safeops.llama import _compat, _fused, _hooks
 from safeops.llama._loss import ORIGINS, CausalLoss, Origin
 from safeops.llama._state import Outer, Seen, State
 from safeops.padding import SequenceLayout
+
+
+def attach_projection(state: State, projection: nn.Module | None) -> None:
+    if isinstance(projection, nn.Linear) and not _hooks.has_any(projection):
+        _hooks.add(projection, state, before_projection, after_projection)
+        # First, before FSDP or DeepSpeed releases the weight.
+        _hooks.add(projection, state, after=_fused.after_projection, first=True)
 
 
 @on_host
@@ -21,6 +28,8 @@ def before_head(state: State, head: nn.Module, args: tuple[Any, ...], kwargs: di
     is_stock = type(head).forward is state.family.cls("ForCausalLM").forward and _compat.has_stock_forward(head)
     config: Any = getattr(head, "config", None)
     vocabulary = config.vocab_size if is_stock and isinstance(loss, CausalLoss) and loss.own is None else None
+    if isinstance(loss, CausalLoss):
+        attach_projection(state, head._modules.get("lm_head"))  # resize_token_embeddings makes a new one.
     state.flight.outer = Outer(
         arguments=arguments,
         is_stock=is_stock,

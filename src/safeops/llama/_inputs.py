@@ -63,10 +63,11 @@ def read_inputs(state: State, base: nn.Module, arguments: dict[str, Any], vocabu
     """`vocabulary` is the size of the table that `input_ids` will certainly index, if there is one."""
     tokens, cache, outer = tokens_of(arguments), cache_of(arguments), state.flight.outer
     rows, length = tokens.shape[:2]
-    cached = int(cache.get_seq_length()) if _compat.is_cache(cache) else 0
+    slots = _compat.cache_position(state.family, arguments)
+    cached = _compat.cached_tokens(cache, slots)
     reader = _mask_reader(arguments.get("attention_mask"), rows, length, cache, cached, base)
     position_ids = arguments.get("position_ids")
-    if position_ids is None and isinstance(slots := arguments.get("cache_position"), Tensor):
+    if position_ids is None and slots is not None:
         position_ids = slots[None]  # transformers 4 takes these for the ids.
     if position_ids is not None:
         require_position_ids(position_ids, rows, length)

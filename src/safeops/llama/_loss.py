@@ -1,7 +1,7 @@
 """The loss rule: no token is predicted from padding or from another document."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -130,11 +130,13 @@ class CausalLoss:
 
     def _origin(self, logits: Tensor) -> Origin | None:
         flight = self.state.flight
-        origin: Origin | None = ORIGINS.pop(logits, None)
+        origin: Origin | None = ORIGINS.get(logits)
         last = flight.last
-        if origin is None or origin.batch is last:
-            flight.last = None
+        if last is not None and (origin is None or origin.batch is last):
+            # A head may compute several losses before its own hook ends the call.
+            flight.last = None if flight.outer is None else replace(last, hidden=None)
         if origin is not None:
+            ORIGINS[logits] = replace(origin, unpadded=None)
             return origin
         # The head was replaced or its output was transformed, so go by the base model's last call.
         if last is None or (last.has_rival and not self.head_is_stock):
@@ -174,8 +176,9 @@ class CausalLoss:
             return self.own(logits=logits, labels=labels, vocab_size=vocab_size, **kwargs)
 
         # A hook on the padded logits, such as the one with which FSDP gathers a head, must get its gradient.
+        # In inference mode nothing records an edit to them.
         untouched = origin and origin.seen and origin.seen.matches(logits) and not logits._backward_hooks
-        if origin and untouched and origin.unpadded is not None and not logits.retains_grad:
+        if origin and untouched and origin.unpadded is not None and not (logits.retains_grad or logits.is_inference()):
             logits, targets = origin.unpadded, targets[origin.batch.real.ravel()[origin.positions]]
         total = summed_cross_entropy(logits.flatten(0, -2), targets.ravel(), ignore_index)
         return _mean(total, int((targets != ignore_index).sum()), num_items_in_batch)

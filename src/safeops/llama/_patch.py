@@ -1,7 +1,7 @@
 """Attaching the patch to a model, and taking it off again."""
 
 import functools
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from typing import Any, TypeVar, overload
 
 import transformers
@@ -10,14 +10,13 @@ from torch import nn
 from safeops.attention import _dispatch
 from safeops.attention._dispatch import AttentionBackend
 from safeops.errors import UnsupportedError
-from safeops.llama import _base_hooks, _compat, _fused, _head_hooks, _layers, _rotary
+from safeops.llama import _base_hooks, _compat, _head_hooks, _hooks, _layers, _rotary
 from safeops.llama._loss import CausalLoss
 from safeops.llama._state import PatchInfo, State
 from safeops.rope._positions import OnInvalid, PositionCheck
 
 _Model = TypeVar("_Model", bound=nn.Module)
 _STATE = "_safeops_state"
-_HOOKS = "_safeops_hooks"
 
 _for_new_models: dict[str, Any] = {}
 """The options of the call without a model, while it is in force."""
@@ -97,7 +96,7 @@ def unpatch(model: nn.Module | None = None) -> None:
             if isinstance(rotary := getattr(base, "rotary_emb", None), _rotary.PatchedRotary):
                 base.rotary_emb = rotary.stock
     for module in _modules(model):
-        _remove_hooks(module)
+        _hooks.remove(module)
 
 
 def patch_info(model: nn.Module) -> PatchInfo:
@@ -132,47 +131,20 @@ def _likely_backend(state: State, base: nn.Module) -> tuple[str, dict[str, str]]
     return _dispatch.choose("auto", _layers.likely_request(base))
 
 
-def _remove_hooks(module: nn.Module) -> None:
-    for handle in module.__dict__.pop(_HOOKS, ()):
-        handle.remove()
-    if isinstance(loss := module.__dict__.get("_loss_function"), CausalLoss):
-        del module._loss_function
-        if loss.own is not None:
-            module._loss_function = loss.own  # type: ignore[assignment]
-
-
-def _hook(
-    module: nn.Module,
-    state: State,
-    before: Callable[..., Any] | None = None,
-    after: Callable[..., Any] | None = None,
-    *,
-    whole_call: bool = False,
-    first: bool = False,
-) -> None:
-    """Partials of module-level functions survive deepcopy and pickle, and follow the copy's own state."""
-    handles = module.__dict__.setdefault(_HOOKS, [])
-    if before:
-        handles.append(module.register_forward_pre_hook(functools.partial(before, state), with_kwargs=whole_call))
-    if after:
-        hook = functools.partial(after, state)
-        handles.append(module.register_forward_hook(hook, prepend=first, always_call=whole_call))
-
-
 def _attach_base(base: Any, family: _compat.Family, backend: str, on_invalid_position: str, fused_loss: bool) -> State:
     state: State | None = base.__dict__.get(_STATE)
     if state is None:
         state = base.__dict__[_STATE] = State(family, backend, PositionCheck(on_invalid_position))
         # First, so that the user's hooks and FSDP's see the padded output.
-        _hook(base, state, _base_hooks.before_base, _base_hooks.after_base, whole_call=True, first=True)
+        _hooks.add(base, state, _base_hooks.before_base, _base_hooks.after_base, whole_call=True, first=True)
     state.backend, state.positions.on_invalid, state.fused_loss = backend, on_invalid_position, fused_loss
     _layers.attach(state, base)
     if rotary := _rotary.replacement(state, base):
         base.rotary_emb = rotary
     for table in base.embed_tokens.modules():
         if type(table).forward is nn.Embedding.forward:
-            _remove_hooks(table)
-            _hook(table, state, _base_hooks.before_embedding)
+            _hooks.remove(table)
+            _hooks.add(table, state, _base_hooks.before_embedding)
     if not next(base.parameters()).is_meta:
         state.record_backend(*_likely_backend(state, base))
     return state
@@ -184,21 +156,18 @@ def _attach_outer(model: nn.Module, base: nn.Module, state: State) -> None:
         is_head = isinstance(outer, transformers.PreTrainedModel)
         if outer is base or not (is_head or outer is model) or list(_bases(outer)) != [base]:
             continue
-        _remove_hooks(outer)
-        _hook(outer, state, _head_hooks.before_head, _head_hooks.after_head, whole_call=True)
+        _hooks.remove(outer)
+        _hooks.add(outer, state, _head_hooks.before_head, _head_hooks.after_head, whole_call=True)
         if not is_head:
             continue
         if (projection := outer._modules.get("lm_head")) is not None:
             own = outer.__dict__.get("_loss_function")
             outer._loss_function = CausalLoss(state, own, _compat.has_stock_forward(outer))  # type: ignore[assignment]
-            if isinstance(projection, nn.Linear):
-                _remove_hooks(projection)
-                _hook(projection, state, _head_hooks.before_projection, _head_hooks.after_projection)
-                # First, before FSDP or DeepSpeed releases the weight.
-                _hook(projection, state, after=_fused.after_projection, first=True)
+            _hooks.remove(projection)
+            _head_hooks.attach_projection(state, projection)
         elif isinstance(outer, state.family.cls("ForSequenceClassification")):
-            _remove_hooks(outer.score)
-            _hook(outer.score, state, after=_head_hooks.after_sequence_scores)
+            _hooks.remove(outer.score)
+            _hooks.add(outer.score, state, after=_head_hooks.after_sequence_scores)
 
 
 def _patch_new_models(options: dict[str, Any]) -> None:

@@ -22,19 +22,14 @@ class PatchedRotary(nn.Module):
         super().__init__()
         self.state, self.stock, self.rope = state, stock, rope
         self.depends_on_length = rope._frequencies.depends_on_length
-
-    def __getattr__(self, name: str) -> Any:
-        try:
-            return super().__getattr__(name)
-        except AttributeError:
-            if name in ("inv_freq", "attention_scaling"):
-                return getattr(self.rope, name)
-            raise
+        # Plain attributes, which users edit as they do the stock module's.
+        self.inv_freq, self.attention_scaling = rope.inv_freq, rope.attention_scaling
 
     @on_host
     def forward(self, x: Tensor, position_ids: Tensor) -> tuple[Tensor, Tensor]:
         call = self.state.flight.call
         self.rope._check = self.state.positions
+        self.rope._frequencies.adopt(self.inv_freq, self.attention_scaling)
         if call is None or not (call.is_stock or position_ids is call.position_ids):
             fits = call is not None and x.shape[:2] == call.batch.real.shape and not call.batch.real.all()
             return self.rope.forward(x, position_ids, mask=upload(call.batch.real, x.device) if call and fits else None)

@@ -4,7 +4,6 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.autograd.function import once_differentiable
 
 from safeops import _backend
 from safeops._checks import Array, upload
@@ -25,9 +24,12 @@ class _CrossEntropy(torch.autograd.Function):
         return torch.where(objective.target_weight > 0, objective.losses(sums), 0)
 
     @staticmethod
-    @once_differentiable
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None]:
         objective, (logits, sums) = ctx.objective, ctx.saved_tensors
+        if torch.is_grad_enabled():  # create_graph=True: the same gradient, from operations that autograd follows.
+            weight = (grad * objective.target_weight)[:, None]
+            wide = (logits.to(sums.dtype).softmax(1) * weight).scatter_add(1, objective.target[:, None], -weight)
+            return wide.to(logits.dtype), None
         factors = objective.factors(sums, grad)
         if objective.use_kernel:
             return objective.gradient(logits, factors, ALL, ALL), None

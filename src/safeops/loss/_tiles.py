@@ -6,9 +6,10 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.autograd.function import once_differentiable
 
+from safeops.errors import UnsupportedError
 from safeops.loss._softmax import Objective, spans, tile_elements
+from safeops_kernels._launch import add_product
 
 
 class _Tiles:
@@ -40,13 +41,6 @@ class _Tiles:
             )
 
 
-def _add_product(total: Tensor, a: Tensor, b: Tensor) -> None:
-    if total.dtype == a.dtype:
-        total.addmm_(a, b)
-    else:
-        total += a @ b
-
-
 def _without_autocast(device: torch.device) -> AbstractContextManager[Any]:
     return torch.autocast(device.type, enabled=False) if device.type in ("cpu", "cuda", "xpu") else nullcontext()
 
@@ -68,8 +62,11 @@ class TiledLoss(torch.autograd.Function):
             return objective.losses(sums)
 
     @staticmethod
-    @once_differentiable
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        if torch.is_grad_enabled():
+            raise UnsupportedError(
+                "The tiled loss has no second derivative. For create_graph=True, use F.cross_entropy."
+            )
         objective, (x, weight, bias, sums) = ctx.objective, ctx.saved_tensors
         needs_x, needs_weight, needs_bias = ctx.needs_input_grad[:3]
         x_grad = sums.new_zeros(x.shape) if needs_x else None
@@ -83,9 +80,9 @@ class TiledLoss(torch.autograd.Function):
                 for rows, own_weight, logits in tiles.across(classes):
                     tile = objective.gradient(logits, factors, rows, classes)
                     if x_grad is not None:
-                        _add_product(x_grad[rows], tile, own_weight)
+                        add_product(x_grad[rows], tile, own_weight)
                     if part is not None:
-                        _add_product(part, tile.T, x[rows])
+                        add_product(part, tile.T, x[rows])
                     if bias_grad is not None:
                         bias_grad[classes] += tile.sum(0, dtype=sums.dtype)
                 if weight_grad is not None and part is not None:

@@ -152,7 +152,8 @@ def visible(mask: Tensor) -> Tensor:
 
 def _summarize_4d(mask: Tensor, length: int, past: int) -> dict[str, Tensor]:
     """Reduce a 4-D mask on its device, since it is too large to fetch."""
-    sees = visible(mask)
+    # Masks are also filled with -1e4, -1e9 or another dtype's minimum; all leave a weight of exactly 0.
+    sees = mask if mask.dtype == torch.bool else mask > -9900
     has_nan = zeros_and_ones = has_bias = sees.new_zeros(())
     if mask.is_floating_point():
         zero, one = mask == 0, mask == 1
@@ -172,7 +173,8 @@ def _summarize_4d(mask: Tensor, length: int, past: int) -> dict[str, Tensor]:
     padded = ~keys[:, None, past:total]
     is_plain = (as_causal | (padded & (blind | opened))).all() & ~has_bias
     # Under any other mask, padding is a token that sees nothing and that nothing sees.
+    sees = visible(mask).expand(-1, -1, length, -1)
     used = sees.any(2).any(1)[:, :total]
-    used[:, past:] |= ~blind.all(1)
+    used[:, past:] |= sees.any(-1).any(1)
     flags = torch.stack((has_nan, zeros_and_ones, is_plain))
     return {"mask_flags": flags, "mask_keys": keys[:, :total], "mask_used": used}

@@ -16,6 +16,8 @@ def read_config(config: object, layer_type: str | None) -> dict[str, Any]:
         return next((value for value in values if value is not None), None)
 
     scaling = setting("rope_parameters", "rope_scaling") or {}
+    if local_base := setting("rope_local_base_freq"):  # Gemma 3's older spelling.
+        scaling = {"full_attention": scaling, "sliding_attention": {"rope_theta": local_base}}
     if by_layer := [name for name, value in scaling.items() if isinstance(value, Mapping)]:
         if layer_type not in by_layer:
             raise InputError(f"The config has rope settings for each of {by_layer}. Pass one as layer_type.")
@@ -23,7 +25,7 @@ def read_config(config: object, layer_type: str | None) -> dict[str, Any]:
     scaling = {name: value for name, value in scaling.items() if value is not None}
 
     width, heads = setting("hidden_size", "n_embd"), setting("num_attention_heads", "n_head")
-    head_size = setting("head_dim") or (width and heads and width // heads)
+    head_size = setting("qk_rope_head_dim", "head_dim") or (width and heads and width // heads)
     if not head_size:
         raise InputError(
             "The config has neither head_dim nor hidden_size and num_attention_heads.\n"

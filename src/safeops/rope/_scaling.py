@@ -8,6 +8,7 @@ import math
 from collections.abc import Callable, Mapping
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -46,6 +47,19 @@ class Frequencies:
     @property
     def trained_length(self) -> float:
         return self.number("original_max_position_embeddings")
+
+    def adopt(self, frequencies: Tensor, amplitude: float) -> None:
+        """Take these in place of the computed ones. Frequencies on the CPU cost no host sync."""
+        self.amplitude = amplitude
+        values = np.from_dlpack(frequencies.detach().to("cpu", torch.float32))
+        if values.tolist() == self._values[1] and not frequencies.requires_grad:
+            return
+        if self.depends_on_length or frequencies.requires_grad or values.shape != (self.dim // 2,):
+            raise UnsupportedError(
+                "The edited inv_freq is learned, has another shape, or is one that the scaling recomputes.\n"
+                "Give the model a rotary module of your own class, which the patch leaves in place."
+            )
+        self._values[1], self._tables = values.tolist(), {}
 
     def _table(self, device: torch.device) -> Tensor:
         if is_compiling():
