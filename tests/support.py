@@ -2,10 +2,13 @@
 
 import contextlib
 import os
+import socket
 import subprocess
 import sys
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
+import pytest
 import torch
 from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode
@@ -29,6 +32,30 @@ def assert_near(actual, expected, tolerance=1e-4, name="", scale=0.0):
         actual, expected = actual.detach().double(), expected.detach().double()
         error, size = (actual - expected).abs().max().item(), max(expected.abs().max().item(), scale)
         assert error <= tolerance * size + 1e-7, f"{name}: off by {error:.3g} at a scale of {size:.3g}"
+
+
+def data_file(name, published):
+    """A file of the public test data, which is not part of this repository."""
+    if "SAFEOPS_TEST_DATA" not in os.environ:
+        pytest.skip(f"needs {name} under SAFEOPS_TEST_DATA; it is published at {published}")
+    return Path(os.environ["SAFEOPS_TEST_DATA"], name)
+
+
+def run_ranks(module, count, folder, *args):
+    """Run `module` as gloo ranks on the loopback interface, with the arguments rank, count, store and `args`."""
+    loopback = next(name for _, name in socket.if_nameindex() if name.startswith("lo"))
+    env, store = {"GLOO_SOCKET_IFNAME": loopback, "CUDA_VISIBLE_DEVICES": "", "OMP_NUM_THREADS": "1"}, folder / "store"
+    with ThreadPoolExecutor(count) as pool:
+        return list(
+            pool.map(lambda rank: run_python("-m", module, rank, count, store, *args, timeout=240, **env), range(count))
+        )
+
+
+def join_ranks():
+    """In a module that `run_ranks` started: join the others, and return the rank."""
+    rank, count = map(int, sys.argv[1:3])
+    torch.distributed.init_process_group("gloo", init_method=f"file://{sys.argv[3]}", rank=rank, world_size=count)
+    return rank
 
 
 def run_python(*args, timeout=600, **env):

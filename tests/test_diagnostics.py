@@ -65,6 +65,12 @@ def test_parameters_that_share_only_their_memory():
     assert estimate_memory(pair, optimizer="sgd").total_bytes == 40 + 80
 
 
+def test_a_classifier_has_no_logits_over_the_vocabulary():
+    with torch.device("meta"):
+        classifier = transformers.GPT2ForSequenceClassification(transformers.GPT2Config(n_layer=1))
+    assert estimate_memory(classifier, tokens=4096).parts["logits"] == 0
+
+
 def failure_five(vocab=500_000, tied=False):
     return _models.translation_model(vocab, 512, 3, None, tied, torch.float32)
 

@@ -4,7 +4,8 @@ import functools
 import importlib.util
 import os
 import shutil
-from typing import Literal
+from collections.abc import Callable
+from typing import Any, Literal, TypeVar, cast
 
 import torch
 
@@ -13,6 +14,13 @@ from safeops.errors import InputError, UnsupportedError
 Backend = Literal["auto", "kernel", "reference"]
 
 HAS_CUSTOM_OPS = hasattr(torch.library, "custom_op")
+
+_Function = TypeVar("_Function", bound=Callable[..., Any])
+
+
+def while_tracing(function: _Function) -> _Function:
+    """Have `torch.compile` call `function` once, as it traces, and take the result for a constant."""
+    return cast(_Function, torch.compiler.assume_constant_result(function))
 
 
 @functools.cache
@@ -33,21 +41,32 @@ def why_no_kernel(device: torch.device) -> str | None:
     return None
 
 
+def why_not(device: torch.device, has_cpu_kernel: bool) -> str | None:
+    """The same for an operation that may also have a Numba kernel."""
+    return None if has_cpu_kernel and device.type == "cpu" and HAS_CUSTOM_OPS else why_no_kernel(device)
+
+
 def kernel_is_default(device: torch.device) -> bool:
     return device.type == "cuda" and why_no_kernel(device) is None
 
 
-def use_kernel(backend: Backend, device: torch.device, obstacle: str | None = None) -> bool:
-    """Whether to launch the kernel. `obstacle` is the operation's own reason that it cannot."""
-    if backend == "auto":
-        return obstacle is None and kernel_is_default(device)
-    if backend == "reference":
-        return False
-    if backend != "kernel":
+def require_backend(backend: Backend) -> Backend:
+    if backend not in ("auto", "kernel", "reference"):
         raise InputError(f'backend is {backend!r}. Pass "auto", "kernel" or "reference".')
-    if reason := why_no_kernel(device) or obstacle:
+    return backend
+
+
+@while_tracing
+def use_kernel(
+    backend: Backend, device: torch.device, obstacle: str | None = None, has_cpu_kernel: bool = False
+) -> bool:
+    """Whether to launch the kernel. `obstacle` is the operation's own reason that it cannot."""
+    on_cpu = has_cpu_kernel and device.type == "cpu" and why_not(device, has_cpu_kernel) is None
+    if require_backend(backend) == "auto":
+        return obstacle is None and (on_cpu or kernel_is_default(device))
+    if backend == "kernel" and (reason := why_not(device, has_cpu_kernel) or obstacle):
         raise UnsupportedError(f'backend="kernel" cannot run: {reason}. Pass backend="auto".')
-    return True
+    return backend == "kernel"
 
 
 def compute_dtype(device: torch.device, dtype: torch.dtype) -> torch.dtype:

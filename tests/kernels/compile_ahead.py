@@ -1,5 +1,6 @@
 """Compiles each kernel as its launcher would, with no driver, and prints what came out as JSON."""
 
+import itertools
 import json
 import re
 import subprocess
@@ -11,14 +12,17 @@ import triton
 from triton.backends.compiler import GPUTarget
 from triton.compiler import ASTSource
 
+from safeops.gnn import GATv2
 from safeops_kernels import _launch
 from safeops_kernels.gather_qkv import gather_qkv
 from safeops_kernels.gather_rows import gather_rows
+from safeops_kernels.gatv2 import _tiles
 from safeops_kernels.rotary import rotate
 from safeops_kernels.softmax_tile import accumulate, gradient
 
 TARGETS = {"sm_80": ("cuda", 80, 32), "sm_90": ("cuda", 90, 32), "gfx942": ("hip", "gfx942", 64)}
 TYPES = {
+    torch.int8: "i8",
     torch.int16: "i16",
     torch.int32: "i32",
     torch.int64: "i64",
@@ -42,7 +46,25 @@ def cases():
     def softmax(operation, dtype, smoothing, softcap):
         return lambda: operation(torch.empty(10, 4096, dtype=dtype), index, smoothing, torch.empty(10, 4), 0, softcap)
 
+    def gatv2(size, dtype, everything):
+        options = {"edge_dim": 3, "attn_dropout": 0.1, "concat": False} if everything else {}
+        layer = GATv2(16, size, 4, **options, backend="kernel").to(dtype)
+        edges = (
+            {"edge_attr": torch.ones(2, 3, requires_grad=True), "edge_mask": torch.ones(2) > 0} if everything else {}
+        )
+
+        def call():
+            out, (_, weights) = layer(
+                torch.ones(2, 3, 16, dtype=dtype), [[0, 1], [1, 2]], **edges, return_attention=True
+            )
+            (out.sum() + weights.sum() if everything else out.sum()).backward()
+
+        return call
+
     return {
+        "gatv2 fp32": gatv2(64, torch.float32, False),
+        "gatv2 bf16, all options": gatv2(256, half, True),
+        "gatv2 odd": gatv2(300, torch.float16, True),
         "softmax sums": softmax(accumulate, half, None, 0.0),
         "softmax sums, all options": softmax(accumulate, torch.float32, torch.empty(4096), 30.0),
         "softmax gradient": softmax(gradient, half, None, 0.0),
@@ -89,14 +111,17 @@ def inspect(compiled):
 
 def main():
     report, launched = {}, []
+    _tiles.uses_triton = lambda device: True
     _launch.launch = lambda kernel, programs, device, *args, **constants: launched.append((kernel, args, constants))
     for name, call in cases().items():
+        launched.clear()
         call()
-        kernel, args, constants = launched.pop()
-        for label, target in TARGETS.items():
-            options = {"num_warps": _launch.THREADS // target[2]}
-            compiled = triton.compile(source_of(kernel, args, constants), GPUTarget(*target), options)
-            report[f"{name} {label}"] = inspect(compiled)
+        for (kernel, args, constants), (label, target) in itertools.product(launched, TARGETS.items()):
+            fixed, options = dict(constants), {"num_warps": _launch.THREADS // target[2]}
+            if (registers := fixed.pop("maxnreg", None)) and target[0] == "cuda":
+                options["maxnreg"] = registers
+            compiled = triton.compile(source_of(kernel, args, fixed), GPUTarget(*target), options)
+            report[f"{name} {kernel.fn.__name__} {label}"] = inspect(compiled)
     print(json.dumps(report))
 
 

@@ -1,15 +1,12 @@
 """One of two gloo ranks: FSDP2 steps on a patched model must match one stock process."""
 
-import sys
-
-import torch
 import torch.distributed as dist
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import fully_shard
 
 from safeops.llama import patch_flash_attn, patch_info
 from tests.llama.models import LEFT, PACKED, Batch, alone, build, gradients
-from tests.support import assert_near
+from tests.support import assert_near, join_ranks
 
 FULL, EMPTY = [[1] * 6] * 2, [[0] * 6] * 2
 
@@ -35,9 +32,7 @@ def check(rank, patch_first, **options):
 
 
 if __name__ == "__main__":
-    rank = int(sys.argv[1])
-    torch.set_num_threads(1)
-    dist.init_process_group("gloo", init_method=f"file://{sys.argv[2]}", rank=rank, world_size=2)
+    rank = join_ranks()
     for patch_first in (True, False):
         for fused_loss in (False, True):
             check(rank, patch_first, fused_loss=fused_loss)

@@ -18,12 +18,23 @@ from safeops._backend import Backend
 from safeops.attention import _dispatch, varlen_attention
 from safeops.attention._request import Request
 from safeops.diagnostics import _devices
+from safeops.gnn import GATv2
 from safeops.loss import linear_cross_entropy
 from safeops.padding import SequenceLayout
 from safeops.padding._rows import gather_qkv
 from safeops.rope import apply_rotary_pos_emb
 
-_PACKAGES = ("torch", "transformers", "triton", "flash-attn", "flash-attn-3", "flash-attn-4", "accelerate", "numpy")
+_PACKAGES = (
+    "torch",
+    "transformers",
+    "triton",
+    "flash-attn",
+    "flash-attn-3",
+    "flash-attn-4",
+    "accelerate",
+    "numba",
+    "numpy",
+)
 _REAL = np.arange(9) < np.array([[9], [4]])
 
 _Operation = Callable[..., Sequence[Tensor]]
@@ -75,6 +86,7 @@ def _backends(device: torch.device) -> dict[str, dict[str, Any]]:
     reason = _backend.why_no_kernel(device) or "on a CPU, Triton's interpreter is for testing only"
     default = ("kernel", {}) if _backend.kernel_is_default(device) else ("reference", {"kernel": reason})
     choices |= dict.fromkeys(("padding", "rope", "loss"), default)
+    choices["gnn"] = ("kernel", {}) if _backend.use_kernel("auto", device, has_cpu_kernel=True) else default
     return {operation: {"backend": name, "passed_over": why} for operation, (name, why) in choices.items()}
 
 
@@ -107,6 +119,13 @@ def _loss(backend: Backend, x: Tensor, weight: Tensor) -> list[Tensor]:
     return [linear_cross_entropy(x, weight, target, label_smoothing=0.1, softcap=9.0, backend=backend)]
 
 
+def _gatv2(backend: Backend, x: Tensor, attn: Tensor, weight: Tensor) -> list[Tensor]:
+    with torch.device("meta"):
+        layer = GATv2(16, 16, 2, bias=False, backend=backend)
+    weights = {"attn": attn / 4, "fc_src.weight": weight / 4, "fc_dst.weight": weight.flip(0) / 4}
+    return [torch.func.functional_call(layer, weights, (x, [[1, 2, 3, 0], [0, 0, 1, 3]]))]
+
+
 def _attention(backend: Any, q: Tensor, k: Tensor, v: Tensor) -> list[Tensor]:
     return [varlen_attention(q, k, v, _layout(), backend="sdpa" if backend == "reference" else "auto")]
 
@@ -116,12 +135,14 @@ _KERNELS: dict[str, tuple[_Operation, list[tuple[int, ...]]]] = {
     "q, k, v gather kernel": (_qkv, [(2, 9, 4, 16), (2, 9, 2, 16), (2, 9, 2, 16)]),
     "rotary kernel": (_rotary, [(9, 4, 16), (9, 2, 16), (9, 16)]),
     "loss kernel": (_loss, [(5, 16), (300, 16)]),
+    "GATv2 kernel": (_gatv2, [(3, 4, 16), (1, 2, 16), (32, 16)]),
 }
 
 
 def _kernel_checks(device: torch.device) -> list[dict[str, str]]:
-    reason, checks = _backend.why_no_kernel(device), []
+    checks = []
     for kernel, (operation, shapes) in _KERNELS.items():
+        reason = _backend.why_not(device, has_cpu_kernel=operation is _gatv2)
         name, compare = f"{kernel} on {device}", functools.partial(_compare, operation, shapes, device, torch.float32)
         checks.append({"name": name, "status": "skipped", "detail": reason} if reason else _attempt(name, compare))
     shapes = [(13, 4, 64), (13, 2, 64), (13, 2, 64)]

@@ -156,7 +156,7 @@ def estimate_memory(
     if lazy := [name for name, parameter in model.named_parameters() if nn.parameter.is_lazy(parameter)]:
         raise InputError(f"{lazy[0]} has no shape yet. Run one forward to initialise the lazy modules.")
     head = _output_layer(model)
-    if require_count("tokens", tokens) and head is None:
+    if require_count("tokens", tokens) and head is None and not hasattr(model, "get_output_embeddings"):
         raise InputError(
             "tokens is given, but the model has no linear or embedding layer to give logits. Leave it out."
         )
@@ -187,9 +187,10 @@ def _classes(layer: Any) -> int:
 
 def _output_layer(model: Any) -> nn.Module | None:
     """The layer that gives the logits: the model's own answer if it has one, else the likeliest."""
-    head: nn.Module | None = model.get_output_embeddings() if hasattr(model, "get_output_embeddings") else None
-    if head is not None and hasattr(head, "out_features"):
-        return head
+    if hasattr(model, "get_output_embeddings"):
+        head: nn.Module | None = model.get_output_embeddings()
+        if head is None or hasattr(head, "out_features"):
+            return head
     linear = [module for module in model.modules() if isinstance(module, nn.Linear)]
     tables = [module for module in model.modules() if isinstance(module, nn.Embedding)]
     widest = max(linear, key=_classes, default=None)

@@ -1,0 +1,1 @@
+"""GATv2 over many snapshots of one graph: torch projects a tile, and a kernel attends within it."""

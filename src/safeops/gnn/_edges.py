@@ -1,0 +1,94 @@
+"""Checking masks and edge features, and putting them in the graph's own order."""
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from safeops._checks import fetch, first, on_host, place, require_tensor
+from safeops.errors import InputError, MaskError
+from safeops.gnn._graph import Placed
+
+
+def require_on(name: str, value: object, x: Tensor) -> Tensor:
+    tensor = require_tensor(name, value)
+    if tensor.device != x.device:
+        raise InputError(f"{name} is on {tensor.device} but x is on {x.device}. Move both to one device.")
+    return tensor
+
+
+def as_bool(name: str, mask: object, x: Tensor) -> Tensor:
+    """A bool mask costs nothing; any other dtype costs a host sync."""
+    tensor = require_on(name, mask, x)
+    if tensor.dtype != torch.bool:
+        _require_binary(name, tensor)
+    return tensor.bool()
+
+
+@on_host
+def _require_binary(name: str, mask: Tensor) -> None:
+    values = fetch({name: torch.atleast_1d(mask)})[name]
+    if (bad := (values != 0) & (values != 1)).any():
+        at = first(bad)
+        raise MaskError(f"{name} has {values[at]} at {place(at)}. Pass a bool mask, True for what is present.")
+
+
+def require_shape(name: str, x: Tensor, leading: tuple[int, ...], tail: tuple[int, ...], meaning: str) -> Tensor:
+    """`x` with an axis for each of `leading`, to which its own leading axes must broadcast."""
+    own = x.shape[: max(x.ndim - len(tail), 0)]
+    fits = len(own) <= len(leading) and all(a in (1, b) for a, b in zip(own[::-1], leading[::-1], strict=False))
+    if x.shape[len(own) :] != tail or not fits:
+        shapes = " or ".join(str((*leading[n:], *tail)) for n in range(len(leading), -1, -1))
+        raise InputError(f"{name} has shape {tuple(x.shape)}.\nPass shape {shapes}: {meaning}.")
+    return x[(None,) * (len(leading) - len(own))]
+
+
+def check_edge_inputs(
+    x: Tensor,
+    leading: tuple[int, ...],
+    edges: int,
+    edge_dim: int | None,
+    edge_mask: Tensor | None,
+    edge_attr: Tensor | None,
+) -> tuple[Tensor | None, Tensor | None]:
+    """[*leading, E] and [*leading, E, F], where any leading axis may be 1."""
+    meaning = "an entry for each edge of the list that the graph was built from"
+    if edge_mask is not None:
+        edge_mask = require_shape("edge_mask", as_bool("edge_mask", edge_mask, x), leading, (edges,), meaning)
+    if (edge_attr is None) != (edge_dim is None):
+        raise InputError(
+            f"The layer has edge_dim={edge_dim}, but edge_attr is {'missing' if edge_attr is None else 'given'}.\n"
+            "Set both or neither."
+        )
+    if edge_attr is not None and edge_dim is not None:
+        if require_on("edge_attr", edge_attr, x).is_complex():
+            raise InputError(f"edge_attr has dtype {edge_attr.dtype}. Pass real numbers.")
+        if edge_dim == 1 and edge_attr.shape[-2:] != (edges, 1):
+            edge_attr = edge_attr[..., None]
+        edge_attr = require_shape("edge_attr", edge_attr, leading, (edges, edge_dim), meaning)
+    return edge_mask, edge_attr
+
+
+def live_edges(graph: Placed, mask: Tensor | None, edge_mask: Tensor | None) -> Tensor | None:
+    """[..., E] bool: unmasked edges between present nodes. No edge mask reaches an added loop."""
+    live = None if edge_mask is None else F.pad(edge_mask, (0, 1), value=True).index_select(-1, graph.given)
+    if mask is not None:
+        ends = mask.index_select(-1, graph.topology.source) & mask.index_select(-1, graph.topology.target)
+        live = ends if live is None else live & ends
+    return live
+
+
+def edge_features(graph: Placed, edge_attr: Tensor, live: Tensor | None) -> Tensor:
+    """[..., E, F]: zeros on masked edges, and on an added loop the mean of its node's other live edges."""
+    attr = F.pad(edge_attr, (0, 0, 0, 1)).index_select(-2, graph.given)
+    counted = graph.given < edge_attr.shape[-2]
+    if live is not None:
+        attr, counted = torch.where(live[..., None], attr, 0), counted & live
+    if graph.added.shape[0] == 0:
+        return attr
+    target = graph.topology.target.long()
+    both = torch.cat((attr, counted[..., None].expand(*attr.shape[:-1], 1).to(attr.dtype)), -1).movedim(-2, 0)
+    # On a GPU, index_put adds in a fixed order and index_add does not; on a CPU it is the other way round.
+    sums = both.new_zeros(graph.topology.slot.shape[0], *both.shape[1:])
+    sums = sums.index_put((target,), both, accumulate=True) if both.is_cuda else sums.index_add(0, target, both)
+    sums = sums.index_select(0, target[graph.added]).movedim(0, -2)
+    return attr.index_copy(-2, graph.added, sums[..., :-1] / sums[..., -1:].clamp(min=1))

@@ -1,0 +1,74 @@
+"""Graphs to test on, and GATv2 written out edge by edge."""
+
+import os
+
+import pytest
+import torch
+import torch.nn.functional as F
+from hypothesis import strategies as st
+
+from tests.support import DEVICE, assert_near, tensor
+
+# A hub, a duplicate edge, two loops on one node, a node with one edge and an isolated one.
+EDGES = tensor([[1, 2, 3, 1, 0, 2, 2, 3], [0, 0, 0, 0, 1, 2, 2, 2]])
+NODES = 5
+
+
+def import_dgl():
+    os.environ["DGLBACKEND"] = "pytorch"
+    return pytest.importorskip("dgl")
+
+
+@st.composite
+def graphs(draw):
+    nodes = draw(st.integers(1, 9))
+    node = st.integers(0, nodes - 1)
+    pairs = draw(st.lists(st.tuples(node, node), min_size=1, max_size=14))
+    pairs += pairs[: draw(st.integers(0, 2))] + [(leaf, 0) for leaf in range(nodes)] * draw(st.booleans())
+    return tensor(pairs).T, nodes + draw(st.integers(0, 1))
+
+
+def randomised(module):
+    """Biases start at 0, which would hide their faults."""
+    with torch.no_grad():
+        for parameter in module.parameters():
+            parameter.copy_(torch.randn(parameter.shape) * 0.5)
+    return module.to(DEVICE)
+
+
+def by_hand(layer, x, edges, mask=None, edge_mask=None, edge_attr=None):
+    """One snapshot, with exactly one self loop for each node."""
+    heads, size = layer.attn.shape[1:]
+    rows = []
+    for i in range(len(x)):
+        incoming = [(e, j) for e, (j, target) in enumerate(edges.T.tolist()) if target == i]
+        loops = [e for e, j in incoming if j == i]
+        incoming = [
+            (e, j)
+            for e, j in incoming
+            if e not in loops[1:] and (edge_mask is None or edge_mask[e]) and (mask is None or mask[j])
+        ]
+        attrs = [0 if edge_attr is None else layer.fc_edge(edge_attr[e]) for e, _ in incoming]
+        sources = [j for _, j in incoming]
+        if not loops:
+            sources, attrs = [*sources, i], [*attrs, sum(attrs) / max(len(attrs), 1)]
+        if not sources or (mask is not None and not mask[i]):
+            rows.append(x.new_zeros(heads, size))
+            continue
+        src = layer.fc_src(x[sources])
+        z = torch.stack([own + layer.fc_dst(x[i]) + attr for own, attr in zip(src, attrs, strict=True)])
+        weights = (F.leaky_relu(z.view(-1, heads, size), 0.2) * layer.attn).sum(-1, keepdim=True).softmax(0)
+        rows.append((weights * src.view(-1, heads, size)).sum(0))
+    return torch.stack(rows).flatten(1) if layer.concat else torch.stack(rows).mean(1)
+
+
+def with_gradients(outputs, inputs):
+    """The outputs, and one vector with their gradients under fixed upstream gradients."""
+    total = sum((out * torch.linspace(-1, 2, out.numel(), device=out.device).view(out.shape)).sum() for out in outputs)
+    grads = torch.autograd.grad(total + sum(x.nan_to_num().sum() * 0 for x in inputs), inputs)
+    return [*outputs, torch.cat([grad.flatten() for grad in grads])]
+
+
+def assert_all_near(actual, expected, tolerance=1e-5):
+    for number, (ours, theirs) in enumerate(zip(actual, expected, strict=True)):
+        assert_near(ours, theirs, tolerance, f"result {number}")

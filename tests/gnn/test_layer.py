@@ -1,0 +1,245 @@
+import copy
+import pickle
+from unittest import mock
+
+import pytest
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+from torch.nn.utils import prune
+
+from safeops import GraphError, InputError, UnsupportedError, _backend
+from safeops.gnn import GATv2, GATv2Conv, Graph, _reference
+from tests.gnn.graphs import EDGES, NODES, assert_all_near, by_hand, graphs, import_dgl, randomised, with_gradients
+from tests.support import DEVICE, assert_near, randn
+
+flags = st.booleans()
+sizes = st.tuples(st.sampled_from([3, 6]), st.sampled_from([1, 3, 40]), st.integers(1, 2))
+needs_kernels = pytest.mark.skipif(not _backend.HAS_CUSTOM_OPS, reason="needs torch 2.4")
+
+
+@given(graphs(), sizes, st.fixed_dictionaries({"residual": flags, "bias": flags, "share_weights": flags}))
+def test_as_dgl(backend, graph, size, options):
+    dgl, (edges, nodes) = import_dgl(), graph
+    options |= {"allow_zero_in_degree": True, "negative_slope": 0.3, "activation": torch.tanh}
+    theirs = randomised(dgl.nn.GATv2Conv(*size, **options)).cpu()
+    g, x = dgl.graph(tuple(edges.cpu()), num_nodes=nodes), randn(nodes, size[0], grad=True)
+    out, weights = theirs(g, x.cpu(), get_attention=True)
+    expected = [part.to(DEVICE) for part in with_gradients([out.to(DEVICE), weights.to(DEVICE)], [x])]
+    weight_grads = torch.autograd.grad(theirs(g, x.cpu()).sum(), list(theirs.parameters()))
+
+    conv, layer = GATv2Conv(*size, **options).to(DEVICE), GATv2.from_dgl(theirs).to(DEVICE)
+    conv.load_state_dict(theirs.state_dict())
+    conv.backend = layer.backend = backend
+    assert_all_near(with_gradients(conv(g, x, get_attention=True), [x]), expected, 1e-4)
+    assert_near(layer(x, g), expected[0].flatten(1))
+    ours = torch.autograd.grad(layer(x, g).sum(), list(layer.parameters()))
+    assert_near(*(torch.cat([grad.flatten().cpu() for grad in grads]) for grads in (ours, weight_grads)))
+
+
+@given(
+    graphs(),
+    sizes,
+    st.fixed_dictionaries(
+        dict.fromkeys(("concat", "residual", "bias", "share_weights", "add_self_loops"), flags)
+        | {"edge_dim": st.sampled_from([None, 1, 3])}
+    ),
+)
+def test_as_pyg(backend, graph, size, options):
+    edges, nodes = graph
+    theirs = randomised(pytest.importorskip("torch_geometric.nn").GATv2Conv(*size, **options))
+    layer, x = GATv2.from_pyg(theirs), randn(nodes, size[0], grad=True)
+    layer.backend = backend
+    attr = options["edge_dim"] and randn(edges.shape[1], options["edge_dim"], grad=True)
+    inputs = [x] if attr is None else [x, attr]
+    out, (their_edges, weights) = theirs(x, edges, attr, return_attention_weights=True)
+    expected = with_gradients([out, weights], [*inputs, *theirs.parameters()])
+    checked = Graph(edges, nodes) if options["add_self_loops"] else edges
+    out, (our_edges, weights) = layer(x, checked, edge_attr=attr, return_attention=True)
+    assert torch.equal(our_edges, their_edges)
+    assert_all_near(with_gradients([out, weights], [*inputs, *layer.parameters()]), expected, 1e-4)
+
+
+@given(graphs(), flags, flags, st.sampled_from([(), (3,), (2, 1), (2, 3)]), st.sampled_from([12, 2**22]))
+def test_masks_and_features_over_leading_axes(backend, graph, concat, with_attr, varying, chunk):
+    edges, nodes = graph
+    layer = randomised(GATv2(3, 4, 2, concat=concat, edge_dim=2 if with_attr else None, backend=backend))
+    mask, edge_mask = randn(2, 3, nodes) > -0.8, randn(*varying, edges.shape[1]) > -0.8
+    x = randn(2, 3, nodes, 3).masked_fill(~mask[..., None], torch.nan).requires_grad_()
+    attr = randn(*edge_mask.shape, 2).masked_fill(~edge_mask[..., None], torch.nan).requires_grad_()
+    inputs = [x, attr, *layer.parameters()]
+    snapshots = zip(
+        *(v.flatten(0, 1) for v in (x, mask, edge_mask.expand(2, 3, -1), attr.expand(2, 3, -1, 2))), strict=True
+    )
+    expected = torch.stack([by_hand(layer, own, edges, m, e, a if with_attr else None) for own, m, e, a in snapshots])
+    with mock.patch.object(_reference, "CHUNK", chunk):
+        out = layer(x, Graph(edges, nodes), mask=mask, edge_mask=edge_mask, edge_attr=attr if with_attr else None)
+        assert_all_near(with_gradients([out.flatten(0, 1)], inputs), with_gradients([expected], inputs), 1e-4)
+
+
+def everything(backend, size=3, dtype=torch.float32, snapshots=3, varying=True, concat=True):
+    """A layer with every option on, as a function of its inputs and weights."""
+    torch.manual_seed(0)
+    layer = randomised(GATv2(4, size, 2, concat=concat, edge_dim=2, attn_dropout=0.3, backend=backend)).to(dtype)
+    x, attr = (
+        randn(snapshots, NODES, 4, dtype=dtype, grad=True),
+        randn(*[snapshots] * varying, 8, 2, dtype=dtype, grad=True),
+    )
+    options = {"edge_mask": randn(*[snapshots] * varying, 8) > -1, "return_attention": True}
+    names = [name for name, _ in layer.named_parameters()]
+
+    def function(x, attr, *weights):
+        torch.manual_seed(1)
+        arguments = (x, Graph(EDGES, NODES)), {**options, "edge_attr": attr}
+        out, (_, alpha) = torch.func.functional_call(layer, dict(zip(names, weights, strict=True)), *arguments)
+        return out, alpha
+
+    return function, [x, attr, *layer.parameters()]
+
+
+def results(*args, **options):
+    function, inputs = everything(*args, **options)
+    return with_gradients(function(*inputs), inputs)
+
+
+def test_gradcheck(backend):
+    if backend == "kernel" and DEVICE.type == "cuda":
+        pytest.skip("the GPU kernel takes no float64")
+    assert torch.autograd.gradcheck(*everything(backend, dtype=torch.float64, snapshots=2), nondet_tol=1e-12)
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        {},
+        {"size": 1, "concat": False, "varying": False},
+        {"size": 300, "snapshots": 5, "concat": False},
+        {"dtype": torch.float16},
+    ],
+    ids=str,
+)
+def test_the_triton_kernels_with_every_option(options, triton_kernels):
+    tolerance = 2**-8 if "dtype" in options else 1e-4
+    assert_all_near(results("kernel", **options), results("reference", **options), tolerance)
+    assert triton_kernels == ["_gatv2_forward", "_gatv2_backward_by_target", "_gatv2_backward_by_source"]
+
+
+@pytest.mark.parametrize("edges", [EDGES, EDGES[:, :0]], ids=["edges", "none"])
+def test_the_triton_kernels_with_no_option(edges, triton_kernels):
+    layer, x, graph = randomised(GATv2(4, 8, 2)), randn(NODES, 4, grad=True), Graph(edges, NODES, self_loops="keep")
+    actual = with_gradients([layer(x, graph)], [x, *layer.parameters()])
+    layer.backend = "reference"
+    assert_all_near(actual, with_gradients([layer(x, graph)], [x, *layer.parameters()]))
+    assert not actual[0][4].any()  # No incoming edge, no message.
+
+
+def test_attention_dropout_drops_what_it_reports(backend):
+    layer, x = randomised(GATv2(4, 3, 2, attn_dropout=0.25, backend=backend)), randn(500, NODES, 4)
+    out, ((source, target), weights) = layer(x, EDGES, return_attention=True)
+    assert (weights == 0).float().mean().item() == pytest.approx(0.25, abs=0.02)
+    messages = weights[..., None] * layer.fc_src(x).unflatten(-1, (2, 3))[:, source]
+    assert_near(out, torch.zeros_like(out).index_add(1, target, messages.flatten(2)))
+    assert layer.eval()(x, EDGES, return_attention=True)[1][1].all()
+
+
+@pytest.mark.parametrize("shape", [(0, NODES), (2, 0, NODES), (0,), (3, 0)])
+def test_empty_input(backend, shape):
+    layer, x = GATv2(4, 3, 2, attn_dropout=0.1, backend=backend).to(DEVICE), randn(*shape, 4, grad=True)
+    out = layer(x, EDGES if shape[-1] else EDGES[:, :0])
+    assert out.shape == (*shape, 6)
+    out.sum().backward()
+    assert not layer.attn.grad.any()
+
+
+def test_autocast_and_copies(backend):
+    layer, x, graph = (
+        randomised(GATv2(8, 8, 2, residual=True, backend=backend)),
+        randn(3, NODES, 8, grad=True),
+        Graph(EDGES, NODES),
+    )
+    expected = with_gradients([layer(x, graph)], [x])
+    for twin in (copy.deepcopy(layer), pickle.loads(pickle.dumps(layer))):
+        with torch.autocast(DEVICE.type, torch.bfloat16):
+            out = twin(x, graph)
+        assert out.dtype == torch.bfloat16
+        assert_all_near(with_gradients([out], [x]), expected, 2**-4)
+
+
+@needs_kernels
+def test_one_compiled_graph_serves_each_graph(backend):
+    layer = randomised(GATv2(4, 3, 2, edge_dim=2, self_loops="replace", backend=backend))
+    x, options = randn(3, NODES, 4, grad=True), {"mask": randn(3, NODES) > -1, "edge_attr": randn(8, 2)}
+    torch.compiler.reset()
+    compiled = torch.compile(layer, fullgraph=True, backend="aot_eager")
+    for graph in (Graph(EDGES, NODES), Graph(EDGES.flip(0), NODES)):
+        assert_all_near(
+            *(with_gradients([f(x, graph, **options)], [x, *layer.parameters()]) for f in (compiled, layer))
+        )
+
+
+@needs_kernels
+def test_opcheck():
+    from safeops_kernels.gatv2.op import gatv2
+
+    graph = Graph(EDGES, NODES, self_loops="keep")._on(DEVICE).topology
+    weights = [randn(*shape, grad=True) for shape in [(6, 4), (6,), (6, 4), (6,), (2, 3)]]
+    edges = randn(2, 2, 3, grad=True), randn(1, 8, 2, grad=True), randn(2, 8) > -1, randn(2, 8, 2) > -1
+    args = (randn(2, NODES, 4, grad=True), weights, *edges, list(graph), 1.25, 0.2, True)
+    assert set(torch.library.opcheck(gatv2, args).values()) == {"SUCCESS"}
+
+
+def test_the_dgl_wrapper_follows_a_changed_graph():
+    g, conv, x = import_dgl().graph(([0, 1], [1, 0])), GATv2Conv(4, 3, 2).to(DEVICE), randn(3, 4)
+    conv(g, x[:2])
+    g.add_nodes(1)
+    with pytest.raises(GraphError, match="allow_zero_in_degree"):
+        conv(g, x)
+    g.add_edges(0, 2)
+    assert conv(g, x).shape == (3, 2, 3)
+    with pytest.raises(UnsupportedError, match="bipartite"):
+        conv(g, (x, x))
+
+
+def test_projections_that_are_pruned_train_and_wrapped_ones_are_refused():
+    layer, x = randomised(GATv2(4, 3, 2)), randn(NODES, 4)
+    prune.l1_unstructured(layer.fc_src, "weight", 0.5)
+    for _ in range(2):
+        layer(x, EDGES).sum().backward()
+    assert torch.equal(layer.fc_src.weight_orig.grad != 0, layer.fc_src.weight_mask != 0)
+    layer.fc_dst = torch.nn.Sequential(layer.fc_dst)
+    with pytest.raises(UnsupportedError, match="fc_dst is wrapped"):
+        layer(x, EDGES)
+
+
+def test_layers_that_cannot_be_copied():
+    nn = pytest.importorskip("torch_geometric.nn")
+    for layer in (
+        nn.GATv2Conv((2, 3), 4),
+        nn.GATv2Conv(2, 4, aggr="max"),
+        nn.GATv2Conv(2, 4, edge_dim=1, fill_value=0.0),
+    ):
+        with pytest.raises(UnsupportedError):
+            GATv2.from_pyg(layer)
+    for copier, layer in ((GATv2.from_pyg, nn.GATv2Conv(-1, 4)), (GATv2.from_dgl, nn.GATv2Conv(2, 4))):
+        with pytest.raises(InputError):
+            copier(layer)
+
+
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        ({"x": randn(4, 4)}, "4 rows, but the graph has 5"),
+        ({"x": randn(NODES, 3)}, "F = 4"),
+        ({"x": randn(4)}, "shape"),
+        ({"x": randn(NODES, 4).double()}, "float64"),
+        ({"mask": randn(4) > 0}, r"\(5,\)"),
+        ({"mask": randn(NODES)}, "bool mask"),
+        ({"mask": torch.ones(NODES, dtype=torch.bool, device="meta")}, "one device"),
+        ({"edge_mask": randn(10) > 0}, r"\(8,\)"),
+        ({"edge_mask": randn(2, 8) > 0}, r"\(8,\)"),
+        ({"edge_attr": randn(8, 2)}, "edge_dim=None"),
+    ],
+)
+def test_bad_input(change, message):
+    with pytest.raises(InputError, match=message):
+        GATv2(4, 3, 2).to(DEVICE)(**{"x": randn(NODES, 4), "graph": Graph(EDGES, NODES)} | change)
