@@ -1,0 +1,18 @@
+"""Generation and scoring in flat memory, surviving out-of-memory errors and interruption."""
+
+from typing import TYPE_CHECKING, Any
+
+from safeops.evaluation._evaluate import EvaluationResult, evaluate
+
+if TYPE_CHECKING:
+    from safeops.evaluation._trainer import GenerationTrainer
+
+__all__ = ["EvaluationResult", "GenerationTrainer", "evaluate"]
+
+
+def __getattr__(name: str) -> Any:
+    if name == "GenerationTrainer":  # transformers' Trainer is slow to import.
+        from safeops.evaluation._trainer import GenerationTrainer
+
+        return GenerationTrainer
+    raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

@@ -1,0 +1,92 @@
+"""New tokens for a batch of prompts: our greedy loop where it is exact, and generate() for all else."""
+
+import itertools
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+from transformers.modeling_outputs import BaseModelOutput
+
+from safeops._checks import Array, upload
+from safeops.evaluation._options import Options
+
+
+def decode(options: Options, prompts: Sequence[Array], seed: int, tokenizer: Any) -> list[list[int]]:
+    """Each row's new tokens, through its end token if it reached one. `seed` serves a sampled row."""
+    if options.is_plain_greedy:
+        return _greedy(options, prompts)
+    model = options.model
+    ids, mask = model.pad(prompts, options.pad, left=not model.is_seq2seq)
+    limit = options.limit(len(prompts[0]))
+    arguments = {**options.given, "pad_token_id": options.pad, "max_new_tokens": limit}
+    if "max_length" in options.active:
+        arguments["max_length"] = None
+    if "stop_strings" in options.active:
+        arguments["tokenizer"] = tokenizer
+    gpus = {p.device.index for p in model.module.parameters() if p.is_cuda} if options.samples else ()
+    with torch.random.fork_rng(list(gpus), enabled=options.samples):
+        if options.samples:
+            for generator in (torch.default_generator, *(torch.cuda.default_generators[n] for n in gpus)):
+                generator.manual_seed(seed)
+            if model.device.type == "mps":
+                torch.mps.manual_seed(seed)
+        sequences = model.module.generate(input_ids=ids, attention_mask=mask, **arguments)
+    rows = sequences[:, 1 if model.is_seq2seq else ids.shape[1] :].tolist()
+    return [row[: next((n + 1 for n, token in enumerate(row) if token in options.eos), None)] for row in rows]
+
+
+def _greedy(options: Options, prompts: Sequence[Array]) -> list[list[int]]:
+    """Greedy decoding that drops finished rows from the batch and its cache."""
+    model = options.model
+    ids, mask = model.pad(prompts, options.pad, left=not model.is_seq2seq)
+    cache_name = "cache" if "cache" in model.parameters else "past_key_values"
+    fixed: dict[str, Any] = {"use_cache": True, "return_dict": True}
+    if "logits_to_keep" in model.parameters:
+        fixed["logits_to_keep"] = 1
+    if model.is_seq2seq:
+        encoded = model.core.get_encoder()(input_ids=ids, attention_mask=mask, return_dict=True)[0]
+        ids = ids.new_full((len(ids), 1), options.start)
+    else:
+        positions = (mask.cumsum(1) - 1).clamp(min=0)
+
+    limits = np.array([options.limit(len(prompt)) for prompt in prompts])
+    outputs: list[list[int]] = [[] for _ in prompts]
+    rows, going, cache = np.arange(len(prompts)), np.ones(len(prompts), dtype=bool), None
+    for count in itertools.count(1):
+        if model.is_seq2seq:
+            step = {"decoder_input_ids": ids, "encoder_outputs": BaseModelOutput(last_hidden_state=encoded)}
+        else:
+            step = {"input_ids": ids, "position_ids": positions}
+        result = model.module(attention_mask=mask, **step, **fixed, **{cache_name: cache})
+        cache, ids = result[cache_name], result["logits"][:, -1].argmax(-1, keepdim=True).to(mask.device)
+        del result
+        for slot, token in enumerate(ids[:, 0].tolist()):
+            if going[slot]:
+                row = rows[slot]
+                outputs[row].append(token)
+                going[slot] = token not in options.eos and count < limits[row]
+        if not going.any():
+            break
+        # Dropping rows copies the cache, so it waits for several, unless one would run off its context.
+        if count >= limits[rows].min() or (~going).sum() * 8 >= len(going):
+            keep = upload(np.flatnonzero(going), mask.device)
+            rows, going = rows[going], going[going]
+            ids, mask, cache = ids[keep], mask[keep], _select(cache, keep)
+            if model.is_seq2seq:
+                encoded = encoded[keep.to(encoded.device)]
+            else:
+                positions = positions[keep]
+        if not model.is_seq2seq:
+            mask, positions = torch.nn.functional.pad(mask, (0, 1), value=1), positions[:, -1:] + 1
+    return outputs
+
+
+def _select(cache: Any, keep: Tensor) -> Any:
+    if isinstance(cache, Tensor):
+        return cache[keep.to(cache.device)]
+    if isinstance(cache, tuple):
+        return tuple(_select(part, keep) for part in cache)
+    cache.reorder_cache(keep)
+    return cache

@@ -1,0 +1,34 @@
+"""One of two ranks under torchrun."""
+
+import importlib.util
+import os
+import sys
+import tempfile
+
+import pytest
+
+from safeops import InputError, SafeOpsError
+from tests.evaluation.models import build, watch_batches
+from tests.evaluation.test_folder import TEXTS, run
+
+if __name__ == "__main__":
+    rank, model = int(os.environ["RANK"]), build()
+    sizes = watch_batches(model)
+    assert run(sys.argv[1], model) == run(None, distributed=False)
+    assert sum(sizes) == (6, 5)[rank]
+    for texts in (TEXTS, TEXTS[:1]):
+        together, apart = (run(None, texts=texts, metrics="loss,wer", distributed=flag) for flag in (True, False))
+        assert (together.predictions, together.scores) == (apart.predictions, pytest.approx(apart.scores, rel=1e-5))
+
+    watch_batches(model, lambda *_: 1 / (1 - rank))
+    with pytest.raises((SafeOpsError, ZeroDivisionError)[rank], match="division by zero"):
+        run(None, model)
+    with pytest.raises(InputError, match="different inputs"):
+        run(None, texts=TEXTS[rank::2])
+
+    if importlib.util.find_spec("accelerate"):
+        from tests.evaluation.test_trainer import assert_evaluates_as_one_row_at_a_time
+
+        with tempfile.TemporaryDirectory() as folder:
+            assert_evaluates_as_one_row_at_a_time("t5", folder, use_cpu=True)
+    print("matched")

@@ -1,0 +1,196 @@
+import errno
+import json
+import os
+import signal
+import socket
+import subprocess
+import sys
+
+import pytest
+
+from safeops import InputError, UnsupportedError
+from safeops.evaluation import _folder, evaluate
+from tests.evaluation.models import build, sentences, tokenizer, watch_batches
+from tests.support import ROOT, run_python
+
+TEXTS, REFERENCES = sentences(), sentences(seed=1)
+FORMAT_1 = {
+    "format_version": 1,
+    "weights": "6acff5c972d9a6472078653fe826ca4910577160fda674fa813ce5dae9d892c4",
+    "inputs": "0fb84472ffe2b1591c692c9d25d94d8c28050b69e42dfc3823eb373446684311",
+    "generation_options": {"bos_token_id": 1, "decoder_start_token_id": 0, "eos_token_id": 1, "max_new_tokens": 5},
+}
+
+
+def run(folder, model=None, texts=TEXTS, references=REFERENCES, **changes):
+    options = {"max_new_tokens": 5, "token_budget": 30, "metrics": "chrf,wer", "progress": False, **changes}
+    return evaluate(model or build(), tokenizer(), texts, references[: len(texts)], output_dir=folder, **options)
+
+
+def stored(folder):
+    return [json.loads(line) for line in (folder / "predictions.jsonl").read_text().splitlines()]
+
+
+def assert_resumes(folder, missing):
+    model = build()
+    sizes = watch_batches(model)
+    assert run(folder, model, token_budget=None) == run(None)
+    assert sum(sizes) == missing
+
+
+def test_what_a_run_stores(tmp_path):
+    result = run(tmp_path, bootstrap=10)
+    rows = sorted(stored(tmp_path), key=lambda row: row["index"])
+    assert [(row["input"], row["prediction"]) for row in rows] == list(zip(TEXTS, result.predictions, strict=True))
+    report = json.loads((tmp_path / "results.json").read_text())
+    assert (report["format_version"], report["scores"], report["num_rows"]) == (1, result.scores, 14)
+    assert report["settings"]["generation_options"]["max_new_tokens"] == 5
+    assert {"safeops", "torch", "transformers"} <= report["versions"].keys()
+    assert report["signatures"].keys() == report["intervals"].keys() == {"chrf", "wer"}
+
+
+def test_a_folder_of_format_1_opens(tmp_path):
+    """Written out, digests included, so that no change to the format or its digests passes unseen."""
+    model = build()
+    for parameter in model.parameters():
+        parameter.data.fill_(0.25)
+    (tmp_path / "run.json").write_text(json.dumps(FORMAT_1))
+    (tmp_path / "predictions.jsonl").write_text(
+        '{"index": 0, "input": "w1", "prediction": "kept", "hit_limit": true}\n'
+    )
+    result = run(tmp_path, model, ["w1"])
+    assert (result.predictions, result.num_hit_limit) == (["kept"], 1)
+
+
+@pytest.mark.parametrize("cut", [0, 1, 40, 300, -1])
+def test_a_log_cut_at_any_byte_resumes(tmp_path, cut):
+    run(tmp_path)
+    log = tmp_path / "predictions.jsonl"
+    log.write_bytes(log.read_bytes()[:cut])
+    assert_resumes(tmp_path, 14 - log.read_bytes().count(b"\n"))
+    assert sorted(row["index"] for row in stored(tmp_path)) == list(range(14))
+
+
+def test_damaged_lines_are_redone(tmp_path):
+    run(tmp_path)
+    log = tmp_path / "predictions.jsonl"
+    log.write_bytes(b"\0\xff\0\n[]\n" + b'{"index": 99}\n' + b"".join(log.read_bytes().splitlines(True)[3:]))
+    assert_resumes(tmp_path, 3)
+
+
+def test_a_full_disk(tmp_path, monkeypatch):
+    store = _folder._store
+
+    def filling(path, mode, data):
+        if mode == "ab" and path.exists():
+            store(path, mode, data[:10])
+            raise OSError(errno.ENOSPC, "No space left on device")
+        store(path, mode, data)
+
+    with monkeypatch.context() as patch:
+        patch.setattr(_folder, "_store", filling)
+        with pytest.raises(OSError, match="No space"):
+            run(tmp_path)
+    assert_resumes(tmp_path, 14 - (tmp_path / "predictions.jsonl").read_bytes().count(b"\n"))
+
+
+@pytest.mark.cpu_only
+def test_a_killed_process(tmp_path):
+    program = (
+        "import os, sys; from tests.evaluation.test_folder import *; model = build();"
+        "sizes = watch_batches(model, lambda *_: len(sizes) == 2 and os.kill(os.getpid(), 9)); run(sys.argv[1], model)"
+    )
+    env = {**os.environ, "PYTHONPATH": os.pathsep.join(sys.path)}
+    assert subprocess.run([sys.executable, "-c", program, tmp_path], env=env, cwd=ROOT).returncode == -signal.SIGKILL
+    assert 0 < len(stored(tmp_path)) < 14
+    assert_resumes(tmp_path, 14 - len(stored(tmp_path)))
+
+
+def test_metrics_and_references_may_change(tmp_path):
+    model = build()
+    sizes = watch_batches(model)
+    for references, passes in ((REFERENCES, 2), (REFERENCES, 0), (TEXTS, 1)):
+        sizes.clear()
+        result = run(tmp_path, model, references=references, metrics="loss,bleu")
+        assert result.scores == pytest.approx(run(None, references=references, metrics="loss,bleu").scores)
+        assert sum(sizes) == 14 * passes
+
+
+def allow(token):
+    return lambda row, ids: [token]
+
+
+def test_another_runs_folder_is_refused_and_untouched(tmp_path):
+    nudged = build()
+    nudged.decoder.final_layer_norm.weight.data[7] += 1e-6
+    options = {"prefix_allowed_tokens_fn": allow(4), "do_sample": True}
+    run(tmp_path, **options)
+    run(tmp_path, **options | {"prefix_allowed_tokens_fn": allow(4)})
+    before = {path: path.read_bytes() for path in tmp_path.iterdir()}
+    for change, message in (
+        ({"model": nudged}, "weights"),
+        ({"texts": TEXTS[::-1]}, "inputs"),
+        ({"prefix": "w1 "}, "inputs"),
+        ({"max_new_tokens": 6}, "generation options"),
+        ({"seed": 1}, "generation options"),
+        ({"prefix_allowed_tokens_fn": allow(5)}, "generation options"),
+    ):
+        with pytest.raises(InputError, match=f"other {message}"):
+            run(tmp_path, **options | change)
+    assert {path: path.read_bytes() for path in tmp_path.iterdir()} == before
+
+
+@pytest.mark.parametrize(
+    ("name", "content", "error"),
+    [
+        ("results.json", "{}", InputError),
+        ("run.json", "[]", InputError),
+        ("run.json", '{"format_version": 2}', UnsupportedError),
+    ],
+)
+def test_a_folder_that_is_not_ours(tmp_path, name, content, error):
+    (tmp_path / name).write_text(content)
+    with pytest.raises(error):
+        run(tmp_path)
+    assert [(path.name, path.read_text()) for path in tmp_path.iterdir()] == [(name, content)]
+
+
+def test_another_adapter_is_another_model(tmp_path):
+    peft = pytest.importorskip("peft")
+    model = peft.get_peft_model(build(), peft.LoraConfig(task_type="SEQ_2_SEQ_LM", init_lora_weights=False))
+    model.add_adapter("other", peft.LoraConfig(task_type="SEQ_2_SEQ_LM"))
+    assert run(tmp_path, model) == run(tmp_path, model)
+    with model.disable_adapter(), pytest.raises(InputError, match="other weights"):
+        run(tmp_path, model)
+    model.set_adapter("other")
+    with pytest.raises(InputError, match="other weights"):
+        run(tmp_path, model)
+
+
+def test_two_runs_at_once(tmp_path):
+    model = build()
+    watch_batches(model, lambda *_: run(tmp_path))
+    with pytest.raises(InputError, match="Another run"):
+        run(tmp_path, model)
+
+
+def test_text_stays_one_line_of_text(tmp_path):
+    text = "w1 \x1b[2J \u2028 \x85 \r\n größe"
+    run(tmp_path, texts=[text])
+    assert [row["input"] for row in stored(tmp_path)] == [text]
+    assert (tmp_path / "predictions.jsonl").read_text()[:-1].isprintable()
+
+
+@pytest.mark.cpu_only
+def test_two_ranks_under_torchrun_resume_one_ranks_run(tmp_path):
+    run(tmp_path)
+    log = tmp_path / "predictions.jsonl"
+    log.write_bytes(b"".join(log.read_bytes().splitlines(True)[:3]))
+    with socket.create_server(("127.0.0.1", 0)) as free:
+        port = free.getsockname()[1]
+    launcher = f"-m torch.distributed.run --nproc-per-node 2 --master-addr 127.0.0.1 --master-port {port} -m".split()
+    loopback = next(name for _, name in socket.if_nameindex() if name.startswith("lo"))
+    env = {"GLOO_SOCKET_IFNAME": loopback, "CUDA_VISIBLE_DEVICES": ""}
+    assert run_python(*launcher, "tests.evaluation.ranks_worker", tmp_path, timeout=240, **env).count("matched") == 2
+    assert sorted(row["index"] for row in stored(tmp_path)) == list(range(14))
+    assert_resumes(tmp_path, 0)

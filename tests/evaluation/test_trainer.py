@@ -1,0 +1,127 @@
+import numpy as np
+import pytest
+import sacrebleu
+import torch
+import transformers
+
+from safeops import InputError
+from safeops.evaluation import GenerationTrainer
+from tests.evaluation.models import alone, build, sentences, tokenizer
+from tests.support import DEVICE
+
+pytest.importorskip("accelerate")
+TEXTS, REFERENCES, WORDS = sentences(9), sentences(9, seed=1), tokenizer(pad=True)
+
+
+def rows(family):
+    data = []
+    for text, reference in zip(TEXTS, REFERENCES, strict=True):
+        ids, labels = WORDS(text)["input_ids"], [*WORDS(reference)["input_ids"], 1]
+        if family == "gpt2":
+            ids, labels = ids + labels, [-100] * len(ids) + labels
+        data.append({"input_ids": ids, "attention_mask": [1] * len(ids), "labels": labels, "raw": reference + " !"})
+    return data
+
+
+def trainer(family, folder, compute_metrics, arguments=None, **options):
+    model = build(family)
+    arguments = transformers.TrainingArguments(str(folder), report_to=[], disable_tqdm=True, **arguments or {})
+    collator = transformers.DataCollatorForSeq2Seq(WORDS, model, pad_to_multiple_of=8)
+    options = {
+        "train_dataset": rows(family),
+        "eval_dataset": rows(family),
+        "generate_kwargs": {"max_new_tokens": 6},
+        **options,
+    }
+    return GenerationTrainer(model, arguments, collator, compute_metrics=compute_metrics, **options)
+
+
+def assert_evaluates_as_one_row_at_a_time(family, folder, **arguments):
+    seen = {}
+
+    def compute_metrics(prediction):
+        ids, labels = prediction
+        seen.update(
+            texts=WORDS.batch_decode(ids, skip_special_tokens=True),
+            labels=[row[row != -100].tolist() for row in labels],
+        )
+        return {"length": np.count_nonzero(ids != 0, 1).mean(), "longest": np.argmax(ids == 0, 1).max()}
+
+    metrics, model, data = trainer(family, folder, compute_metrics, arguments).evaluate(), build(family), rows(family)
+    answers = [[label for label in row["labels"] if label != -100] for row in data]
+    assert seen == {"texts": alone(model, TEXTS, pad=True, max_new_tokens=6), "labels": answers}
+    losses = [
+        model(**{k: torch.tensor([row[k]], device=DEVICE) for k in ("input_ids", "labels")}).loss.item() for row in data
+    ]
+    assert metrics["eval_loss"] == pytest.approx(np.average(losses, weights=list(map(len, answers))), rel=1e-5)
+    assert {"eval_length", "eval_num_hit_limit", "eval_runtime"} <= metrics.keys()
+
+
+@pytest.mark.parametrize("family", ["t5", "gpt2"])
+def test_compute_metrics_gets_generated_ids_in_data_order(family, tmp_path):
+    assert_evaluates_as_one_row_at_a_time(family, tmp_path, per_device_eval_batch_size=2)
+
+
+@pytest.mark.parametrize("column", [None, "raw"])
+def test_named_metrics_on_several_data_sets(tmp_path, column):
+    data = pytest.importorskip("datasets").Dataset.from_list(rows("t5"))
+    runner = trainer("t5", tmp_path, ["chrf"], eval_dataset={"a": data, "b": data.select([0])}, reference_column=column)
+    references = [row["raw"] for row in data] if column else REFERENCES
+    expected = sacrebleu.corpus_chrf(alone(build(), TEXTS, pad=True, max_new_tokens=3), [references]).score
+    assert runner.evaluate(max_new_tokens=3)["eval_a_chrf"] == pytest.approx(expected)
+
+
+@pytest.mark.parametrize("family", ["t5", "gpt2"])
+def test_predict_without_labels(family, tmp_path):
+    out = trainer(family, tmp_path, "bleu").predict([{"input_ids": WORDS(text)["input_ids"]} for text in TEXTS])
+    assert WORDS.batch_decode(out.predictions, skip_special_tokens=True) == alone(
+        build(family), TEXTS, True, max_new_tokens=6
+    )
+    assert out.label_ids is None
+
+
+@pytest.mark.parametrize("family", ["t5", "gpt2"])
+def test_evaluation_during_training_loads_the_best_model(family, tmp_path):
+    strategy = "eval_strategy" if hasattr(transformers.TrainingArguments, "eval_strategy") else "evaluation_strategy"
+    arguments = {strategy: "epoch", "save_strategy": "epoch", "learning_rate": 0.05}
+    runner = trainer(
+        family, tmp_path, ["chrf"], arguments | {"load_best_model_at_end": True, "metric_for_best_model": "chrf"}
+    )
+    runner.train()
+    scores = [entry["eval_chrf"] for entry in runner.state.log_history if "eval_chrf" in entry]
+    assert len(set(scores)) == 3
+    assert runner.evaluate()["eval_chrf"] == max(scores)
+
+
+@pytest.mark.parametrize(
+    "on_logits",
+    [
+        lambda p: np.argmax(p.predictions, axis=-1),
+        lambda p: p.predictions[0].argmax(-1),
+        lambda p: np.argmax(np.exp(p.predictions / 9), -1),
+        lambda p: torch.tensor(p.predictions).float().softmax(-1).argmax(-1),
+        lambda p: np.argmax(np.asarray(p[0]), -1),
+        lambda p: torch.argmax(torch.tensor(p.predictions), dim=-1),
+        lambda p: torch.from_numpy(p.predictions).max(-1),
+    ],
+)
+def test_a_function_written_for_logits(on_logits, tmp_path):
+    with pytest.raises(InputError, match=r'compute_metrics=\["bleu", "chrf"\]'):
+        trainer("t5", tmp_path, on_logits).evaluate()
+
+
+def test_what_is_refused_before_training(tmp_path):
+    for options in ({"preprocess_logits_for_metrics": lambda x, y: x}, {"generate_kwargs": {"beams": 2}}):
+        with pytest.raises(InputError):
+            trainer("t5", tmp_path, None, **options)
+    with pytest.raises(InputError, match="no metric"):
+        trainer("t5", tmp_path, ["blue"])
+
+
+def test_a_decoder_only_row_needs_a_prompt_to_generate_but_not_for_its_loss(tmp_path):
+    data = [{"input_ids": [4, 5, 6], "labels": [4, 5, 6]}]
+    assert trainer("gpt2", tmp_path, None).evaluate(data)["eval_loss"] > 0
+    with pytest.raises(InputError, match="Label the prompt -100"):
+        trainer("gpt2", tmp_path, ["bleu"]).evaluate(data)
+    with pytest.raises(InputError, match="several labelled spans"):
+        trainer("gpt2", tmp_path, ["bleu"]).evaluate([{"input_ids": [4, 5, 6, 7], "labels": [-100, 5, -100, 7]}])
