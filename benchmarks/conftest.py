@@ -13,6 +13,9 @@ def pytest_terminal_summary(terminalreporter, config):
         terminalreporter.section("side by side (speed and memory are safeops' over that side's)")
         terminalreporter.line(f"{'':28}{'':20}{'median ms':>11}{'min-max':>22}{'MiB':>8}{'speed':>8}{'memory':>8}")
         for workload, side, own, ours in rows:
+            if ours is None:
+                terminalreporter.line(f"{workload:28}{side:20}{own}")
+                continue
             spread = f"{own['min_ms']:.2f}-{own['max_ms']:.2f}"
             terminalreporter.line(
                 f"{workload:28}{side:20}{own['median_ms']:11.2f}{spread:>22}{own['peak_mib']:8.0f}"

@@ -8,7 +8,8 @@ from pathlib import Path
 
 import torch
 
-from benchmarks.workloads import CUDA, SMOKE, WORKLOADS
+from benchmarks.workloads import WORKLOADS
+from benchmarks.workloads.setting import CUDA, SMOKE
 
 
 def peak_mib(workload, side, step):

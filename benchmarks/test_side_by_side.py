@@ -7,10 +7,11 @@ import pytest
 import torch
 
 from benchmarks import memory
-from benchmarks.workloads import CUDA, SMOKE, WORKLOADS
+from benchmarks.workloads import WORKLOADS
+from benchmarks.workloads.setting import CUDA, SMOKE
 
-SECONDS = 0 if SMOKE else 5 if CUDA else 80
-"""Roughly how long a workload is timed for."""
+SECONDS = 0 if SMOKE else 5 if CUDA else 60
+"""Roughly how long a workload is timed for, if three rounds take less."""
 
 
 def timed(step, repeats=1):
@@ -28,19 +29,31 @@ def timed(step, repeats=1):
 def assert_sides_agree(steps):
     ours = steps["safeops"]()
     for side, step in steps.items():
-        if side not in ("safeops", "plain copy"):
-            for actual, expected in zip(ours, step(), strict=True):
+        if side in ("safeops", "plain copy"):
+            continue
+        for actual, expected in zip(ours, step(), strict=True):
+            if isinstance(expected, str):
+                assert actual == expected, side
+            else:
                 tolerance = 1e-3 if expected.dtype == torch.float32 and not CUDA else 0.05
                 assert (actual - expected).float().norm() <= tolerance * expected.float().norm(), side
 
 
 @pytest.mark.parametrize("workload", WORKLOADS)
 def test_side_by_side(workload, benchmark, table):
-    steps = {side: build() for side, build in WORKLOADS[workload].items()}
-    assert_sides_agree(steps)
+    steps = {}
+    for side, build in WORKLOADS[workload].items():
+        try:
+            steps[side] = build()
+        except pytest.skip.Exception as skipped:
+            if side == "safeops":
+                raise
+            table.append((workload, side, f"not run: {skipped}", None))
+    round_ms = timed(lambda: assert_sides_agree(steps))  # Also the warm-up.
 
     repeats = 20 if CUDA and timed(steps["safeops"]) < 5 else 1
-    round_ms = sum(timed(step, repeats) * repeats for step in steps.values())
+    if CUDA:
+        round_ms = sum(timed(step, repeats) * repeats for step in steps.values())
     times = {side: [] for side in steps}
 
     def run(*sides):
@@ -48,7 +61,7 @@ def test_side_by_side(workload, benchmark, table):
             times[side].append(timed(steps[side], repeats))
 
     peers = [side for side in steps if side != "safeops"]
-    rounds = min(max(int(SECONDS * 1000 / round_ms), 3), 50)
+    rounds = 1 if SMOKE else min(max(int(SECONDS * 1000 / round_ms), 3), 50)
     benchmark.pedantic(lambda: run("safeops"), setup=lambda: run(*peers), rounds=rounds)
 
     for side, step in steps.items():

@@ -1,0 +1,121 @@
+"""The whole encoder, forward and backward, beside the same model on DGL and on PyG."""
+
+import functools
+import os
+
+import numpy as np
+import pytest
+import torch
+
+from benchmarks.workloads.setting import CUDA, DEVICE, SMOKE, data_file
+from safeops.gnn import GATv2, Graph, TemporalGATEncoder
+
+
+def river(nodes):
+    """A tree in which each gauge drains into one of the eight before it."""
+    upstream = np.arange(1, nodes)
+    return Graph(np.stack((upstream, np.maximum(upstream - np.random.default_rng(0).integers(1, 9, nodes - 1), 0))))
+
+
+def metr_la():
+    return Graph(np.loadtxt(data_file("graphs/metr_la_edges.csv"), delimiter=",", skiprows=1, usecols=(0, 1)).T)
+
+
+def repeated(graph, copies):
+    """The block-diagonal edges of `copies` snapshots."""
+    return (graph.edge_index[:, None] + graph.num_nodes * torch.arange(copies)[:, None]).flatten(1).to(DEVICE)
+
+
+def dgl_layer(ours, graph, copies):
+    if CUDA:
+        pytest.skip("DGL 1.1.3 is a CPU build")
+    os.environ["DGLBACKEND"] = "pytorch"
+    dgl, (_, heads, size) = pytest.importorskip("dgl"), ours.attn.shape
+    layer, g = dgl.nn.GATv2Conv(size, size, heads), dgl.graph(tuple(repeated(graph, copies)))
+    layer.load_state_dict(ours.state_dict())
+    g.create_formats_()
+    return layer, lambda x: layer(g, x).mean(1)
+
+
+def pyg_layer(ours, graph, copies):
+    _, heads, size = ours.attn.shape
+    layer = pytest.importorskip("torch_geometric.nn").GATv2Conv(size, size, heads, concat=False, add_self_loops=False)
+    with torch.no_grad():
+        layer.att.copy_(ours.attn)
+    layer.lin_l.load_state_dict(ours.fc_src.state_dict())
+    layer.lin_r.load_state_dict(ours.fc_dst.state_dict())
+    edges = repeated(graph, copies)
+    return layer.to(DEVICE), lambda x: layer(x, edges)
+
+
+def encoder(make_graph, batch, steps, features, hidden, last_steps=None, peers=None):
+    def build(peer=None, looped=False):
+        torch.manual_seed(0)
+        graph, length, width = make_graph(), 2 if SMOKE else steps, 4 if SMOKE else hidden
+        model = TemporalGATEncoder(features, width, 1, graph, DEVICE, dropout=0.0, mix_state=False)
+        x, shown = torch.randn(batch, graph.num_nodes, length, features, device=DEVICE), last_steps or length
+        layer, attend = peer(model.gnn, graph, batch * (1 if looped else length)) if peer else (model.gnn, None)
+
+        def forward():
+            if peer is None:
+                return model(x, last_steps=last_steps)[0]
+            sequence = model.lstm(model.pre_fc(x.permute(2, 0, 1, 3).flatten(1, 2)).relu())[0]
+            if looped:
+                mixed = sequence[:0]
+                for step in sequence:
+                    mixed = torch.cat((mixed, attend(step)[None]))
+            else:
+                mixed = attend(sequence.flatten(0, 1)).view_as(sequence)
+            return model.fc(mixed[-shown:]).unflatten(1, (batch, -1)).permute(1, 2, 0, 3)
+
+        def step():
+            out = forward()
+            out.square().mean().backward()
+            grad = model.pre_fc.weight.grad
+            model.zero_grad(), layer.zero_grad()
+            return out.detach(), grad
+
+        return step
+
+    sides = {
+        "DGL loop": functools.partial(build, dgl_layer, looped=True),
+        "PyG loop": functools.partial(build, pyg_layer, looped=True),
+        "DGL block-diagonal": functools.partial(build, dgl_layer),
+        "PyG block-diagonal": functools.partial(build, pyg_layer),
+    }
+    return {"safeops": build} | {side: sides[side] for side in (sides if peers is None else peers)}
+
+
+def layer():
+    """The layer alone on 240 snapshots of the river, at hidden 256."""
+
+    def build(peer):
+        torch.manual_seed(0)
+        graph, steps, width = river(256), 2 if SMOKE else 240, 4 if SMOKE else 256
+        ours = GATv2(width, width, 4, concat=False).to(DEVICE)
+        x = torch.randn(steps, 256, width, device=DEVICE, requires_grad=True)
+        theirs, attend = pyg_layer(ours, graph, steps) if peer else (ours, None)
+
+        def step():
+            out = attend(x.flatten(0, 1)).view_as(x) if peer else ours(x, graph)
+            return out.detach(), torch.autograd.grad(out, (x, *theirs.parameters()), x)[0]
+
+        return step
+
+    return {"safeops": lambda: build(False), "PyG block-diagonal": lambda: build(True)}
+
+
+def river_encoder(hidden, nodes=256, steps=240, **options):
+    return encoder(lambda: river(nodes), 1, steps, 24, hidden, **options)
+
+
+WORKLOADS = {
+    "gnn-river-64": river_encoder(64),
+    "gnn-river-256": river_encoder(256),
+    "gnn-river-256-last-step": river_encoder(256, last_steps=1, peers=["DGL loop"]),
+    "gnn-traffic": encoder(metr_la, 64, 12, 2, 32),
+    "gnn-river-64-steps-x10": river_encoder(64, steps=2400, peers=[]),
+    "gnn-river-64-nodes-x10": river_encoder(64, nodes=2560, peers=[]),
+}
+if CUDA or SMOKE:
+    WORKLOADS["gnn-layer"] = layer()
