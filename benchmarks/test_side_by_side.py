@@ -10,7 +10,7 @@ from benchmarks import memory
 from benchmarks.workloads import WORKLOADS
 from benchmarks.workloads.setting import CUDA, SMOKE
 
-SECONDS = 0 if SMOKE else 5 if CUDA else 60
+SECONDS = 0 if SMOKE else 5 if CUDA else 40
 """Roughly how long a workload is timed for, if three rounds take less."""
 
 

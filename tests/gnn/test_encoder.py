@@ -167,6 +167,14 @@ def test_the_layer_holds_no_tensor_of_edges_by_steps_by_channels(backend, monkey
     assert 0 < largest < model.graph.num_edges * 64 * 128 * 4 / 10
 
 
+def test_the_lstms_blocks_of_rows_do_not_mix():
+    model, x, mask = encoder(), randn(400, NODES, 50, 3), randn(400, NODES, 50) > -1
+    state = [randn(2, 400 * NODES, 6) for _ in range(2)]
+    outputs, hidden, _ = model(x, state, mask=mask, last_steps=2)
+    last = model(x[-1], [part[:, -NODES:] for part in state], mask=mask[-1], last_steps=2)
+    assert_all_near((outputs[-1], hidden[:, -NODES:]), last[:2])
+
+
 def test_the_same_bits_on_every_run_and_from_several_threads():
     model, x = dense_case()
     threads, expected = torch.get_num_threads(), train_step(model, x)

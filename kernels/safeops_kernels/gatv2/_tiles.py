@@ -38,7 +38,7 @@ class _Tiles:
         self.scored = graph.scored.long() if skips else None
 
         # On a CPU: rows enough for an efficient matmul, few enough to stay in cache. On a GPU: to fill it.
-        elements = 2**26 if on_gpu else max(2**17, 512 * problem.att.numel())
+        elements = 2**26 if on_gpu else max(2**19, 512 * problem.att.numel())
         widest = max(x.shape[1] * max(problem.att.numel(), x.shape[2]), len(graph.source) * len(problem.att), 1)
         workers = 1 if on_gpu else max(min(torch.get_num_threads(), len(x), len(x) * widest // 2**15), 1)
         self.height = max(min(elements // widest, -(-len(x) // workers)), 1)

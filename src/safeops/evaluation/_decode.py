@@ -10,13 +10,16 @@ from torch import Tensor
 from transformers.modeling_outputs import BaseModelOutput
 
 from safeops._checks import Array, upload
+from safeops.evaluation import _matmul
+from safeops.evaluation._model import Model
 from safeops.evaluation._options import Options
 
 
 def decode(options: Options, prompts: Sequence[Array], seed: int, tokenizer: Any) -> list[list[int]]:
     """Each row's new tokens, through its end token if it reached one. `seed` serves a sampled row."""
     if options.is_plain_greedy:
-        return _greedy(options, prompts)
+        with _matmul.for_few_rows(options.model.module):
+            return _greedy(options, prompts)
     model = options.model
     ids, mask = model.pad(prompts, options.pad, left=not model.is_seq2seq)
     limit = options.limit(len(prompts[0]))
@@ -46,7 +49,7 @@ def _greedy(options: Options, prompts: Sequence[Array]) -> list[list[int]]:
     if "logits_to_keep" in model.parameters:
         fixed["logits_to_keep"] = 1
     if model.is_seq2seq:
-        encoded = model.core.get_encoder()(input_ids=ids, attention_mask=mask, return_dict=True)[0]
+        encoded = _encode(model, ids, mask, [len(prompt) for prompt in prompts])
         ids = ids.new_full((len(ids), 1), options.start)
     else:
         positions = (mask.cumsum(1) - 1).clamp(min=0)
@@ -60,7 +63,7 @@ def _greedy(options: Options, prompts: Sequence[Array]) -> list[list[int]]:
         else:
             step = {"input_ids": ids, "position_ids": positions}
         result = model.module(attention_mask=mask, **step, **fixed, **{cache_name: cache})
-        cache, ids = result[cache_name], result["logits"][:, -1].argmax(-1, keepdim=True).to(mask.device)
+        cache, ids = result[cache_name], result["logits"][:, -1].max(-1, keepdim=True).indices.to(mask.device)
         del result
         for slot, token in enumerate(ids[:, 0].tolist()):
             if going[slot]:
@@ -81,6 +84,17 @@ def _greedy(options: Options, prompts: Sequence[Array]) -> list[list[int]]:
         if not model.is_seq2seq:
             mask, positions = torch.nn.functional.pad(mask, (0, 1), value=1), positions[:, -1:] + 1
     return outputs
+
+
+def _encode(model: Model, ids: Tensor, mask: Tensor, lengths: list[int]) -> Tensor:
+    """Decoding wants many rows at once. On a CPU the encoder does not, so it gets parts with little padding."""
+    height = max(1024 // ids.shape[1], 1) if model.device.type == "cpu" else len(ids)
+    parts = []
+    for start in range(0, len(ids), height):
+        part = slice(start, start + height), slice(max(lengths[start : start + height]))
+        states = model.core.get_encoder()(input_ids=ids[part], attention_mask=mask[part], return_dict=True)[0]
+        parts.append(torch.nn.functional.pad(states, (0, 0, 0, ids.shape[1] - states.shape[1])))
+    return torch.cat(parts)
 
 
 def _select(cache: Any, keep: Tensor) -> Any:

@@ -118,30 +118,21 @@ class TemporalGATEncoder(nn.Module):
 
         # From here on, time comes first: that is how the LSTM writes, and each step is then a snapshot.
         edges_by_step = [e if e is None else e.transpose(0, 1) if batched else e[:, None] for e in edges]
-        x = (x if batched else x[None]).permute(2, 0, 1, 3)
-        if present is not None:
-            x = torch.where(present[..., None], x, 0)
-        features = F.relu(self.pre_fc(x.contiguous()), inplace=True)
-        if present is not None:
-            features = torch.where(present[..., None], features, 0)
         # Under a mask of whole nodes, an absent node has no state. Under one of readings, it lives on.
         has_state = (
             None if present is None or mask is None or mask.ndim > 1 else present[0].expand(batch, nodes).reshape(-1, 1)
         )
         if state is not None and has_state is not None:
             state = torch.where(has_state, state[0], 0), torch.where(has_state, state[1], 0)
-        sequence, hidden, cell = self._over_time(features.flatten(1, 2), state)
+        by_row = None if present is None else present.expand(-1, batch, nodes).flatten(1)
+        sequence, hidden, cell = self._over_time(x.flatten(0, -3).transpose(0, 1), by_row, state, recent)
 
         def steps_of(values: Tensor | None, chosen: slice) -> Tensor | None:
             return values if values is None or len(values) == 1 else values[chosen]
 
         shown = steps_of(present, recent)
         edge_mask, edge_attr = (steps_of(e, recent) for e in edges_by_step)
-        sequence = (
-            sequence.unflatten(1, (batch, nodes))
-            if last_steps is None
-            else sequence[recent].unflatten(1, (batch, nodes))
-        )
+        sequence = sequence.unflatten(1, (batch, nodes))
         outputs = self.fc(self.dropout(self.gnn(sequence, graph, mask=shown, edge_mask=edge_mask, edge_attr=edge_attr)))
         if shown is not None:
             outputs = torch.where(shown[..., None], outputs, 0)
@@ -158,13 +149,33 @@ class TemporalGATEncoder(nn.Module):
             hidden, cell = torch.where(has_state, hidden, 0), torch.where(has_state, cell, 0)
         return outputs if batched else outputs.squeeze(0), hidden, cell
 
-    def _over_time(self, features: Tensor, state: tuple[Tensor, Tensor] | None) -> tuple[Tensor, Tensor, Tensor]:
-        if features.numel() == 0:
-            zeros = features.new_zeros(self.lstm.num_layers, *features.shape[1:])
+    def _over_time(
+        self, x: Tensor, present: Tensor | None, state: tuple[Tensor, Tensor] | None, recent: slice
+    ) -> tuple[Tensor, Tensor, Tensor]:
+        """[T, rows, F] readings to the LSTM's `recent` outputs and its final state."""
+        steps, rows, width = *x.shape[:2], self.lstm.hidden_size
+        if x.numel() == 0:
+            features = self.pre_fc(x)[recent]
+            zeros = features.new_zeros(self.lstm.num_layers, rows, width)
             return features, *(state or (zeros, zeros.clone()))
-        if state is not None:
-            state = state[0].to(features.dtype).contiguous(), state[1].to(features.dtype).contiguous()
-        sequence, (hidden, cell) = self.lstm(features, state)
+        # On a CPU, blocks of rows keep the LSTM's workspace in cache, which can make it twice as fast.
+        height = max(2**18 // (steps * width), width // 4, 16) if x.is_cpu else rows
+        blocks = (
+            [None] * -(-rows // height) if whole is None else whole.split(height, 1)
+            for whole in (x, present, *(state or (None, None)))
+        )
+        results = []
+        for own, seen, hidden, cell in zip(*blocks, strict=True):
+            own = own.contiguous() if seen is None else torch.where(seen[..., None], own, 0)
+            features = F.relu(self.pre_fc(own))
+            if seen is not None:
+                features = torch.where(seen[..., None], features, 0)
+            start = None if state is None else tuple(part.to(features.dtype).contiguous() for part in (hidden, cell))
+            sequence, end = self.lstm(features, start)
+            results.append((sequence if recent.start is None else sequence[recent], *end))
+        sequence, hidden, cell = (
+            results[0] if len(results) == 1 else (torch.cat(parts, 1) for parts in zip(*results, strict=True))
+        )
         return sequence, hidden, cell
 
     def _graph_of_rows(self, rows: int, node_ids: Tensor | None) -> Graph:
