@@ -48,6 +48,18 @@ def _settings(config: Any) -> dict[str, Any]:
     }
 
 
+def _own_settings(core: Any) -> dict[str, Any]:
+    config = core.generation_config
+    own = _settings(config)
+    # transformers 4 still heeds options set on the model's config, unless the generation config was edited.
+    if VERSION >= (5, 0) or not config._from_model_config:
+        return own
+    if hasattr(config, "_original_object_hash") and config._original_object_hash != hash(config):
+        return own
+    legacy = _settings(transformers.GenerationConfig.from_model_config(core.config))
+    return {name: value for name, value in own.items() if name.endswith("token_id")} | legacy
+
+
 class Options:
     def __init__(self, model: Model, given: dict[str, Any]) -> None:
         given = dict(given)
@@ -57,13 +69,15 @@ class Options:
         for name in given:
             if name in reserved or name not in known | model.parameters:
                 raise InputError(f"{name} is no option of evaluate() or of generate() here. Check its spelling.")
-        own = _settings(model.core.generation_config)
-        if VERSION < (5, 0) and getattr(model.core.generation_config, "_from_model_config", False):
-            own = _settings(transformers.GenerationConfig.from_model_config(model.core.config)) | own
+        own = _own_settings(model.core)
         if own.get("max_length") == 20:  # The library's old default, which saved configs repeat.
             del own["max_length"]
         self.model = model
-        self.given = (_settings(config) if config is not None else {}) | given | dict.fromkeys(_OUTPUTS, False)
+        self.given = (
+            (_settings(config) if config is not None else {})
+            | given
+            | dict.fromkeys(known.intersection(_OUTPUTS), False)
+        )
         active: dict[str, Any] = {
             name: value
             for name, value in (own | self.given).items()

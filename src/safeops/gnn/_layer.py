@@ -25,7 +25,7 @@ def require_probability(name: str, value: float) -> float:
 
 
 def require_features(x: Tensor, weight: Tensor, ranks: range, layout: str) -> None:
-    if require_tensor("x", x).ndim not in ranks or x.shape[-1] != weight.shape[1]:
+    if not ranks.start <= require_tensor("x", x).ndim < ranks.stop or x.shape[-1] != weight.shape[1]:
         raise InputError(f"x has shape {tuple(x.shape)}.\nPass shape {layout}, with F = {weight.shape[1]} features.")
     _edges.require_on("The module", weight, x)
     if not x.is_floating_point() or compute_dtype(x.device, x.dtype) != compute_dtype(x.device, weight.dtype):
