@@ -46,7 +46,8 @@ def test_large_vocabulary():
 
 def test_the_river_forecast_learns_and_plots(tmp_path):
     pytest.importorskip("matplotlib")
-    assert figures("test MSE", example("river_forecast", "--epochs", 3, "--plot", tmp_path / "a.png"))[0] < 0.4
+    # Repeating the last reading gives 0.48.
+    assert figures("test MSE", example("river_forecast", "--epochs", 12, "--plot", tmp_path / "a.png"))[0] < 0.4
     assert (tmp_path / "a.png").read_bytes().startswith(b"\x89PNG")
 
 
