@@ -1,7 +1,6 @@
 """Index checks for any model: a typed error that names the module, in place of a device-side assert."""
 
 import functools
-import inspect
 import threading
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -15,6 +14,7 @@ from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
 from safeops import _checks
+from safeops._calls import cache_of, cached_tokens, parameter_names
 from safeops._checks import check_token_ids, fetch, in_range, on_host, require_integers
 from safeops.errors import InputError, PositionError
 from safeops.padding._documents import require_position_ids
@@ -154,11 +154,6 @@ def _stop_watching(guard: Guard, table: nn.Module, *_: object) -> None:
         mode.__exit__(None, None, None)
 
 
-@functools.lru_cache(maxsize=256)
-def _parameters(forward: Callable[..., Any]) -> list[str]:
-    return list(inspect.signature(forward).parameters)[1:]
-
-
 @dataclass(frozen=True)
 class _Table:
     """A position table, looked up by name at each call because it may be moved, resized or replaced."""
@@ -189,7 +184,7 @@ def _position_owners(model: nn.Module) -> dict[nn.Module, _Table]:
                 continue
             above = (model.get_submodule(".".join(parts[:depth])) for depth in range(len(parts), -1, -1))
             for owner in above:
-                takes = set(_parameters(type(owner).forward))
+                takes = set(parameter_names(type(owner).forward))
                 if {"input_ids", "attention_mask", "position_ids"} <= takes:
                     owners.setdefault(owner, table)
                     break
@@ -203,7 +198,7 @@ def _position_owners(model: nn.Module) -> dict[nn.Module, _Table]:
 def _check_positions(
     guard: Guard, place: _Table, owner: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]
 ) -> tuple[tuple[Any, ...], dict[str, Any]] | None:
-    named = dict(zip(_parameters(type(owner).forward), args, strict=False))
+    named = dict(zip(parameter_names(type(owner).forward), args, strict=False))
     arguments = {**named, **kwargs}
     embeds, table = arguments.get("inputs_embeds"), place.get()
     tokens = embeds[..., 0] if isinstance(embeds, Tensor) else arguments.get("input_ids")
@@ -214,10 +209,10 @@ def _check_positions(
     offset = int(getattr(module, "offset", 0))
     limit = (len(table) if isinstance(table, Tensor) else table.num_embeddings) - offset
     if hasattr(module, "make_weights"):  # It grows to fit the input.
-        limit = max(limit, _cached_tokens(arguments) + length)
+        limit = max(limit, cached_tokens(cache_of(arguments)) + length)
     ids = arguments.get("position_ids")
     if ids is None:
-        ids = _default_positions(place, tokens, _cached_tokens(arguments), limit)
+        ids = _default_positions(place, tokens, cached_tokens(cache_of(arguments)), limit)
         if ids is None:
             return None
     elif isinstance(ids, Tensor) and ids.ndim == 1:
@@ -235,15 +230,6 @@ def _check_positions(
         checked = torch.where(own_mark, ids, checked)
     arguments["position_ids"] = checked
     return tuple(arguments.pop(name) for name in named), arguments
-
-
-def _cached_tokens(arguments: dict[str, Any]) -> int:
-    for cache in (arguments.get("cache"), arguments.get("past_key_values")):
-        if hasattr(cache, "get_seq_length"):
-            return int(cache.get_seq_length())  # type: ignore[union-attr]
-        if isinstance(cache, tuple | list) and cache:
-            return int(cache[0][0].shape[-2])
-    return 0
 
 
 def _default_positions(place: _Table, tokens: Tensor, past: int, limit: int) -> Tensor | None:

@@ -1,7 +1,9 @@
 """Tiny models, ragged batches, and the oracle: stock eager attention, one document at a time."""
 
+import contextlib
 import copy
 
+import pytest
 import torch
 import torch.nn.functional as F
 import transformers
@@ -9,12 +11,14 @@ from torch.utils.checkpoint import checkpoint
 from transformers import LlamaForCausalLM, LlamaModel
 from transformers.modeling_outputs import BaseModelOutputWithPast, CausalLMOutputWithPast
 
+from safeops._calls import parameter_names
 from safeops.llama import _compat, patch_flash_attn
 from tests.support import DEVICE, assert_near, tensor
 
 VOCABULARY = 61
-CACHE = "cache" if "cache" in _compat.parameter_names(LlamaModel.forward) else "past_key_values"
+CACHE = "cache" if "cache" in parameter_names(LlamaModel.forward) else "past_key_values"
 PATHS = {"whole_stack": {"use_cache": False}, "per_layer": {"use_cache": True}}
+modern = pytest.mark.skipif(_compat.IS_LEGACY, reason="needs transformers 4.53 or later")
 
 
 def config(family="Llama", **changes):
@@ -37,7 +41,13 @@ def config(family="Llama", **changes):
 
 def build(cls=LlamaForCausalLM, **changes):
     torch.manual_seed(0)
-    return cls(config("Mistral" if "Mistral" in cls.__name__ else "Llama", **changes)).to(DEVICE)
+    return cls(config(cls.config_class.__name__.removesuffix("Config"), **changes)).to(DEVICE)
+
+
+def causal_lm(family):
+    if _compat.IS_LEGACY and family != "Llama":
+        pytest.skip("needs transformers 4.53 or later")
+    return getattr(transformers, f"{family}ForCausalLM")
 
 
 def pair(cls=LlamaForCausalLM, **changes):
@@ -96,6 +106,25 @@ def alone(stock, batch, fresh=False):
     return logits, total / max(count, 1)
 
 
+def freely(stock, ids, mask, position_ids=None, **arguments):
+    """Stock's result for any ids and additive 4-D mask, which up to 4.37 only its layers take."""
+    if not _compat.IS_LEGACY:
+        return stock(ids, mask, position_ids, **arguments)
+
+    def with_mask(module, args, kwargs):
+        return args, kwargs | {"attention_mask": torch.zeros(len(ids), 1, *[ids.shape[1]] * 2, device=DEVICE) + mask}
+
+    with contextlib.ExitStack() as hooks:
+        for attention in (layer.self_attn for layer in stock.model.layers):
+            rotary = attention.rotary_emb
+            hooks.enter_context(
+                rotary.register_forward_pre_hook(lambda _, a, k: (a, {"seq_len": 6000}), with_kwargs=True)
+            )
+            if mask.ndim == 4:
+                hooks.enter_context(attention.register_forward_pre_hook(with_mask, with_kwargs=True))
+        return stock(ids, mask if mask.ndim == 2 else None, position_ids, **arguments)
+
+
 def gradients(model, loss):
     loss.backward()
     found = {name: p.grad for name, p in model.named_parameters() if p.requires_grad}
@@ -135,14 +164,14 @@ class OwnLoop(LlamaModel):
         mask = additive(torch.ones(len(x), 1, length, length, device=x.device).tril())
         if attention_mask is not None:
             mask = mask + additive(attention_mask)[:, None, None]  # Overflows to -inf where both hide a key.
-        angles = self.rotary_emb(x, position_ids)
+        angles = {} if _compat.IS_LEGACY else {"position_embeddings": self.rotary_emb(x, position_ids)}
 
         def step(layer, x, mask, ids):
             out = layer(
                 x,
                 attention_mask=mask,
                 position_ids=ids if self.passes_ids else None,
-                position_embeddings=angles,
+                **angles,
             )
             return out[0] if isinstance(out, tuple) else out
 
@@ -155,7 +184,7 @@ class OwnLoop(LlamaModel):
 class OwnLoopForCausalLM(LlamaForCausalLM):
     def __init__(self, config):
         super(LlamaForCausalLM, self).__init__(config)
-        self.model = OwnLoop(config)
+        self.model, self.pretraining_tp = OwnLoop(config), 1
         self.lm_head = torch.nn.Linear(config.hidden_size, config.vocab_size, bias=False)
         self.post_init()
 

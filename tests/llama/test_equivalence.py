@@ -6,9 +6,9 @@ import pytest
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
-from transformers import LlamaForCausalLM, LlamaModel, MistralForCausalLM
+from transformers import LlamaForCausalLM, LlamaModel
 
-from safeops.llama import patch_info
+from safeops.llama import _compat, patch_info
 from tests.llama.models import (
     LEFT,
     PACKED,
@@ -19,7 +19,10 @@ from tests.llama.models import (
     additive,
     alone,
     assert_as_alone,
+    causal_lm,
+    freely,
     gradients,
+    modern,
     pair,
 )
 from tests.support import DEVICE, assert_near, host_syncs, tensor
@@ -35,6 +38,13 @@ def grids(draw, documents):
     ]
     width = max(1, *map(len, rows)) + draw(st.integers(0, 2))
     return [row + [0] * (width - len(row)) for row in rows]
+
+
+def enable_checkpointing(model, reentrant):
+    if _compat.VERSION >= (4, 35):
+        model.gradient_checkpointing_enable({"use_reentrant": reentrant})
+    else:
+        model.gradient_checkpointing_enable()
 
 
 @functools.cache
@@ -66,6 +76,9 @@ MARKS = {
         "position_ids": batch.positions,
     },
 }
+if _compat.IS_LEGACY:  # Its models take no cu_seq_lens.
+    MARKS = {name: MARKS[name] for name in ("segments", "position_ids")}
+    MARKS["all"] = lambda batch: {"attention_mask": batch.segments, "position_ids": batch.positions}
 
 
 @pytest.mark.parametrize("path", [*PATHS, "own_loop"])
@@ -93,6 +106,7 @@ def test_packed_documents(path, grid, heads, marks):
     assert_as_alone(stock, patched, batch, patched(**inputs, **PATHS.get(path, {})))
 
 
+@modern
 def test_cu_seq_lens_over_real_tokens():
     (stock, patched), batch = pair(), Batch(PACKED)
     assert_as_alone(stock, patched, batch, patched(**batch.inputs(), cu_seq_lens_q=tensor([0, 2, 5, 8, 9, 11])))
@@ -103,7 +117,7 @@ def test_cu_seq_lens_over_real_tokens():
 def test_gradient_checkpointing_with_two_forwards_before_the_backward(reentrant, cls):
     stock, patched = pair(cls)
     if cls is LlamaForCausalLM:
-        patched.gradient_checkpointing_enable({"use_reentrant": reentrant})
+        enable_checkpointing(patched, reentrant)
     else:
         patched.model.reentrant = reentrant
     batches = [Batch(PACKED), Batch(LEFT)]
@@ -123,7 +137,7 @@ def test_bf16_autocast_is_as_close_to_fp32_as_stock_is(path):
     with torch.autocast(DEVICE.type, torch.bfloat16):
         stock_logits, stock_loss = alone(stock, batch)
         out = patched(batch.ids, batch.segments, labels=batch.labels, **PATHS[path])
-    assert out.logits.dtype == torch.bfloat16
+    assert out.logits.dtype == (torch.float32 if _compat.IS_LEGACY else torch.bfloat16)
     assert (out.logits - true_logits).norm() < 1.5 * (stock_logits - true_logits).norm()
     truth = flat(stock, true_loss)
     assert (flat(patched, out.loss) - truth).norm() < 1.5 * (flat(stock, stock_loss) - truth).norm()
@@ -150,14 +164,16 @@ def test_holes_as_stock_eager(path, window, grid):
 
 @functools.cache
 def windowed(window):
-    return pair(MistralForCausalLM, sliding_window=window) if window else pair()
+    return pair(causal_lm("Mistral"), sliding_window=window) if window else pair()
 
 
 @pytest.mark.parametrize("path", PATHS)
 def test_position_ids_with_gaps_and_repeats_are_one_document(path):
     (stock, patched), batch = pair(), Batch([[1] * 6])
     ids = tensor([[3, 4, 4, 9, 200, 201]])
-    assert_near(patched(batch.ids, position_ids=ids, **PATHS[path]).logits, stock(batch.ids, batch.mask, ids).logits)
+    assert_near(
+        patched(batch.ids, position_ids=ids, **PATHS[path]).logits, freely(stock, batch.ids, batch.mask, ids).logits
+    )
 
 
 def custom_masks():
@@ -169,7 +185,7 @@ def custom_masks():
         "prefix": prefix,
         "tree": tree,
         "tree additive": additive(tree, -torch.inf),
-        "bias": additive(causal) + torch.randn(2, 4, 6, 6).to(DEVICE) * causal,
+        "bias": additive(causal) + torch.randn(2, 1 if _compat.IS_LEGACY else 4, 6, 6).to(DEVICE) * causal,
         "all zero": torch.zeros(1, 1, 6, 6, device=DEVICE),
         "keys only": Batch(RIGHT).real[:, None, None],
     }
@@ -179,7 +195,7 @@ def custom_masks():
 def test_other_4d_masks_are_honoured_and_imply_no_documents(kind):
     (stock, patched), batch, mask = pair(), Batch([[1] * 6] * 2), custom_masks()[kind]
     ids = tensor([[0, 1, 2, 1, 0, 3]])
-    expected = stock(batch.ids, additive(mask) if mask.dtype == torch.bool else mask, ids, labels=batch.labels)
+    expected = freely(stock, batch.ids, additive(mask) if mask.dtype == torch.bool else mask, ids, labels=batch.labels)
     actual = patched(batch.ids, mask, ids, labels=batch.labels)
     assert_near(actual.logits, expected.logits)
     assert_near(actual.loss, expected.loss)
@@ -189,10 +205,10 @@ def test_other_4d_masks_are_honoured_and_imply_no_documents(kind):
 @pytest.mark.parametrize("reentrant", [False, True])
 def test_a_learned_bias_gets_its_gradient(reentrant):
     (stock, patched), batch = pair(), Batch([[1] * 6])
-    patched.gradient_checkpointing_enable({"use_reentrant": reentrant})
+    enable_checkpointing(patched, reentrant)
     biases = [additive(batch.causal_4d()).requires_grad_() for _ in range(2)]
-    for model, bias in zip((patched, stock), biases, strict=True):
-        model(batch.ids, bias, labels=batch.labels).loss.backward()
+    patched(batch.ids, biases[0], labels=batch.labels).loss.backward()
+    freely(stock, batch.ids, biases[1], labels=batch.labels).loss.backward()
     assert_near(biases[0].grad, biases[1].grad)
 
 
@@ -207,7 +223,7 @@ def test_queries_that_see_nothing_under_a_custom_mask_stay_finite():
     (stock, patched), batch = pair(), Batch(LEFT)
     mask = batch.real[:, None, None] & batch.real[:, None, :, None]
     out = patched(batch.ids, additive(mask, -torch.inf), labels=batch.labels)
-    assert_near(out.logits[batch.real], stock(batch.ids, additive(mask)).logits[batch.real])
+    assert_near(out.logits[batch.real], freely(stock, batch.ids, additive(mask)).logits[batch.real])
     assert all(grad.isfinite().all() for grad in gradients(patched, out.loss).values())
 
 
@@ -256,10 +272,11 @@ def test_bidirectional_attention_is_not_dropped():
     (stock, patched), batch = pair(), Batch(RIGHT)
     for layer in patched.model.layers:
         layer.self_attn.is_causal = False
-    expected = stock(batch.ids, additive(batch.real[:, None, None].expand(-1, 1, 6, -1))).logits
+    expected = freely(stock, batch.ids, additive(batch.real[:, None, None].expand(-1, 1, 6, -1))).logits
     assert_near(patched(batch.ids, batch.mask).logits[batch.real], expected[batch.real])
 
 
+@pytest.mark.skipif(_compat.VERSION < (4, 36), reason="no attention dropout yet")
 def test_attention_dropout_applies_in_training_only():
     (stock, patched), batch = pair(attention_dropout=0.5), Batch(RIGHT)
     assert not torch.allclose(patched(**batch.inputs()).loss, patched(**batch.inputs()).loss)

@@ -4,7 +4,7 @@ import torch.nn.functional as F
 
 from safeops import UnsupportedError
 from safeops.llama import patch_flash_attn, patch_info
-from tests.llama.models import LEFT, PACKED, PATHS, VOCABULARY, Batch, alone, assert_as_alone, build, gradients
+from tests.llama.models import LEFT, PACKED, PATHS, VOCABULARY, Batch, alone, assert_as_alone, build, gradients, modern
 from tests.support import assert_near, host_syncs, tensor
 
 
@@ -25,6 +25,7 @@ def test_same_loss_and_gradients_with_no_logits(path, grid, tied):
         assert_near(actual[name], grad, name=name)
 
 
+@modern
 def test_num_items_in_batch_and_a_tuple_output():
     patched, batch = patch_flash_attn(build(), fused_loss=True), Batch(LEFT)
     loss, logits = patched(**batch.inputs(), num_items_in_batch=tensor(21), return_dict=False)

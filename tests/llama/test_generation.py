@@ -1,10 +1,11 @@
 import pytest
 import torch
-from transformers import LlamaForCausalLM, MistralForCausalLM, StaticCache
+import transformers
 
 from safeops import MaskError
+from safeops._calls import cached_tokens
 from safeops.llama import _compat, patch_info
-from tests.llama.models import CACHE, LEFT, PACKED, RIGHT, Batch, alone, pair
+from tests.llama.models import CACHE, LEFT, PACKED, RIGHT, Batch, alone, causal_lm, modern, pair
 from tests.support import assert_near, tensor
 
 MODES = {
@@ -17,7 +18,9 @@ MODES = {
 
 
 def generate(model, batch, **options):
-    options = {"max_new_tokens": 6, "do_sample": False, "output_logits": True, **options}
+    options = {"max_new_tokens": 6, "do_sample": False, "output_scores": True, **options}
+    if _compat.IS_LEGACY and options.keys() & {"cache_implementation", "prefill_chunk_size"}:
+        pytest.skip("needs transformers 4.53 or later")
     return model.eval().generate(batch.ids, attention_mask=batch.mask, return_dict_in_generate=True, **options)
 
 
@@ -32,15 +35,15 @@ def test_generate_gives_stocks_tokens(mode, grid, stock_attention):
     stock, patched = pair(attn_implementation=stock_attention)
     expected, actual = (generate(model, Batch(grid), **MODES[mode]) for model in (stock, patched))
     assert torch.equal(actual.sequences, expected.sequences)
-    assert_near(torch.stack(actual.logits), torch.stack(expected.logits))
+    assert_near(torch.stack(actual.scores), torch.stack(expected.scores))
 
 
 @pytest.mark.parametrize("mode", ["greedy", "static"])
 @pytest.mark.parametrize("window", [4, 8])
 def test_generate_past_a_sliding_window(mode, window):
-    stock, patched = pair(MistralForCausalLM, sliding_window=window)
+    stock, patched = pair(causal_lm("Mistral"), sliding_window=window)
     expected = generate(stock, Batch(LEFT), use_cache=False)
-    assert_near(torch.stack(generate(patched, Batch(LEFT), **MODES[mode]).logits), torch.stack(expected.logits))
+    assert_near(torch.stack(generate(patched, Batch(LEFT), **MODES[mode]).scores), torch.stack(expected.scores))
 
 
 @pytest.mark.parametrize("mode", ["greedy", "beam", "static", "no cache"])
@@ -62,10 +65,10 @@ def test_decoding_by_hand_in_training_mode_gets_its_cache():
     assert_near(actual, expected)
 
 
-@pytest.mark.parametrize(("cls", "changes"), [(LlamaForCausalLM, {}), (MistralForCausalLM, {"sliding_window": 3})])
-def test_continuing_with_several_tokens_is_unpadded(cls, changes):
+@pytest.mark.parametrize(("family", "changes"), [("Llama", {}), ("Mistral", {"sliding_window": 3})])
+def test_continuing_with_several_tokens_is_unpadded(family, changes):
     (stock, patched), batch = (
-        pair(cls, **changes),
+        pair(causal_lm(family), **changes),
         Batch([[1] * 9, [0] * 5 + [1] * 4, [0, 1, 1, 1, 1, 1, 1, 0, 0]]),
     )
     cache = patched(batch.ids[:, :4], batch.mask[:, :4], use_cache=True)[CACHE]
@@ -87,15 +90,16 @@ def test_a_refused_step_leaves_the_cache_alone(grid, width, extra, message):
     cache = patched(batch.ids, batch.segments)[CACHE]
     with pytest.raises(MaskError, match=message):
         step(patched, cache, torch.nn.functional.pad(batch.mask, (0, 1), value=1)[:, -width:], **extra)
-    assert cache.get_seq_length() == 6
+    assert cached_tokens(cache) == 6
 
 
+@modern
 def test_decoding_by_hand_with_a_static_cache_whose_first_row_is_padded():
     batch, logits = Batch(LEFT[::-1]), []
     mask = torch.nn.functional.pad(batch.mask, (0, 4))
     for model in pair():
         sizes = {"max_batch_size": 2, "device": mask.device} if _compat.VERSION < (4, 56) else {}
-        cache, seen = StaticCache(config=model.config, max_cache_len=10, **sizes), mask.clone()
+        cache, seen = transformers.StaticCache(config=model.config, max_cache_len=10, **sizes), mask.clone()
         with torch.no_grad():
             model.eval()(batch.ids, seen, **{CACHE: cache}, cache_position=tensor(range(6)))
             seen[:, 6] = 1
@@ -103,6 +107,7 @@ def test_decoding_by_hand_with_a_static_cache_whose_first_row_is_padded():
     assert_near(logits[1], logits[0])
 
 
+@modern
 def test_a_packed_cache_cropped_to_one_document_can_go_on():
     patched, batch = pair()[1].eval(), Batch(PACKED)
     cache = patched(batch.ids, batch.segments)[CACHE]

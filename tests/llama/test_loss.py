@@ -7,7 +7,7 @@ from transformers import LlamaForCausalLM, LlamaForSequenceClassification
 
 from safeops import InputError
 from safeops.llama import patch_flash_attn, unpatch
-from tests.llama.models import LEFT, PACKED, PATHS, RIGHT, Batch, alone, assert_as_alone, build, pair
+from tests.llama.models import LEFT, PACKED, PATHS, RIGHT, Batch, alone, assert_as_alone, build, modern, pair
 from tests.support import assert_near, tensor
 
 paths = pytest.mark.parametrize("options", PATHS.values(), ids=PATHS)
@@ -44,6 +44,7 @@ def test_nothing_is_predicted_from_a_hole(options):
 
 @paths
 @pytest.mark.parametrize("items", [20, tensor(20)])
+@modern
 def test_shift_labels_and_num_items_in_batch(options, items):
     (stock, patched), batch = pair(), Batch(PACKED)
     shifted = F.pad(batch.labels[:, 1:], (0, 1), value=-100)
@@ -52,12 +53,14 @@ def test_shift_labels_and_num_items_in_batch(options, items):
 
 
 @pytest.mark.parametrize("items", [0, tensor(0)])
+@modern
 def test_a_step_with_no_targets(items):
     assert pair()[1](**Batch([[0, 0]]).inputs(), num_items_in_batch=items).loss == 0
 
 
 @paths
 @pytest.mark.parametrize("keep", [1, 4, tensor([0, 2, 3])])
+@modern
 def test_logits_to_keep(options, keep):
     (stock, patched), batch = pair(), Batch([*LEFT, RIGHT[1]])
     columns = slice(-keep, None) if isinstance(keep, int) else keep
@@ -103,6 +106,7 @@ class TwoLosses(LlamaForCausalLM):
 
 
 @pytest.mark.parametrize("scale", [None, 1])
+@modern
 def test_the_rule_holds_for_each_of_several_losses(scale):
     for loss in patch_flash_attn(build(TwoLosses))(**Batch(LEFT).inputs(), scale=scale):
         assert_near(loss, alone(build(), Batch(LEFT))[1])
@@ -126,6 +130,7 @@ def test_a_second_derivative():
     assert_near(results[1], results[0])
 
 
+@modern
 def test_a_users_loss_function_gets_padded_logits_and_the_rules_labels():
     model, batch, seen = build(), Batch(PACKED), {}
 

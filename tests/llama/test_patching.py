@@ -27,6 +27,7 @@ from tests.llama.models import (
     build,
     config,
     gradients,
+    modern,
     pair,
 )
 from tests.support import DEVICE, assert_near, randn, run_python
@@ -62,7 +63,7 @@ def test_a_model_that_shares_the_config_is_untouched():
 
 def test_checkpoints_stay_stock(tmp_path):
     for name, model in zip(("stock", "patched"), pair(), strict=True):
-        model.save_pretrained(tmp_path / name)
+        model.save_pretrained(tmp_path / name, safe_serialization=True)
     for file in ("config.json", "model.safetensors"):
         assert (tmp_path / "stock" / file).read_bytes() == (tmp_path / "patched" / file).read_bytes()
 
@@ -155,6 +156,7 @@ def test_a_llava_style_model_trains_as_stock_does(own_loop):
     assert patch_info(patched).path == ("per_layer" if own_loop else "whole_stack")
 
 
+@modern
 def test_a_model_with_only_the_attention_name_is_right():
     stock, named = build().eval(), build(attn_implementation="safeops").eval()
     for grid in (LEFT, RIGHT, PACKED):
@@ -177,19 +179,11 @@ def test_layers_added_after_patching_are_served():
     assert_as_alone(stock, patched, batch, patched(batch.ids, batch.segments, labels=batch.labels))
 
 
-def test_torch_compile_keeps_the_result_and_the_checks():
-    (stock, patched), batch = pair(), Batch(PACKED)
-    compiled = torch.compile(patched, backend="aot_eager")
-    assert_as_alone(stock, patched, batch, compiled(batch.ids, batch.segments, labels=batch.labels))
-    with pytest.raises(InputError):
-        compiled(batch.ids + 100, batch.segments, labels=batch.labels)
-
-
 def foreign(forward):
     return functools.wraps(forward)(lambda *args, **kwargs: forward(*args, **kwargs))
 
 
-@pytest.mark.parametrize("where", ["class", "instance", "registry"])
+@pytest.mark.parametrize("where", ["class", "instance", pytest.param("registry", marks=modern)])
 def test_someone_elses_attention_patch(where, monkeypatch):
     model = build()
     last = model.model.layers[-1].self_attn
@@ -227,6 +221,6 @@ def test_what_cannot_be_served(monkeypatch):
     with pytest.raises(UnsupportedError, match="varlen"):
         patch_flash_attn(build(), backend="varlen")(**Batch(RIGHT).inputs())  # Never in float32.
     monkeypatch.setattr(_compat, "IS_SUPPORTED", False)
-    with pytest.raises(UnsupportedError, match=r"4\.53"):
+    with pytest.raises(UnsupportedError, match=r"4\.31 to 4\.37.*4\.53"):
         patch_flash_attn(model)
     assert hooks(model) == 0

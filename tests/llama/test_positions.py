@@ -7,9 +7,8 @@ import torch
 from transformers import LlamaForCausalLM
 
 from safeops import SafeOpsError, _checks
-from safeops.llama import patch_flash_attn
-from safeops.llama._rotary import PatchedRotary
-from tests.llama.models import LEFT, PATHS, Batch, OwnLoopForCausalLM, alone, build, pair
+from safeops.llama import _compat, _rotary, patch_flash_attn
+from tests.llama.models import LEFT, PATHS, Batch, OwnLoopForCausalLM, alone, build, freely, modern, pair
 from tests.support import assert_near, tensor
 
 ORIGINAL = {"original_max_position_embeddings": 4}
@@ -27,6 +26,11 @@ SCALINGS = {
     },
     "yarn": {"rope_scaling": {"rope_type": "yarn", "factor": 16.0, **ORIGINAL}},
 }
+if _compat.IS_LEGACY:
+    SCALINGS = {
+        kind: {"max_position_embeddings": 4, "rope_scaling": {"type": kind, "factor": 4.0}}
+        for kind in ("dynamic", "linear")
+    }
 
 
 @pytest.mark.parametrize("kind", SCALINGS)
@@ -37,7 +41,7 @@ def test_scaling_applies_to_each_document_alone(kind, path, ids, grid):
     stock, patched = pair(
         OwnLoopForCausalLM if path == "own_loop" else LlamaForCausalLM, **copy.deepcopy(SCALINGS[kind])
     )
-    assert isinstance(patched.model.rotary_emb, PatchedRotary)
+    assert _rotary.depends_on_length(patched.model) == (kind in ("dynamic", "longrope"))
     batch = Batch(grid)
     position_ids = {"none": None, "restart": batch.positions, "count on": batch.mask.cumsum(1) - 1}[ids]
     patched(batch.ids[:1, :2], position_ids=tensor([[0, 10**6]]))  # Leaves no trace.
@@ -48,7 +52,7 @@ def test_scaling_applies_to_each_document_alone(kind, path, ids, grid):
 def test_ids_past_the_trained_length_are_computed():
     (stock, patched), batch = pair(), Batch([[1] * 4])
     ids = tensor([[60, 63, 64, 5000]])
-    assert_near(patched(batch.ids, batch.mask, ids).logits, stock(batch.ids, batch.mask, ids).logits)
+    assert_near(patched(batch.ids, batch.mask, ids).logits, freely(stock, batch.ids, batch.mask, ids).logits)
 
 
 def test_a_clamped_id_starts_no_document():
@@ -60,18 +64,21 @@ def test_a_clamped_id_starts_no_document():
     assert_near(results[1], stock(batch.ids, batch.mask, tensor([[0, 1, 0, 3, 4]])).logits)
 
 
+@modern
 def test_a_cast_does_not_round_the_frequencies():
     (stock, patched), ids = pair(), tensor([[100_000]])
     x = torch.zeros(1, 1, 32, device=ids.device)
     assert_near(patched.bfloat16().model.rotary_emb(x, ids)[0], stock.model.rotary_emb(x, ids)[0], 1e-2)
 
 
+@modern
 def test_frequencies_that_the_user_edited_are_kept():
     stock, batch = build(), Batch(LEFT)
     stock.model.rotary_emb.inv_freq /= 3
     assert_near(patch_flash_attn(copy.deepcopy(stock))(batch.ids, batch.mask).logits, alone(stock, batch)[0])
 
 
+@modern
 def test_frequencies_edited_after_patching_take_effect():
     (stock, patched), batch = pair(), Batch(LEFT)
     patched(batch.ids, batch.mask)

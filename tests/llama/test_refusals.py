@@ -2,9 +2,12 @@
 
 import pytest
 import torch
-from transformers import DynamicCache, LlamaForCausalLM
+import transformers
+from transformers import LlamaForCausalLM
 
 from safeops import InputError, MaskError, PositionError, UnsupportedError
+from safeops._calls import cached_tokens
+from safeops.llama import _compat
 from tests.llama.models import CACHE, PACKED, PATHS, RIGHT, Batch, OwnLoopForCausalLM, additive, alone, pair
 from tests.support import assert_near, tensor
 
@@ -88,6 +91,8 @@ CASES = {
     "labels on padding": ({"labels": BATCH.ids}, InputError, r"row 1, column 4[\s\S]*masked_fill"),
     "kept column": ({"logits_to_keep": tensor([6])}, InputError, "logits_to_keep"),
 }
+if _compat.IS_LEGACY:  # Its models do not take these arguments.
+    CASES = {name: case for name, case in CASES.items() if not case[0].keys() & {"cu_seq_lens_q", "logits_to_keep"}}
 
 
 @pytest.fixture(scope="module", params=[*PATHS, "own_loop"])
@@ -99,10 +104,10 @@ def setting(request):
 @pytest.mark.parametrize("case", CASES)
 def test_refused(setting, case):
     (patched, options, loss), (change, error, message) = setting, CASES[case]
-    cache = DynamicCache()
+    cache = transformers.DynamicCache() if _compat.VERSION >= (4, 36) else None
     with pytest.raises(error, match=message):
         patched(**BATCH.inputs() | change, **options, **({CACHE: cache} if options.get("use_cache") else {}))
-    assert cache.get_seq_length() == 0
+    assert cached_tokens(cache) == 0
     assert_near(patched(**BATCH.inputs(), **options).loss, loss)
 
 

@@ -24,6 +24,8 @@ def decode(options: Options, prompts: Sequence[Array], seed: int, tokenizer: Any
     ids, mask = model.pad(prompts, options.pad, left=not model.is_seq2seq)
     limit = options.limit(len(prompts[0]))
     arguments = {**options.given, "pad_token_id": options.pad, "max_new_tokens": limit}
+    if model.is_sharded:
+        arguments["synced_gpus"] = False  # Lockstep does that, also between batches.
     if "max_length" in options.active:
         arguments["max_length"] = None
     if "stop_strings" in options.active:
@@ -44,7 +46,6 @@ def _greedy(options: Options, prompts: Sequence[Array]) -> list[list[int]]:
     """Greedy decoding that drops finished rows from the batch and its cache."""
     model = options.model
     ids, mask = model.pad(prompts, options.pad, left=not model.is_seq2seq)
-    cache_name = "cache" if "cache" in model.parameters else "past_key_values"
     fixed: dict[str, Any] = {"use_cache": True, "return_dict": True}
     if "logits_to_keep" in model.parameters:
         fixed["logits_to_keep"] = 1
@@ -62,8 +63,8 @@ def _greedy(options: Options, prompts: Sequence[Array]) -> list[list[int]]:
             step = {"decoder_input_ids": ids, "encoder_outputs": BaseModelOutput(last_hidden_state=encoded)}
         else:
             step = {"input_ids": ids, "position_ids": positions}
-        result = model.module(attention_mask=mask, **step, **fixed, **{cache_name: cache})
-        cache, ids = result[cache_name], result["logits"][:, -1].max(-1, keepdim=True).indices.to(mask.device)
+        result = model.module(attention_mask=mask, **step, **fixed, **{model.cache_name: cache})
+        cache, ids = result[model.cache_name], result["logits"][:, -1].max(-1, keepdim=True).indices.to(mask.device)
         del result
         for slot, token in enumerate(ids[:, 0].tolist()):
             if going[slot]:

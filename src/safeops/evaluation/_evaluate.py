@@ -11,7 +11,7 @@ from typing import Any
 
 import safeops
 from safeops._checks import Array, require_count
-from safeops.errors import InputError, InsufficientMemoryError
+from safeops.errors import InputError, InsufficientMemoryError, UnsupportedError
 from safeops.evaluation import _identity, _metrics, _tasks, _texts
 from safeops.evaluation._folder import LOSSES, PREDICTIONS, RESULTS, Folder
 from safeops.evaluation._model import Model
@@ -101,6 +101,11 @@ def evaluate(
             require_count(name, 1 if value is None else value, 1)
         require_count("bootstrap", bootstrap)
         options = Options(Model(model), generate_kwargs)
+        if options.model.is_sharded and output_dir is not None:
+            raise UnsupportedError(
+                "A run folder identifies the weights, and no rank holds all of a sharded model's.\n"
+                "Leave output_dir out, or evaluate a saved checkpoint."
+            )
         encoder = _texts.Encoder(tokenizer, options, prefix, max_input_tokens, truncation)
         prepared.append(_Run(ranks, encoder, inputs, references, metrics, require_count("seed", seed), output_dir))
         return prepared[0].identity
@@ -110,7 +115,7 @@ def evaluate(
     if any(other["inputs"] != run.identity["inputs"] for other in identities):
         raise InputError("The ranks were given different inputs.\nGive each all the rows, or pass distributed=False.")
 
-    with contextlib.ExitStack() as stack, run.options.model.evaluating():
+    with contextlib.ExitStack() as stack, ranks.evaluating(run.options.model):
         if (folder := run.folder) is not None:
             weights = {"weights": ranks.first(lambda: _identity.of_weights(run.options.model.module))}
             ranks.first(lambda: stack.enter_context(folder.claimed(weights | run.identity)))

@@ -6,8 +6,8 @@ from typing import Any
 import torch
 import transformers
 
+from safeops._calls import transformers_version
 from safeops.errors import InputError
-from safeops.evaluation._options import VERSION
 
 
 def load(name: str, tokenizer_name: str | None, device: str | None, dtype: str) -> tuple[Any, Any]:
@@ -21,7 +21,7 @@ def load(name: str, tokenizer_name: str | None, device: str | None, dtype: str) 
     try:
         config = transformers.AutoConfig.from_pretrained(name, trust_remote_code=False)
         kind = transformers.AutoModelForSeq2SeqLM if config.is_encoder_decoder else transformers.AutoModelForCausalLM
-        precision = {"dtype" if VERSION >= (4, 56) else "torch_dtype": getattr(torch, dtype)}
+        precision = {"dtype" if transformers_version() >= (4, 56) else "torch_dtype": getattr(torch, dtype)}
         model = kind.from_pretrained(name, trust_remote_code=False, **precision)
         tokenizer = transformers.AutoTokenizer.from_pretrained(tokenizer_name or name, trust_remote_code=False)
     except (OSError, ValueError, TypeError) as error:

@@ -15,9 +15,9 @@ from safeops.errors import InputError, UnsupportedError
 # Families whose own preparation of a decoding step, in older releases, does only what ours does.
 _PLAIN_STEPS = ("bart", "gpt2", "gpt_neox", "llama", "mistral", "mt5", "qwen2", "t5")
 
-SHARDED = (
-    "The model is sharded, and ranks that decode different rows would wait for each other forever.\n"
-    "Evaluate a gathered copy, such as a saved checkpoint."
+UNSERVED_SHARDING = (
+    "The model is sharded by FSDP1 or tensor parallelism, whose ranks cannot decode different rows.\n"
+    "Use FSDP2 or ZeRO-3, or evaluate a gathered copy, such as a saved checkpoint."
 )
 
 
@@ -30,16 +30,23 @@ def _positions(config: Any, side: str) -> int | None:
     return size - own.pad_token_id - 1 if size and "roberta" in own.model_type else size
 
 
+def _is_split_otherwise(is_fsdp2: bool, parameter: Any) -> bool:
+    mesh = getattr(parameter, "device_mesh", None)
+    is_tensor_parallel = mesh is not None and (not is_fsdp2 or "tp" in (mesh.mesh_dim_names or ()))
+    return is_tensor_parallel or hasattr(parameter, "_is_flat_param")
+
+
 class Model:
     def __init__(self, model: Any) -> None:
-        while isinstance(model, nn.parallel.DistributedDataParallel | nn.DataParallel):
+        wrappers = nn.parallel.DistributedDataParallel, nn.DataParallel
+        while isinstance(model, wrappers) or type(model).__name__ == "DeepSpeedEngine":
             model = model.module
         if not (isinstance(model, nn.Module) and hasattr(model, "generate") and hasattr(model, "config")):
             raise InputError(f"model is a {type(model).__name__}. Pass a transformers model that has generate().")
-        if any(
-            hasattr(p, "ds_id") or hasattr(p, "placements") or hasattr(p, "_is_flat_param") for p in model.parameters()
-        ):
-            raise UnsupportedError(SHARDED)
+        is_fsdp2 = any(hasattr(module, "unshard") for module in model.modules())
+        self.is_sharded = is_fsdp2 or any(hasattr(p, "ds_id") for p in model.parameters())
+        if any(_is_split_otherwise(is_fsdp2, p) for p in model.parameters()):
+            raise UnsupportedError(UNSERVED_SHARDING)
         self.module: Any = model
         # Inside PEFT's and torch.compile's wrappers, which forward attributes but hide the class.
         self.core: Any = next((m for m in model.modules() if hasattr(type(m), "main_input_name")), model)
@@ -47,6 +54,7 @@ class Model:
         self.config: Any = config.get_text_config(decoder=True) if hasattr(config, "text_config") else config
         self.is_seq2seq = bool(getattr(config, "is_encoder_decoder", False))
         self.parameters = set(inspect.signature(type(self.core).forward).parameters)
+        self.cache_name = "cache" if "cache" in self.parameters else "past_key_values"
         if "input_ids" not in self.parameters or self.core.main_input_name != "input_ids":
             raise UnsupportedError(
                 f"{type(self.core).__name__} does not generate from text. Only text models are served."
@@ -73,9 +81,7 @@ class Model:
         homes = {getattr(type(self.core), name).__qualname__ for name in ("generate", "prepare_inputs_for_generation")}
         is_generic = all(home.startswith("GenerationMixin.") for home in homes) and "generate" not in vars(self.core)
         is_known = self.config.model_type in _PLAIN_STEPS and type(self.core).__module__.startswith("transformers.")
-        return (
-            self.ignores_padding and (is_generic or is_known) and bool({"cache", "past_key_values"} & self.parameters)
-        )
+        return self.ignores_padding and (is_generic or is_known) and self.cache_name in self.parameters
 
     def check_ids(self, row: int, ids: Array, *, is_target: bool = False) -> None:
         table = self.core.get_output_embeddings() if is_target else self.core.get_input_embeddings()

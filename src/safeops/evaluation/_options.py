@@ -6,11 +6,10 @@ from typing import Any
 
 import transformers
 
+from safeops._calls import transformers_version
 from safeops._checks import require_count
 from safeops.errors import InputError
 from safeops.evaluation._model import Model
-
-VERSION = tuple(int(part) for part in transformers.__version__.split(".")[:2])
 
 # Values that change nothing. transformers 5 leaves them None; older configs spell them out.
 _NEUTRAL: dict[str, Any] = {
@@ -52,7 +51,7 @@ def _own_settings(core: Any) -> dict[str, Any]:
     config = core.generation_config
     own = _settings(config)
     # transformers 4 still heeds options set on the model's config, unless the generation config was edited.
-    if VERSION >= (5, 0) or not config._from_model_config:
+    if transformers_version() >= (5, 0) or not config._from_model_config:
         return own
     if hasattr(config, "_original_object_hash") and config._original_object_hash != hash(config):
         return own
@@ -105,7 +104,7 @@ class Options:
         self.is_plain_greedy = names <= _GREEDY and model.has_plain_steps and starts
         self.one_at_a_time = not names <= _ANY_BATCH | _READ_DECODER | _READ_INPUT or model.scales_by_length
         padding_matters = names & (_READ_INPUT if model.is_seq2seq else _READ_INPUT | _READ_DECODER)
-        old_beams = self.beams > 1 and not model.is_seq2seq and VERSION < (4, 37)
+        old_beams = self.beams > 1 and not model.is_seq2seq and transformers_version() < (4, 37)
         self._needs_equal_lengths = bool(padding_matters) or old_beams or not model.ignores_padding
 
     @property

@@ -1,16 +1,20 @@
 """Sharing rows between processes. They meet after every batch, so that no error leaves another waiting."""
 
 import atexit
+import contextlib
+import dataclasses
 import functools
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any, TypeVar
 
 import torch.distributed as dist
 from tqdm import tqdm
 
-from safeops.errors import SafeOpsError
+from safeops.errors import InputError, SafeOpsError
 from safeops.evaluation._batches import Result, Task, batches
+from safeops.evaluation._model import Model
+from safeops.evaluation._sharded import Lockstep, OutOfStepError
 
 _Value = TypeVar("_Value")
 
@@ -31,14 +35,29 @@ class Ranks:
         joined = distributed and dist.is_initialized()
         self.rank, self.count = (dist.get_rank(), dist.get_world_size()) if joined else (0, 1)
         self._group = _host_group(dist.group.WORLD) if self.count > 1 else None
+        self._lockstep: Lockstep | None = None
+
+    @contextlib.contextmanager
+    def evaluating(self, model: Model) -> Iterator[None]:
+        """The model in eval mode and, if it is sharded, its ranks in step."""
+        if model.is_sharded and self.count == 1 and dist.get_world_size() > 1:
+            raise InputError("One rank cannot run a sharded model alone.\nEvaluate on all, without distributed=False.")
+        self._lockstep = Lockstep(model, self._group) if model.is_sharded else None
+        with model.evaluating(), self._lockstep.joined() if self._lockstep else contextlib.nullcontext():
+            yield
+        self._lockstep = None
 
     def _exchange(self, function: Callable[[], _Value]) -> tuple[list[_Value], Exception | None]:
         """The values of the ranks that succeeded, and the error that this rank should raise."""
         value, error = None, None
         try:
             value = function()
+        except OutOfStepError:
+            raise
         except Exception as caught:
             error = caught
+        if self._lockstep:
+            self._lockstep.follow()
         # Only our own errors are sure to survive pickling.
         sent = error if isinstance(error, SafeOpsError) or error is None else f"{type(error).__name__}: {error}"
         outcomes: list[Any] = [(value, sent)] * self.count
@@ -68,6 +87,9 @@ class Ranks:
         record: Callable[[dict[int, Result]], None] | None = None,
     ) -> None:
         """Add the task's rows to `results` on every rank. The first rank records each batch as it ends."""
+        if lockstep := self._lockstep:
+            compute = task.compute
+            task = dataclasses.replace(task, compute=lambda rows: lockstep.attempt(lambda: compute(rows)))
         own = batches(task, self.rank, self.count)
         hidden = not (progress and task.rows and self.rank == 0)
         with tqdm(

@@ -13,7 +13,7 @@ from transformers.trainer_utils import EvalLoopOutput, denumpify_detensorize
 from safeops._checks import Array
 from safeops.errors import InputError, UnsupportedError
 from safeops.evaluation import _argmax, _metrics, _tasks, _texts
-from safeops.evaluation._model import SHARDED, Model
+from safeops.evaluation._model import UNSERVED_SHARDING, Model
 from safeops.evaluation._options import Options
 from safeops.evaluation._ranks import Ranks
 from safeops.evaluation._teacher import IGNORE
@@ -51,8 +51,8 @@ class GenerationTrainer(Trainer):
             _argmax.refuse("preprocess_logits_for_metrics is set")
         if self._named_metrics() and self._find_tokenizer() is None:
             raise InputError("Named metrics need a tokenizer. Pass it to the Trainer or to its data collator.")
-        if getattr(self, "is_fsdp_enabled", False):
-            raise UnsupportedError(SHARDED)
+        if getattr(self, "is_fsdp_enabled", False) and not getattr(self.accelerator, "is_fsdp2", False):
+            raise UnsupportedError(UNSERVED_SHARDING)
         self._options()  # A misspelt option should not wait for the first evaluation.
 
     def evaluate(
@@ -113,6 +113,9 @@ class GenerationTrainer(Trainer):
         metric_key_prefix: str = "eval",
     ) -> EvalLoopOutput:
         args: Any = self.args
+        if self.is_deepspeed_enabled or getattr(self, "is_fsdp_enabled", False):
+            # The stock loop, over no rows, sets the engine up if training has not.
+            super().evaluation_loop(torch.utils.data.DataLoader([]), description)  # type: ignore[arg-type]
         if not self.is_in_train and (args.fp16_full_eval or args.bf16_full_eval):
             model: Any = self.model
             model.to(args.device, torch.float16 if args.fp16_full_eval else torch.bfloat16)
@@ -130,7 +133,7 @@ class GenerationTrainer(Trainer):
         losses: dict[int, tuple[float, int]] = {}
         generated: dict[int, _tasks.Generated] = {}
         tokenizer = self._find_tokenizer()
-        with options.model.evaluating(), self.accelerator.autocast():
+        with self.accelerator.autocast(), ranks.evaluating(options.model):
             if labels:
                 ranks.run(_tasks.scoring(options, inputs, labels, rows, self.token_budget), losses, progress)
             if generates:

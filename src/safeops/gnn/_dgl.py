@@ -9,7 +9,7 @@ from torch.utils.weak import WeakIdKeyDictionary
 from safeops._checks import on_host
 from safeops.errors import GraphError, UnsupportedError
 from safeops.gnn._graph import Graph
-from safeops.gnn._layer import GATv2, _build_graph, require_features
+from safeops.gnn._layer import GATv2, build_graph, require_features
 
 _CHECKED = WeakIdKeyDictionary()
 """For each DGL graph, its index object and our copy. Any change to a DGL graph gives it a new index."""
@@ -19,7 +19,7 @@ _CHECKED = WeakIdKeyDictionary()
 def _checked(graph: Any, rows: int) -> Graph:
     index = getattr(graph, "_graph", None) if hasattr(graph, "is_block") else None
     if index is None:
-        return _build_graph(graph, rows, "keep")
+        return build_graph(graph, rows, "keep")
     known: tuple[object, Graph] | None = _CHECKED.get(graph)
     if known is None or known[0] is not index:
         known = _CHECKED[graph] = index, Graph(graph, self_loops="keep")

@@ -153,7 +153,7 @@ class GATv2(nn.Module):
         self._require_plain_projections()
         require_features(x, self.fc_src.weight, range(2, 64), "(..., N, F)")
         if not isinstance(graph, Graph):
-            graph = _build_graph(graph, x.shape[-2], self.self_loops)
+            graph = build_graph(graph, x.shape[-2], self.self_loops)
         if self.self_loops == "replace":
             graph = graph._with_replaced_loops()
         if x.shape[-2] != graph.num_nodes:
@@ -252,7 +252,7 @@ def _refresh(layer: nn.Linear) -> None:
 
 
 @on_host
-def _build_graph(source: object, rows: int, self_loops: SelfLoops) -> Graph:
+def build_graph(source: object, rows: int, self_loops: SelfLoops) -> Graph:
     """A bare edge list has as many nodes as there are rows."""
     is_edge_list = isinstance(source, Tensor | tuple | list) or type(source).__module__ == "numpy"
     return Graph(source, rows if is_edge_list else None, self_loops=self_loops)

@@ -1,18 +1,18 @@
 """The attention function that transformers calls in each layer."""
 
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor, nn
 
+from safeops._backend import is_compiling
 from safeops._checks import fetch, on_host, upload
-from safeops.attention import _dispatch
 from safeops.errors import MaskError, UnsupportedError
-from safeops.llama import _compat
+from safeops.llama import _compat, _compiled
 from safeops.llama._inputs import offsets_wanted, read_document_offsets
-from safeops.llama._plan import Plan
-from safeops.llama._state import Call, Seen, State
+from safeops.llama._plan import Options, Plan
+from safeops.llama._state import Seen, State
 from safeops.padding._documents import find_splits, require_position_ids
 from safeops.padding._masks import Mask, MaskReader, visible
 
@@ -45,7 +45,15 @@ class AttentionConfig:
         setattr(self.shared, name, value)
 
 
-@on_host
+class Sizes(NamedTuple):
+    batch: int
+    heads: int
+    length: int
+    width: int
+    """The keys, cached ones included."""
+    device: torch.device
+
+
 def attention(
     module: nn.Module,
     query: Tensor,
@@ -63,66 +71,61 @@ def attention(
     state = config.state if isinstance(config, AttentionConfig) else None
     if unknown := [name for name in ("s_aux", "position_bias", "head_mask") if kwargs.get(name) is not None]:
         raise UnsupportedError(f'safeops attention cannot honour {unknown[0]}. Use attn_implementation="eager".')
+    causal = getattr(module, "is_causal", True) if is_causal is None else is_causal
+    options, backend = Options(causal, scaling, dropout, sliding_window, softcap), state.backend if state else "auto"
     plan: Plan | None = kwargs.get(PLAN)
     if plan is None or not (isinstance(attention_mask, Tensor) and attention_mask.shape == PLANNED.shape):
-        if plan is not None and (plan.packed or plan.splits.any() or not plan.mask.keys.all()):
-            raise UnsupportedError(
-                "Something between the model and its attention replaced the mask, and with it the padding "
-                "and documents of this batch.\nPass that mask to the model as attention_mask instead."
-            )
-        wants_weights = bool(kwargs.get("output_attentions") or getattr(config, "output_attentions", False))
-        call = state.flight.call if state else None
-        plan = _plan_from_arguments(query, key, attention_mask, kwargs, wants_weights, call)
+        weights = bool(kwargs.get("output_attentions") or getattr(config, "output_attentions", False))
+        sizes = Sizes(query.shape[0], query.shape[1], query.shape[2], key.shape[2], query.device)
+        plan = plan_from_arguments(state, sizes, attention_mask, kwargs, weights)
+    if is_compiling() and plan.is_compilable:
+        return _compiled.attend(plan, backend, query, key, value, options), None
+    return attend(state, backend, plan, query, key, value, options)
 
-    backend = state.backend if state else "auto"
-    why_dense = plan.why_dense(backend)
-    causal = getattr(module, "is_causal", True) if is_causal is None else is_causal
-    request = plan.request(
-        query,
-        dense=bool(why_dense),
-        causal=causal,
-        scale=scaling,
-        dropout=dropout,
-        window=sliding_window,
-        softcap=softcap,
-    )
-    if why_dense:
-        if state:
-            state.record_backend("sdpa", dict.fromkeys(("flash_attn", "varlen"), why_dense))
-        return plan.attend_dense(query, key, value, request)
-    name, passed_over = _dispatch.choose(backend, request)
+
+@on_host
+def attend(
+    state: State | None, backend: str, plan: Plan, q: Tensor, k: Tensor, v: Tensor, options: Options
+) -> tuple[Tensor, Tensor | None]:
+    result = plan.attend(backend, q, k, v, options)
     if state:
-        state.record_backend(name, passed_over)
-    return plan.attend_unpadded(name, query, key, value, request), None
+        state.record_backend(result.backend, result.passed_over)
+    return result.out, result.weights
 
 
-def _plan_from_arguments(
-    query: Tensor, key: Tensor, mask: Tensor | None, kwargs: dict[str, Any], weights: bool, call: Call | None
+@on_host
+def plan_from_arguments(
+    state: State | None, sizes: Sizes, mask: Tensor | None, kwargs: dict[str, Any], weights: bool
 ) -> Plan:
     """The plan for a custom layer loop, or for a model without the hooks.
 
     It rests on the layer's arguments alone, so that a checkpointed layer finds the same one in the
-    backward. `call` only saves host syncs, says how full a cache is, and exposes lost documents.
+    backward. The call in progress only saves host syncs, says how full a cache is, and exposes lost marks.
     """
-    marks = [mask, *(kwargs.get(name) for name in ("position_ids", "cu_seq_lens_q", "cu_seq_lens_k"))]
-    sizes = (*query.shape, *key.shape)
+    call = state.flight.call if state else None
+    sent: Plan | None = kwargs.get(PLAN) or (call.plan if call and call.is_stock else None)
+    if sent is not None and (sent.packed or sent.splits.any() or not sent.mask.keys.all()):
+        raise UnsupportedError(
+            "Something between the model and its attention replaced the mask, and with it the padding "
+            "and documents of this batch.\nPass that mask to the model as attention_mask instead."
+        )
     if call is None:
-        return _read_arguments(query, key, mask, kwargs, weights, None)
+        return _read_arguments(sizes, mask, kwargs, weights, None)
+    marks = [mask, *(kwargs.get(name) for name in ("position_ids", "cu_seq_lens_q", "cu_seq_lens_k"))]
     for seen, known_sizes, plan in call.derived:
         same = (mark is None if old is None else old.matches(mark) for old, mark in zip(seen, marks, strict=True))
         if known_sizes == sizes and all(same):
             return plan
-    plan = _read_arguments(query, key, mask, kwargs, weights or call.plan.weights, call.batch.past)
+    plan = _read_arguments(sizes, mask, kwargs, weights or call.plan.weights, call.batch.past)
     _refuse_lost_marks(call.plan, plan)
     call.derived[:] = [*call.derived[-1:], ([None if m is None else Seen(m) for m in marks], sizes, plan)]
     return plan
 
 
 def _read_arguments(
-    query: Tensor, key: Tensor, mask: Tensor | None, kwargs: dict[str, Any], weights: bool, cached: int | None
+    sizes: Sizes, mask: Tensor | None, kwargs: dict[str, Any], weights: bool, cached: int | None
 ) -> Plan:
-    batch, heads, length, _ = query.shape
-    width = key.shape[2]
+    batch, heads, length, width, device = sizes
     past = width - length if cached is None else min(cached, width - length)
     if isinstance(mask, Tensor) and mask.ndim == 2 and cached is not None and mask.shape[1] == cached + length:
         past = cached  # More than the keys under a sliding cache.
@@ -139,7 +142,7 @@ def _read_arguments(
     if meaning.dense is None and past == 0:
         offsets, positions = read_document_offsets(host), host.get("position_ids")
         splits = find_splits(meaning.keys, segments=meaning.segments, offsets=offsets, positions=positions)
-    return Plan(meaning, splits, query.device, weights=weights)
+    return Plan(meaning, splits, device, weights=weights)
 
 
 def _refuse_lost_marks(given: Plan, arrived: Plan) -> None:
@@ -170,6 +173,6 @@ def _mask_without_hooks(**kwargs: Any) -> Tensor | None:
 
 
 # On import, so that unpickling a patched model in a new process registers the name there too.
-if _compat.IS_SUPPORTED:
+if _compat.IS_SUPPORTED and not _compat.IS_LEGACY:
     _compat.attention_functions().register(NAME, attention)
     _compat.masking().AttentionMaskInterface.register(NAME, _mask_without_hooks)

@@ -9,14 +9,14 @@ import torch
 from torch import Tensor, nn
 
 from safeops import _checks
+from safeops._calls import cache_of, parameter_names
 from safeops._checks import Array, check_token_ids, fetch, in_range, on_host, require_integers, upload
 from safeops.attention import _dispatch
 from safeops.errors import InputError, UnsupportedError
-from safeops.llama import _compat, _inputs, _layers
+from safeops.llama import _compat, _inputs, _layers, _rotary
 from safeops.llama._attention import PLAN, PLANNED
 from safeops.llama._inputs import PACKED_FROM, Inputs
 from safeops.llama._plan import Plan
-from safeops.llama._rotary import PatchedRotary
 from safeops.llama._state import Call, Seen, State
 
 Arguments = dict[str, Any]
@@ -26,12 +26,12 @@ Arguments = dict[str, Any]
 def before_base(
     state: State, base: nn.Module, args: tuple[Any, ...], kwargs: Arguments
 ) -> tuple[tuple[Any, ...], Arguments] | None:
-    state.flight.call = state.flight.fused_count = None
+    state.flight.call = state.flight.fused = None
     state.was_fused, state.why_unfused = False, "the call did not reach a plain nn.Linear head"
-    names = _compat.parameter_names(type(base).forward)
+    names = parameter_names(type(base).forward)
     named = dict(zip(names, args, strict=False))
     arguments = {**named, **kwargs}
-    is_stock = _layers.attach(state, base) and _compat.has_stock_forward(base)
+    is_stock = _layers.attach(state, base) and _compat.has_stock_stack(base)
     if not state.copies_verified:
         _checks.verify_copies(_checks.devices_of(base))
         state.copies_verified = True
@@ -47,12 +47,14 @@ def before_base(
     tokens = _inputs.tokens_of(arguments)
     weights = bool(_setting(base, arguments, "output_attentions"))
     why_padded = _why_padded(base, arguments, inputs, weights) if is_stock else "the model has its own layer loop"
+    if isinstance(arguments.get("attention_mask"), dict):
+        is_stock, why_padded = False, "each kind of layer has a mask of its own"
     plan = Plan(inputs.mask, inputs.batch.splits, tokens.device, packed=why_padded is None, weights=weights)
     call = Call(batch=inputs.batch, plan=plan, is_stock=is_stock)
     if is_stock:
         _rewrite_for_stock(state, base, call, inputs, arguments)
     else:
-        _rewrite_for_subclass(base, call, inputs, arguments, names)
+        _rewrite_for_subclass(state, base, call, inputs, arguments, names)
     if state.backend not in ("auto", "sdpa"):
         # Attention would refuse too, but only after the first layer had filled its cache.
         plan.why_dense(state.backend)
@@ -68,13 +70,13 @@ def _setting(base: nn.Module, arguments: Arguments, name: str) -> Any:
 
 
 def _vocabulary(embedding: Any) -> int | None:
-    return embedding.num_embeddings if type(embedding).forward is nn.Embedding.forward else None
+    return embedding.num_embeddings if _compat.is_plain_table(embedding) else None
 
 
 def _why_padded(base: nn.Module, arguments: Arguments, inputs: Inputs, weights: bool) -> str | None:
     """What keeps a call off the whole-stack path."""
     learning = base.training and torch.is_grad_enabled()
-    if _inputs.cache_of(arguments) is not None:
+    if cache_of(arguments) is not None:
         return "a cache was passed"
     if _setting(base, arguments, "use_cache") and not (
         learning and (arguments.get("use_cache") is None or base.gradient_checkpointing)
@@ -89,10 +91,10 @@ def _why_padded(base: nn.Module, arguments: Arguments, inputs: Inputs, weights: 
     return None
 
 
-def _positions(base: nn.Module, call: Call, inputs: Inputs) -> tuple[Array, Array | None]:
+def _positions(state: State, base: nn.Module, call: Call, inputs: Inputs) -> tuple[Array, Array | None]:
     """Each token's position and, where the rotary scaling follows it, the length of its document."""
     batch, positions = inputs.batch, inputs.positions
-    by_length = isinstance(base.rotary_emb, PatchedRotary) and base.rotary_emb.depends_on_length
+    by_length = _rotary.depends_on_length(base)
     if positions is not None:
         # Only distances matter, unless the scaling follows the length or the ids must carry the marks.
         if batch.splits.any() and (by_length or not call.is_stock):
@@ -101,7 +103,11 @@ def _positions(base: nn.Module, call: Call, inputs: Inputs) -> tuple[Array, Arra
         positions = _inputs.document_positions(inputs)
     else:  # As stock counts, so that a later call can continue the cache with ids of its own.
         positions = np.broadcast_to(np.arange(batch.real.shape[1]) + batch.past, batch.real.shape)
-    return positions.astype(np.int64), _inputs.document_ends(batch, positions) if by_length else None
+    lengths = _inputs.document_ends(batch.real, batch.splits, positions) if by_length else None
+    if lengths is not None and inputs.is_generating and state.family.refills_cache:
+        # A row that switched later than the refill would meet cached keys of the other scaling.
+        lengths = np.full(lengths.shape, lengths.max())
+    return positions.astype(np.int64), lengths
 
 
 def _rewrite_for_stock(state: State, base: nn.Module, call: Call, inputs: Inputs, arguments: Arguments) -> None:
@@ -111,7 +117,7 @@ def _rewrite_for_stock(state: State, base: nn.Module, call: Call, inputs: Inputs
         embeds = _embed(state, base, arguments["input_ids"], inputs.bad_ids_under_padding)
     elif not plan.packed and not plan.real.all():
         embeds = _zero_padding(embeds, plan.real)  # NaN there would reach the weights' gradients.
-    positions, lengths = _positions(base, call, inputs)
+    positions, lengths = _positions(state, base, call, inputs)
     if plan.packed:
         layout = plan.queries
         embeds = layout.unpad(embeds) if layout._is_padded else embeds.flatten(0, 1)
@@ -124,10 +130,9 @@ def _rewrite_for_stock(state: State, base: nn.Module, call: Call, inputs: Inputs
         arguments["use_cache"] = False
         if "cache_position" in arguments:
             arguments["cache_position"] = None
-    call.position_ids = upload(positions, embeds.device)
-    call.rope_lengths = None if lengths is None else upload(lengths, embeds.device)
-    arguments.update(input_ids=None, inputs_embeds=embeds, attention_mask=PLANNED, position_ids=call.position_ids)
-    arguments[PLAN] = plan
+    call.position_ids, plan.positions, plan.rope_lengths = upload(positions, embeds.device), positions, lengths
+    arguments.update(input_ids=None, inputs_embeds=embeds, position_ids=call.position_ids)
+    arguments.update({"attention_mask": plan} if _compat.IS_LEGACY else {"attention_mask": PLANNED, PLAN: plan})
 
 
 def _embed(state: State, base: nn.Module, ids: Tensor, bad: Array | None) -> Tensor:
@@ -143,20 +148,20 @@ def _embed(state: State, base: nn.Module, ids: Tensor, bad: Array | None) -> Ten
 
 
 def _rewrite_for_subclass(
-    base: nn.Module, call: Call, inputs: Inputs, arguments: Arguments, names: tuple[str, ...]
+    state: State, base: nn.Module, call: Call, inputs: Inputs, arguments: Arguments, names: tuple[str, ...]
 ) -> None:
     """Spell the input as any layer loop understands it: a 0/1 mask, and ids that restart in each document."""
     device, packed = call.plan.device, inputs.batch.splits.any()
     takes = {*names, *arguments}
     if _compat.takes_any_keyword(type(base).forward):
         takes |= {"position_ids", "attention_mask"}
-    positions, lengths = _positions(base, call, inputs)
+    positions, lengths = _positions(state, base, call, inputs)
     if (
         packed or inputs.positions_mended or (lengths is not None and not call.plan.real.all())
     ) and "position_ids" in takes:
         arguments["position_ids"] = upload(positions, device)
     call.position_ids = arguments.get("position_ids")
-    call.rope_lengths = None if lengths is None else upload(lengths, device)
+    call.plan.rope_lengths = lengths
     # Given ids and no mask, transformers would take every gap in the ids for a new document.
     gaps = arguments.get("attention_mask") is None and call.position_ids is not None
     if (not inputs.mask.is_binary or gaps) and "attention_mask" in takes:
@@ -185,7 +190,9 @@ def after_base(state: State, base: nn.Module, args: tuple[Any, ...], output: Any
         )
 
     values = list(output.values()) if isinstance(output, dict) else output if isinstance(output, tuple) else [output]
-    for cache in filter(_compat.is_cache, values):
+    for cache in map(_compat.cache_holder, values):
+        if cache is None:
+            continue
         if batch.splits.any():
             setattr(cache, PACKED_FROM, int(batch.splits.any(0).argmax()))
         elif getattr(cache, PACKED_FROM, -1) >= batch.past:  # It has been reset or cropped since.

@@ -1,10 +1,9 @@
-"""What differs between transformers versions and between model families."""
+"""What differs between transformers versions, and telling its code from other people's."""
 
 import functools
 import importlib
 import inspect
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
 from types import ModuleType
 from typing import Any
 
@@ -12,49 +11,23 @@ import torch
 import transformers
 from torch import nn
 
+from safeops import _calls
+from safeops._calls import parameter_names
 from safeops.errors import UnsupportedError
+from safeops.llama._families import LLAMA, Family
 
-VERSION = tuple(int(part) for part in transformers.__version__.split(".")[:2])
-IS_SUPPORTED = VERSION >= (4, 53)
-
-CACHE_NAMES = ("cache", "past_key_values")
-
-
-@dataclass(frozen=True)
-class Family:
-    """Models whose stack treats tokens alike and mixes them only in attention."""
-
-    model_type: str
-    prefix: str
-
-    @property
-    def module_name(self) -> str:
-        return f"transformers.models.{self.model_type}.modeling_{self.model_type}"
-
-    @property
-    def module(self) -> ModuleType:
-        return importlib.import_module(self.module_name)
-
-    def cls(self, suffix: str) -> Any:
-        return getattr(self.module, self.prefix + suffix)
+VERSION = _calls.transformers_version()
+IS_LEGACY = (4, 31) <= VERSION < (4, 38)
+"""Whether `_legacy.py` supplies what the patch attaches to."""
+IS_SUPPORTED = IS_LEGACY or VERSION >= (4, 53)
 
 
-LLAMA = Family("llama", "Llama")
-FAMILIES = (LLAMA, Family("mistral", "Mistral"))
-
-
-def require_supported_version() -> None:
-    if not IS_SUPPORTED:
+def require_supported(family: Family = LLAMA) -> None:
+    if not IS_SUPPORTED or (IS_LEGACY and family is not LLAMA):
         raise UnsupportedError(
-            f"patch_flash_attn needs transformers 4.53 or later, and this is {transformers.__version__}.\n"
-            'Run pip install "transformers>=4.53".'
+            "patch_flash_attn serves LLaMA on transformers 4.31 to 4.37, and all its families on 4.53 and later. "
+            f'This is {family.prefix} on {transformers.__version__}.\nRun pip install "transformers>=4.53".'
         )
-
-
-def family_of(module: nn.Module) -> Family | None:
-    """The family of which `module` is a base model."""
-    ancestors = {(cls.__module__, cls.__name__) for cls in type(module).__mro__}
-    return next((f for f in FAMILIES if (f.module_name, f"{f.prefix}Model") in ancestors), None)
 
 
 def _wrappers(function: Any) -> Iterator[Any]:
@@ -75,8 +48,8 @@ def comes_from(hook: Any, *packages: str) -> bool:
 
 
 def is_upstream(function: Callable[..., Any]) -> bool:
-    """Whether `function`, and all that it wraps, comes from transformers or from what it runs on."""
-    upstream = ("transformers", "torch", "accelerate", "kernels")
+    """Whether `function`, and all that it wraps, comes from transformers, from what it runs on, or from us."""
+    upstream = ("transformers", "torch", "accelerate", "kernels", "safeops")
     return all(_home_of(link).partition(".")[0] in upstream for link in _wrappers(function))
 
 
@@ -88,16 +61,16 @@ def has_stock_forward(module: nn.Module) -> bool:
     return _class_forward_is_upstream(type(module).forward) and (own is None or is_upstream(own))
 
 
-@functools.lru_cache(maxsize=256)
-def parameter_names(forward: Callable[..., Any]) -> tuple[str, ...]:
-    """The parameters of an unbound `forward` that may be passed by position."""
-    _, *parameters = inspect.signature(forward).parameters.values()
-    names = []
-    for parameter in parameters:
-        if parameter.kind is not parameter.POSITIONAL_OR_KEYWORD:
-            break
-        names.append(parameter.name)
-    return tuple(names)
+def has_stock_stack(base: nn.Module) -> bool:
+    """Whether a base model runs its own class's loop over the layers, under that class's mask."""
+    builder = getattr(type(base), "_prepare_decoder_attention_mask", None)
+    own = "_prepare_decoder_attention_mask" in base.__dict__
+    return has_stock_forward(base) and not own and (builder is None or _class_forward_is_upstream(builder))
+
+
+def is_plain_table(module: Any) -> bool:
+    """Whether `module` looks its input up in `num_embeddings` rows, whatever it then scales them by."""
+    return isinstance(module, nn.Embedding) and _class_forward_is_upstream(type(module).forward)
 
 
 @functools.lru_cache(maxsize=256)
@@ -106,7 +79,24 @@ def takes_any_keyword(forward: Callable[..., Any]) -> bool:
 
 
 def is_cache(value: object) -> bool:
-    return isinstance(value, transformers.Cache)
+    return isinstance(value, getattr(transformers, "Cache", ()))
+
+
+def cache_holder(value: Any) -> Any:
+    """What can carry a note on a cache: the cache itself, or the first keys in a tuple. None for other values."""
+    if IS_LEGACY and isinstance(value, tuple) and value and isinstance(value[0], tuple):
+        return value[0][0]
+    return value if is_cache(value) else None
+
+
+def is_generating(arguments: dict[str, Any]) -> bool:
+    """Whether a head got the call that `generate()` makes, which reads only the last column."""
+    if arguments.get("return_dict") is not True or "use_cache" not in arguments:
+        return False
+    if IS_LEGACY:
+        sent = {"past_key_values", "position_ids", "output_attentions"}
+        return sent <= arguments.keys() and "labels" not in arguments and not torch.is_grad_enabled()
+    return isinstance(keep := arguments.get("logits_to_keep"), int) and keep == 1
 
 
 def cache_position(family: Family, arguments: dict[str, Any]) -> torch.Tensor | None:
@@ -117,17 +107,23 @@ def cache_position(family: Family, arguments: dict[str, Any]) -> torch.Tensor | 
 
 
 def cached_tokens(cache: Any, slots: torch.Tensor | None) -> int:
-    if not is_cache(cache):
-        return 0
+    if IS_LEGACY and is_cache(cache) and type(cache) is not transformers.DynamicCache:
+        raise UnsupportedError(
+            f"A {type(cache).__name__} needs the rotary table that the patch replaces.\nPass a DynamicCache, or none."
+        )
     # Such a static cache is written where it is told, and guesses its length from keys that are not 0.
-    return int(slots[0] if slots is not None and slots.numel() and cache.is_compileable else cache.get_seq_length())
+    if slots is not None and slots.numel() and is_cache(cache) and cache.is_compileable:
+        return int(slots[0])
+    return _calls.cached_tokens(cache)
 
 
-def mask_width(cache: Any, past: int, length: int) -> int:
-    """How many keys the cache will hand to attention: more if preallocated, fewer if it slides."""
-    if "cache_position" in parameter_names(type(cache).get_mask_sizes):
-        return int(cache.get_mask_sizes(torch.arange(past, past + length), 0)[0])
-    return int(cache.get_mask_sizes(length, 0)[0])
+def mask_widths(cache: Any, past: int, length: int, layers: int) -> set[int]:
+    """How many keys the cache will hand to its layers: more if preallocated, fewer where it slides."""
+    if not hasattr(cache, "get_mask_sizes"):
+        return set()
+    by_slots = "cache_position" in parameter_names(type(cache).get_mask_sizes)
+    new = torch.arange(past, past + length) if by_slots else length
+    return {int(cache.get_mask_sizes(new, layer)[0]) for layer in range(layers)}
 
 
 def stock_causal_loss() -> Callable[..., Any]:

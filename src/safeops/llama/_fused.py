@@ -32,15 +32,19 @@ def why_unfused(state: State, projection: Any, x: Tensor) -> str | None:
 
 @on_host
 def after_projection(state: State, projection: nn.Linear, args: tuple[Any, ...], output: Tensor) -> Tensor | None:
-    """Return the summed loss in place of the logits, so that sharding hooks see its gradient."""
+    """In place of the logits, return a 0 that carries the summed loss's gradient past any sharding hooks.
+
+    A head's soft cap leaves both that value and that gradient as they are.
+    """
     flight = state.flight
     x, flight.fused_input = flight.fused_input, None
     if x is None or flight.outer is None or flight.last is None or flight.last.targets is None:
         return None
     targets, ignore = flight.last.targets, flight.outer.arguments.get("ignore_index", -100)
-    flight.fused_count = int(np.count_nonzero(targets != ignore))
-    x = x.to(projection.weight.device)
-    return tiled_loss(x, projection.weight, projection.bias, targets, reduction="sum", ignore_index=ignore)
+    x, weight, cap = x.to(projection.weight.device), projection.weight, flight.outer.logit_cap
+    total = tiled_loss(x, weight, projection.bias, targets, reduction="sum", ignore_index=ignore, softcap=cap)
+    flight.fused = total.detach(), int(np.count_nonzero(targets != ignore))
+    return total - total.detach()
 
 
 class _NoLogitsError(UnsupportedError, AttributeError):

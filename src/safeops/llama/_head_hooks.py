@@ -6,6 +6,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from safeops._calls import parameter_names
 from safeops._checks import on_host, upload
 from safeops.llama import _compat, _fused, _hooks
 from safeops.llama._loss import ORIGINS, CausalLoss, Origin
@@ -23,7 +24,7 @@ def attach_projection(state: State, projection: nn.Module | None) -> None:
 @on_host
 def before_head(state: State, head: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
     """Leave the labels where the base model can fetch them along with the mask."""
-    arguments = {**dict(zip(_compat.parameter_names(type(head).forward), args, strict=False)), **kwargs}
+    arguments = {**dict(zip(parameter_names(type(head).forward), args, strict=False)), **kwargs}
     loss = head.__dict__.get("_loss_function")
     is_stock = type(head).forward is state.family.cls("ForCausalLM").forward and _compat.has_stock_forward(head)
     config: Any = getattr(head, "config", None)
@@ -36,15 +37,16 @@ def before_head(state: State, head: nn.Module, args: tuple[Any, ...], kwargs: di
         vocabulary=vocabulary,
         projection=head._modules.get("lm_head"),
         is_training=head.training,
+        logit_cap=getattr(config, state.family.logit_cap, None) if state.family.logit_cap else None,
     )
-    state.flight.last = state.flight.fused_count = None
+    state.flight.last = state.flight.fused = None
 
 
 @on_host
 def after_head(state: State, head: nn.Module, args: tuple[Any, ...], output: Any) -> Any:
     flight = state.flight
-    was_fused = flight.fused_count is not None
-    flight.outer = flight.last = flight.fused_input = flight.fused_count = None
+    was_fused = flight.fused is not None
+    flight.outer = flight.last = flight.fused_input = flight.fused = None
     if was_fused and output is not None:
         return _fused.without_logits(output)
     if isinstance(output, dict) and isinstance(logits := output.get("logits"), Tensor):
@@ -103,4 +105,6 @@ def after_sequence_scores(state: State, score: nn.Module, args: tuple[Any, ...],
     if batch is None or batch.real.all() or output.shape[:-1] != batch.real.shape:
         return None
     source = np.maximum.accumulate(np.where(batch.real, np.arange(batch.real.shape[1]), 0), axis=1)
+    if _compat.VERSION < (4, 32):  # It takes the number of real tokens for the last one's column.
+        source = np.broadcast_to(source[:, -1:], source.shape)
     return torch.take_along_dim(output, upload(source, output.device)[..., None], 1)

@@ -6,10 +6,11 @@ from typing import Any
 import numpy as np
 from torch import Tensor, nn
 
+from safeops._calls import cache_of
 from safeops._checks import Array, check_token_ids, fetch, first, require_integers, require_tensor
 from safeops.errors import InputError, MaskError, PositionError
 from safeops.llama import _compat, _loss
-from safeops.llama._state import Batch, Outer, Seen, State
+from safeops.llama._state import Batch, Seen, State
 from safeops.padding._documents import find_splits, read_offsets, require_offsets, require_position_ids
 from safeops.padding._masks import Mask, MaskReader
 from safeops.rope._positions import FP32_LIMIT
@@ -26,10 +27,7 @@ class Inputs:
     """[B, S] checked ids, if the caller gave any."""
     positions_mended: bool
     bad_ids_under_padding: Array | None
-
-
-def cache_of(arguments: dict[str, Any]) -> Any:
-    return next((arguments[name] for name in _compat.CACHE_NAMES if arguments.get(name) is not None), None)
+    is_generating: bool
 
 
 def tokens_of(arguments: dict[str, Any]) -> Tensor:
@@ -97,7 +95,8 @@ def read_inputs(state: State, base: nn.Module, arguments: dict[str, Any], vocabu
         splits = find_splits(real, segments=segments, offsets=offsets, positions=given, trusted=trusted)
     if cached:
         _refuse_bad_continuation(cache, cached, mask, splits, given)
-    if outer is not None and _is_generating(outer) and (length > 1 or not cached):
+    is_generating = outer is not None and _compat.is_generating(outer.arguments)
+    if is_generating and (length > 1 or not cached):
         _refuse_right_padding(mask.keys)
 
     bad_ids = None
@@ -111,18 +110,21 @@ def read_inputs(state: State, base: nn.Module, arguments: dict[str, Any], vocabu
         positions=positions,
         positions_mended=positions is not given,
         bad_ids_under_padding=bad_ids,
+        is_generating=is_generating,
     )
 
 
 def _mask_reader(mask: object, rows: int, length: int, cache: Any, past: int, base: nn.Module) -> MaskReader:
-    capacity = None
-    if isinstance(mask, Tensor) and mask.ndim in (2, 4) and mask.shape[-1] != past + length and _compat.is_cache(cache):
-        width = _compat.mask_width(cache, past, length)
-        if width > past + length:
-            capacity = width
-        elif mask.ndim == 4 and mask.shape[-1] == width:  # It covers only what a sliding cache still holds.
-            past = width - length
     config: Any = base.config
+    capacity = None
+    if isinstance(mask, dict) and mask:  # One for each kind of layer, as generate() builds for a static cache.
+        mask = mask.get("full_attention", next(iter(mask.values())))
+    if isinstance(mask, Tensor) and mask.ndim in (2, 4) and mask.shape[-1] != past + length and _compat.is_cache(cache):
+        widths, width = _compat.mask_widths(cache, past, length, config.num_hidden_layers), mask.shape[-1]
+        if width in widths and width > past + length:
+            capacity = width
+        elif width in widths and mask.ndim == 4:  # It covers only what a sliding cache still holds.
+            past = width - length
     return MaskReader(mask, rows, length, past=past, capacity=capacity, heads=config.num_attention_heads)
 
 
@@ -142,7 +144,9 @@ def _refuse_all_zero(positions: Array, real: Array, mask: Mask, offsets: Array |
 def _refuse_bad_continuation(cache: Any, cached: int, mask: Mask, splits: Array, positions: Array | None) -> None:
     length = splits.shape[1]
     old, new = mask.keys[:, :-length], mask.keys[:, -length:]
-    packed = getattr(cache, PACKED_FROM, cached) < cached or splits.any() or mask.segments is not None
+    packed = (
+        getattr(_compat.cache_holder(cache), PACKED_FROM, cached) < cached or splits.any() or mask.segments is not None
+    )
     if positions is not None and not packed:
         packed = (zero := new & (positions == 0)).any() and (zero.any(1) & old.any(1)).any()
     if packed and mask.dense is None:
@@ -153,13 +157,6 @@ def _refuse_bad_continuation(cache: Any, cached: int, mask: Mask, splits: Array,
         )
     if length == 1 and mask.dense is None:
         _refuse_right_padding(old, new[:, 0])
-
-
-def _is_generating(outer: Outer) -> bool:
-    """Whether this is the call that `generate()` makes, which reads only the last column."""
-    arguments = outer.arguments
-    keep = arguments.get("logits_to_keep")
-    return isinstance(keep, int) and keep == 1 and arguments.get("return_dict") is True and "use_cache" in arguments
 
 
 def _refuse_right_padding(keys: Array, continued: Array | bool = True) -> None:
@@ -179,11 +176,11 @@ def document_positions(inputs: Inputs) -> Array:
     return positions
 
 
-def document_ends(batch: Batch, positions: Array) -> Array:
+def document_ends(real: Array, splits: Array, positions: Array) -> Array:
     """[B, S]: for each token, one more than the highest position in its document."""
-    starts = batch.splits.copy()
+    starts = splits.copy()
     starts[:, 0] = True
-    ends = np.maximum.reduceat(np.where(batch.real, positions, 0).ravel(), np.flatnonzero(starts)) + 1
+    ends = np.maximum.reduceat(np.where(real, positions, 0).ravel(), np.flatnonzero(starts)) + 1
     per_token: Array = ends[starts.cumsum() - 1].reshape(starts.shape)
     return per_token
 

@@ -7,9 +7,9 @@ from torch import Tensor, nn
 from safeops._backend import compute_dtype
 from safeops.attention._request import Request
 from safeops.errors import UnsupportedError
-from safeops.llama import _compat
+from safeops.llama import _compat, _legacy
 from safeops.llama._attention import NAME, AttentionConfig
-from safeops.llama._compat import Family
+from safeops.llama._families import Family
 from safeops.llama._state import State
 
 
@@ -32,6 +32,8 @@ def attention_modules(family: Family, base: Any) -> list[Any]:
 
 def require_stock_function(base: Any) -> None:
     """Refuse to displace an attention function that someone else registered, such as ring attention."""
+    if _compat.IS_LEGACY:
+        return
     name = base.config._attn_implementation
     function = _compat.attention_functions().get(name)
     if name != NAME and function is not None and not _compat.is_upstream(function):
@@ -48,6 +50,8 @@ def attach(state: State, base: Any) -> bool:
     """
     for module in attention_modules(state.family, base):
         config = module.config
+        if _compat.IS_LEGACY:
+            _legacy.rebind(module)
         if not isinstance(config, AttentionConfig):
             module.config = AttentionConfig(config, state)
         elif config.state is not state:
@@ -82,5 +86,5 @@ def likely_request(base: Any, embeds: Tensor | None = None) -> Request:
         device=like.device,
         dtype=compute_dtype(like.device, like.dtype),
         head_size=getattr(config, "head_dim", None) or config.hidden_size // config.num_attention_heads,
-        dropout=config.attention_dropout if base.training else 0.0,
+        dropout=getattr(config, "attention_dropout", 0.0) if base.training else 0.0,
     )

@@ -155,8 +155,9 @@ class CausalLoss:
         shift_labels: Tensor | None = None,
         **kwargs: Any,
     ) -> Tensor:
-        if (fused_count := self.state.flight.fused_count) is not None:
-            return _mean(logits, fused_count, num_items_in_batch)
+        if self.state.flight.fused is not None:
+            total, count = self.state.flight.fused
+            return _mean(logits + total, count, num_items_in_batch)
         origin = self._origin(logits)
         name, given = ("labels", labels) if shift_labels is None else ("shift_labels", shift_labels)
         given = require_integers(name, given)

@@ -10,7 +10,8 @@ from torch import nn
 from safeops.attention import _dispatch
 from safeops.attention._dispatch import AttentionBackend
 from safeops.errors import UnsupportedError
-from safeops.llama import _base_hooks, _compat, _head_hooks, _hooks, _layers, _rotary
+from safeops.llama import _base_hooks, _compat, _head_hooks, _hooks, _layers, _legacy, _rotary
+from safeops.llama._families import FAMILIES, LLAMA, Family, family_of
 from safeops.llama._loss import CausalLoss
 from safeops.llama._state import PatchInfo, State
 from safeops.rope._positions import OnInvalid, PositionCheck
@@ -49,7 +50,9 @@ def patch_flash_attn(
     on_invalid_position: OnInvalid = "raise",
     fused_loss: bool = False,
 ) -> nn.Module | None:
-    """Make a LLaMA or Mistral model check its masks and ids, and compute on real tokens only.
+    """Make a model check its masks and ids, and compute on real tokens only.
+
+    It serves LLaMA, Mistral, Qwen2, Qwen3, Gemma 2 and Phi-3.
 
     Args:
         model: A base model, a model with a head, or a wrapper that holds one. It is patched in place and
@@ -62,7 +65,7 @@ def patch_flash_attn(
     Raises:
         UnsupportedError: The model cannot be served. It is left unchanged.
     """
-    _compat.require_supported_version()
+    _compat.require_supported()
     _dispatch.require_installed(backend)
     PositionCheck(on_invalid_position)
     options: dict[str, Any] = {"backend": backend, "on_invalid_position": on_invalid_position, "fused_loss": fused_loss}
@@ -71,12 +74,13 @@ def patch_flash_attn(
         return None
     bases = _bases(model)
     if not bases:
-        families = " or ".join(f"{family.prefix}Model" for family in _compat.FAMILIES)
+        families = ", ".join(f"{family.prefix}Model" for family in FAMILIES)
         raise UnsupportedError(
-            f"{type(model).__name__} neither is nor holds a {families}.\n"
+            f"{type(model).__name__} neither is nor holds one of {families}.\n"
             "For any other model, safeops.guard.guard_indices(model) checks its ids."
         )
     for base, family in bases.items():
+        _compat.require_supported(family)
         _layers.require_stock_function(base)
         if not (_layers.attention_modules(family, base) and hasattr(base, "embed_tokens")):
             raise UnsupportedError(f"{type(base).__name__} lacks the layers or the embed_tokens of its base class.")
@@ -121,8 +125,8 @@ def _modules(model: object) -> Iterator[nn.Module]:
     return model.modules() if isinstance(model, nn.Module) else iter(())
 
 
-def _bases(model: object) -> dict[nn.Module, _compat.Family]:
-    return {module: family for module in _modules(model) if (family := _compat.family_of(module))}
+def _bases(model: object) -> dict[nn.Module, Family]:
+    return {module: family for module in _modules(model) if (family := family_of(module))}
 
 
 def _likely_backend(state: State, base: nn.Module) -> tuple[str, dict[str, str]]:
@@ -131,7 +135,7 @@ def _likely_backend(state: State, base: nn.Module) -> tuple[str, dict[str, str]]
     return _dispatch.choose("auto", _layers.likely_request(base))
 
 
-def _attach_base(base: Any, family: _compat.Family, backend: str, on_invalid_position: str, fused_loss: bool) -> State:
+def _attach_base(base: Any, family: Family, backend: str, on_invalid_position: str, fused_loss: bool) -> State:
     state: State | None = base.__dict__.get(_STATE)
     if state is None:
         state = base.__dict__[_STATE] = State(family, backend, PositionCheck(on_invalid_position))
@@ -141,8 +145,10 @@ def _attach_base(base: Any, family: _compat.Family, backend: str, on_invalid_pos
     _layers.attach(state, base)
     if rotary := _rotary.replacement(state, base):
         base.rotary_emb = rotary
+    for module in _layers.attention_modules(family, base) if _compat.IS_LEGACY else ():
+        _legacy.computed_rope(module.rotary_emb)  # Reads the table now, and not in the first forward.
     for table in base.embed_tokens.modules():
-        if type(table).forward is nn.Embedding.forward:
+        if _compat.is_plain_table(table):
             _hooks.remove(table)
             _hooks.add(table, state, _base_hooks.before_embedding)
     if not next(base.parameters()).is_meta:
@@ -152,15 +158,21 @@ def _attach_base(base: Any, family: _compat.Family, backend: str, on_invalid_pos
 
 def _attach_outer(model: nn.Module, base: nn.Module, state: State) -> None:
     """Hook the wrapper that was given, and each head that holds this base model and no other."""
+    in_head = False
     for outer in model.modules():
         is_head = isinstance(outer, transformers.PreTrainedModel)
         if outer is base or not (is_head or outer is model) or list(_bases(outer)) != [base]:
             continue
         _hooks.remove(outer)
+        if in_head:  # As LLaVA has between its head and its language model. The head's call is the one to read.
+            continue
         _hooks.add(outer, state, _head_hooks.before_head, _head_hooks.after_head, whole_call=True)
         if not is_head:
             continue
         if (projection := outer._modules.get("lm_head")) is not None:
+            in_head = True
+            if _compat.IS_LEGACY:
+                _legacy.rebind(outer)
             own = outer.__dict__.get("_loss_function")
             outer._loss_function = CausalLoss(state, own, _compat.has_stock_forward(outer))  # type: ignore[assignment]
             _hooks.remove(projection)
@@ -171,7 +183,7 @@ def _attach_outer(model: nn.Module, base: nn.Module, state: State) -> None:
 
 
 def _patch_new_models(options: dict[str, Any]) -> None:
-    if not _compat.is_upstream(_compat.LLAMA.cls("Attention").forward):
+    if not _compat.is_upstream(LLAMA.cls("Attention").forward):
         raise UnsupportedError(
             "LlamaAttention.forward carries another attention patch.\n"
             "Remove the call that installs it; patch_flash_attn() replaces it."
@@ -190,7 +202,7 @@ def _wrap_post_init() -> None:
         stock(self, *args, **kwargs)
         if not _for_new_models:
             return
-        if _compat.family_of(self) is _compat.LLAMA:
+        if family_of(self) is LLAMA:
             patch_flash_attn(self, **_for_new_models)
             return
         for base in _bases(self):

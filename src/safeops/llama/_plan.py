@@ -1,6 +1,7 @@
 """How one call's attention is computed, given its checked mask."""
 
 import functools
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -13,6 +14,23 @@ from safeops.errors import MaskError
 from safeops.padding import SequenceLayout
 from safeops.padding._masks import Mask, visible
 from safeops.padding._rows import gather_qkv
+
+
+class Options(NamedTuple):
+    """What a layer asks of its attention."""
+
+    causal: bool
+    scale: float | None
+    dropout: float
+    window: int | None
+    softcap: float | None
+
+
+class Attended(NamedTuple):
+    out: Tensor
+    weights: Tensor | None
+    backend: str
+    passed_over: dict[str, str]
 
 
 class Plan:
@@ -29,6 +47,32 @@ class Plan:
         self.real = mask.keys[:, mask.keys.shape[1] - splits.shape[1] :]
         self._key_layouts: dict[int, SequenceLayout] = {}
         self._dense_masks: dict[tuple[object, ...], tuple[Tensor | None, Tensor | None]] = {}
+        self.positions: Array | None = None
+        """Checked ids for the tokens as the layers see them."""
+        self.rope_lengths: Array | None = None
+        """The length of each of those tokens' documents, where the rotary scaling follows it."""
+        self.angles: dict[object, tuple[Tensor, Tensor]] = {}
+        self.is_compilable = mask.dense is None and not weights
+        self.code = self._encode()
+
+    def __contains__(self, value: object) -> bool:
+        """From 4.34 to 4.37 a mask reaches the layers under flash attention only if `0 in mask`."""
+        return True
+
+    def _encode(self) -> Tensor:
+        """The plan as bytes in a host tensor, whose length a compiled graph leaves open."""
+        header = np.array([*self.mask.keys.shape, self.splits.shape[1], self.packed, self.mask.is_4d], dtype=np.int64)
+        bits = np.packbits(np.concatenate((self.mask.keys, self.splits), axis=1)).ravel()
+        code = upload(np.concatenate((header.view(np.uint8), bits)), torch.device("cpu"))
+        torch._dynamo.maybe_mark_dynamic(code, 0)
+        return code
+
+    @classmethod
+    def decode(cls, code: bytes, device: torch.device) -> "Plan":
+        rows, width, length, packed, is_4d = np.frombuffer(code, np.int64, 5).tolist()
+        bits = np.unpackbits(np.frombuffer(code, np.uint8, offset=40), count=rows * (width + length))
+        keys, splits = np.split(bits.view(bool).reshape(rows, -1), [width], axis=1)
+        return cls(Mask(keys=keys, is_4d=bool(is_4d)), splits, device, packed=bool(packed))
 
     @functools.cached_property
     def queries(self) -> SequenceLayout:
@@ -56,25 +100,21 @@ class Plan:
             raise _dispatch.refusal(backend, reason)
         return reason
 
-    def request(
-        self,
-        q: Tensor,
-        *,
-        dense: bool,
-        causal: bool,
-        scale: float | None,
-        dropout: float,
-        window: int | None,
-        softcap: float | None,
-    ) -> Request:
+    def attend(self, backend: str, q: Tensor, k: Tensor, v: Tensor, options: Options) -> Attended:
+        """[B, H, S, D] tensors to [B, S, H, D]."""
+        why_dense = self.why_dense(backend)
         if self.mask.is_4d:  # As in stock attention, a 4-D mask has the last word.
-            causal, window = True, None
-        keys = None if dense or window is None else self._keys(self.mask.keys.shape[1])
-        return _dispatch.make_request(
-            q, keys, causal=causal, scale=scale, dropout=dropout, window=window, softcap=softcap
-        )
+            options = options._replace(causal=True, window=None)
+        keys = None if why_dense or options.window is None else self._keys(self.mask.keys.shape[1])
+        request = _dispatch.make_request(q, keys, **options._asdict())
+        if why_dense:
+            return Attended(
+                *self._attend_dense(q, k, v, request), "sdpa", {"flash_attn": why_dense, "varlen": why_dense}
+            )
+        name, passed_over = _dispatch.choose(backend, request)
+        return Attended(self._attend_unpadded(name, q, k, v, request), None, name, passed_over)
 
-    def attend_unpadded(self, backend: str, q: Tensor, k: Tensor, v: Tensor, request: Request) -> Tensor:
+    def _attend_unpadded(self, backend: str, q: Tensor, k: Tensor, v: Tensor, request: Request) -> Tensor:
         """[B, H, S, D] tensors to [B, S, H, D], on real tokens only."""
         q, k, v = (x.to(request.dtype).transpose(1, 2) for x in (q, k, v))
         queries = self.queries
@@ -92,7 +132,7 @@ class Plan:
         q, k, v = gather_qkv(q, k, v, queries._rows, keys._rows)
         return queries.pad(_dispatch.run(backend, q, k, v, queries, keys, request))
 
-    def attend_dense(self, q: Tensor, k: Tensor, v: Tensor, request: Request) -> tuple[Tensor, Tensor | None]:
+    def _attend_dense(self, q: Tensor, k: Tensor, v: Tensor, request: Request) -> tuple[Tensor, Tensor | None]:
         """[B, H, S, D] tensors to [B, S, H, D] and the weights, if wanted."""
         q, k, v = (x.to(request.dtype) for x in (q, k, v))
         mask, blind = self._dense_mask(k.shape[2], request)

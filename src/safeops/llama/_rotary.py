@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from safeops import _backend
 from safeops._checks import on_host, upload
 from safeops.errors import SafeOpsError
-from safeops.llama import _compat
+from safeops.llama import _compat, _legacy
 from safeops.llama._state import State
 from safeops.rope import RotaryEmbedding
 from safeops.rope._rotation import rotate
@@ -33,12 +33,20 @@ class PatchedRotary(nn.Module):
         if call is None or not (call.is_stock or position_ids is call.position_ids):
             fits = call is not None and x.shape[:2] == call.batch.real.shape and not call.batch.real.all()
             return self.rope.forward(x, position_ids, mask=upload(call.batch.real, x.device) if call and fits else None)
-        lengths = None if call.rope_lengths is None else call.rope_lengths.to(x.device)
+        lengths = None if call.plan.rope_lengths is None else upload(call.plan.rope_lengths, x.device)
         cos, sin = self.rope._angles(position_ids.to(x.device), lengths, x.dtype)
         if call.is_stock and _backend.kernel_is_default(x.device):
             _route_to_kernel(self.state.family.module)
             return cos[:, None], sin[:, None]
         return cos, sin
+
+
+def depends_on_length(base: Any) -> bool:
+    """Whether we compute this model's angles, under a scaling that follows the sequence's length."""
+    if _compat.IS_LEGACY:
+        rope = _legacy.computed_rope(getattr(base.layers[0].self_attn, "rotary_emb", None))
+        return rope is not None and rope._frequencies.depends_on_length
+    return isinstance(rotary := getattr(base, "rotary_emb", None), PatchedRotary) and rotary.depends_on_length
 
 
 def replacement(state: State, base: Any) -> PatchedRotary | None:

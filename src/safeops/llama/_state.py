@@ -13,7 +13,7 @@ from typing import Any, Literal
 from torch import Tensor, nn
 
 from safeops._checks import Array
-from safeops.llama._compat import Family
+from safeops.llama._families import Family
 from safeops.llama._plan import Plan
 from safeops.padding import SequenceLayout
 from safeops.rope._positions import PositionCheck
@@ -68,6 +68,7 @@ class Outer:
     """The classes that `labels` name, if this is a causal head with the stock loss."""
     projection: nn.Module | None
     is_training: bool
+    logit_cap: float | None
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -100,8 +101,7 @@ class Call:
     is_stock: bool
     position_ids: Tensor | None = None
     """The checked ids, as handed on."""
-    rope_lengths: Tensor | None = None
-    derived: list[tuple[list[Seen | None], tuple[int, ...], Plan]] = field(default_factory=list)
+    derived: list[tuple[list[Seen | None], object, Plan]] = field(default_factory=list)
     """Plans read from what a custom layer loop sent, so that its layers share one host sync."""
 
 
@@ -113,8 +113,8 @@ class InFlight(threading.local):
     head_input: tuple[Batch, Array, SequenceLayout | None] | None = None
     """While the output projection runs: its batch, its rows' flat positions, and how they were unpadded."""
     fused_input: Tensor | None = None
-    fused_count: int | None = None
-    """The number of targets, once the output projection has returned a summed loss in place of logits."""
+    fused: tuple[Tensor, int] | None = None
+    """The summed loss and the number of targets, once the output projection has computed them."""
 
     def __reduce__(self) -> tuple[Any, ...]:
         return InFlight, ()

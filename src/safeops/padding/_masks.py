@@ -159,7 +159,7 @@ def _summarize_4d(mask: Tensor, length: int, past: int) -> dict[str, Tensor]:
         zero, one = mask == 0, mask == 1
         has_nan = ~(mask < torch.inf).all()
         zeros_and_ones = one.any() & (zero | one).all()
-        has_bias = (sees & ~zero).any() | mask.requires_grad
+        has_bias = sees.new_ones(()) if mask.requires_grad else (sees & ~zero).any()
     total, width = past + length, mask.shape[-1]
     sees = sees.expand(-1, -1, length, -1)
     column = torch.arange(width, device=mask.device)

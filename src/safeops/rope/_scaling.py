@@ -13,7 +13,13 @@ import torch
 from torch import Tensor
 
 from safeops._backend import is_compiling
+from safeops._checks import upload
 from safeops.errors import InputError, UnsupportedError
+
+
+def _floats(values: Any) -> Tensor:
+    """Through NumPy, since DeepSpeed's `zero.Init` rounds what torch's own factories make to half precision."""
+    return torch.from_numpy(np.array(values, dtype=np.float32))
 
 
 class Frequencies:
@@ -28,7 +34,7 @@ class Frequencies:
             raise UnsupportedError(f"The rope type {kind!r} is not supported. Use one of {', '.join(_KINDS)}.")
         self.depends_on_length = self.kind in ("dynamic", "longrope")
         with torch.device("cpu"), torch.inference_mode(False):
-            exponents = torch.arange(0, dim, 2, dtype=torch.float32) / dim
+            exponents = _floats(range(0, dim, 2)) / dim
             frequencies, self.amplitude = _KINDS[self.kind](self, base**exponents)
             table = torch.cat((exponents[None], frequencies.view(-1, dim // 2)))
         # Numbers, not tensors: torch.load(map_location=...) would move a tensor away from its key.
@@ -65,9 +71,7 @@ class Frequencies:
         if is_compiling():
             return torch.tensor(self._values, dtype=torch.float32, device=device)
         if device not in self._tables:
-            with torch.inference_mode(False):
-                table = torch.tensor(self._values, dtype=torch.float32, device="cpu")
-                self._tables[device] = table.to(device, non_blocking=device.type == "cuda")
+            self._tables[device] = upload(np.array(self._values, dtype=np.float32), device)
         return self._tables[device]
 
     def __call__(self, device: torch.device, lengths: Tensor | None = None) -> Tensor:
@@ -116,7 +120,7 @@ def _yarn(rope: Frequencies, periods: Tensor) -> tuple[Tensor, float]:
     if rope.options.get("truncate", True):
         low, high = math.floor(low), math.ceil(high)
     low, high = max(low, 0), min(high, rope.dim - 1)
-    kept = 1 - ((torch.arange(len(periods), dtype=torch.float32) - low) / (high - low or 0.001)).clamp(0, 1)
+    kept = 1 - ((_floats(range(len(periods))) - low) / (high - low or 0.001)).clamp(0, 1)
 
     growth = 0.1 * math.log(max(factor, 1))
     above, below = rope.options.get("mscale"), rope.options.get("mscale_all_dim")
@@ -137,7 +141,7 @@ def _longrope(rope: Frequencies, periods: Tensor) -> tuple[Tensor, float]:
     if any(len(row) != len(periods) or min(row) <= 0 for row in factors):
         raise InputError(f"longrope scaling needs short_factor and long_factor, each {len(periods)} numbers above 0.")
     amplitude = math.sqrt(1 + math.log(max(rope.number("factor", 1), 1), rope.trained_length))
-    return 1 / (torch.tensor(factors, dtype=torch.float32) * periods), rope.number("attention_factor", amplitude)
+    return 1 / (_floats(factors) * periods), rope.number("attention_factor", amplitude)
 
 
 _KINDS: dict[str, Callable[[Frequencies, Tensor], tuple[Tensor, float]]] = {
