@@ -2,6 +2,7 @@
 
 import doctest
 import importlib
+import json
 import pkgutil
 import re
 
@@ -66,11 +67,12 @@ def test_the_spelling_corrector_learns():
 
 @pytest.mark.hub
 @needs_the_patch
-def test_the_benchmarks_run_and_their_sides_agree():
-    pytest.importorskip("pytest_benchmark")
-    assert " passed" in run_python(
-        "-m", "pytest", "-q", "-p", "no:cacheprovider", ROOT / "benchmarks", SAFEOPS_BENCH_SMOKE="1"
-    )
+def test_the_benchmarks_run_and_their_sides_agree(tmp_path):
+    table = run_python("-m", "benchmarks", "--smoke", "--out", tmp_path)
+    workloads = json.loads((tmp_path / "results.json").read_text())["workloads"]
+    assert list(workloads["train-half-padded"]["sides"])[:2] == ["safeops", "stock SDPA"]
+    assert all(name in table and (own["sides"] or own["not_run"]) for name, own in workloads.items())
+    assert {path.name for path in tmp_path.glob("*.png")} == {"speed.png", "sweeps.png"}
 
 
 def test_docstring_examples():

@@ -1,33 +1,47 @@
 """Greedy translation of NTREX news sentences with t5-small, which must give identical strings."""
 
 import functools
+import itertools
 import tempfile
 
-import pytest
 import torch
 import transformers
 
-from benchmarks.workloads.setting import CUDA, SMOKE, data_file
+from benchmarks.workloads.setting import DEVICE, QUICK, SMOKE, NotRun, Workload, data_file, peer
 from safeops.evaluation import evaluate
 
 NAME, PREFIX, LIMIT = "google-t5/t5-small", "translate English to German: ", 4 if SMOKE else 256
 
 
+# The quick run needs no data set.
+WHEN = ("On Monday", "After the storm had passed", "Late last year", "Long before the new bridge was opened")
+WHAT = ("the river rose", "the council met again", "two schools were closed for a week", "prices fell")
+WHY = (".", ", although nobody in the town had expected it.")
+
+
 def setting(rows):
     """The model, its tokenizer, and that many sentence pairs; past the file's 1,997, it starts again."""
-    sides = (data_file(f"ntrex/newstest2019.{side}").read_text(encoding="utf-8").splitlines() for side in ("en", "de"))
+    if QUICK:
+        sides = [[f"{when}, {what}{why}" for when, what, why in itertools.product(WHEN, WHAT, WHY)]] * 2
+    else:
+        files = (data_file(f"ntrex/newstest2019.{side}") for side in ("en", "de"))
+        sides = [file.read_text(encoding="utf-8").splitlines() for file in files]
     english, german = ((2 * lines)[: 2 if SMOKE else rows] for lines in sides)
-    model = transformers.AutoModelForSeq2SeqLM.from_pretrained(NAME)
+    try:
+        model = transformers.AutoModelForSeq2SeqLM.from_pretrained(NAME).to(DEVICE)
+    except OSError as error:
+        raise NotRun(f"{NAME} cannot be downloaded") from error
     return model, transformers.AutoTokenizer.from_pretrained(NAME), [PREFIX + text for text in english], german
 
 
-def ours(rows=128):
+def ours(rows):
     model, tokenizer, inputs, _ = setting(rows)
     return lambda: evaluate(model, tokenizer, inputs, max_new_tokens=LIMIT, progress=False).predictions
 
 
-def trainer(rows=128, generates=True):
+def trainer(rows, generates=True):
     """With `generates`, Seq2SeqTrainer. Without, the plain Trainer that keeps logits for compute_metrics."""
+    peer("accelerate")
     model, tokenizer, inputs, references = setting(rows)
     data = [tokenizer(text, text_target=reference) for text, reference in zip(inputs, references, strict=True)]
     arguments = transformers.Seq2SeqTrainingArguments(
@@ -46,23 +60,28 @@ def trainer(rows=128, generates=True):
     )
 
 
-def loop():
-    model, tokenizer, inputs, _ = setting(128)
+def loop(rows):
+    model, tokenizer, inputs, _ = setting(rows)
 
     def step():
-        batches = (tokenizer(inputs[n : n + 32], padding=True, return_tensors="pt") for n in range(0, len(inputs), 32))
+        batches = (
+            tokenizer(inputs[n : n + 32], padding=True, return_tensors="pt").to(DEVICE)
+            for n in range(0, len(inputs), 32)
+        )
         outputs = (model.generate(**batch, max_new_tokens=LIMIT) for batch in batches)
         return [text for ids in outputs for text in tokenizer.batch_decode(ids, skip_special_tokens=True)]
 
     return step
 
 
-def ctranslate2():
-    library = pytest.importorskip("ctranslate2")
-    _, tokenizer, inputs, _ = setting(128)
+def ctranslate2(rows):
+    library = peer("ctranslate2")
+    _, tokenizer, inputs, _ = setting(rows)
     with tempfile.TemporaryDirectory() as folder:
         library.converters.TransformersConverter(NAME).convert(folder, force=True)
-        translator = library.Translator(folder, compute_type="float32", intra_threads=torch.get_num_threads())
+        translator = library.Translator(
+            folder, DEVICE.type, compute_type="float32", intra_threads=torch.get_num_threads()
+        )
 
     def step():
         tokens = [tokenizer.convert_ids_to_tokens(ids) for ids in tokenizer(inputs)["input_ids"]]
@@ -73,13 +92,15 @@ def ctranslate2():
     return step
 
 
-# These need the Hub, which the GPU run does without.
-WORKLOADS = (
-    {}
-    if CUDA
-    else {
-        "eval-t5-128": {"safeops": ours, "Seq2SeqTrainer": trainer, "batch-32 loop": loop, "CTranslate2": ctranslate2}
-    }
-)
+def translation(rows, sweep=None):
+    sides = {"safeops": ours, "Seq2SeqTrainer": trainer, "batch-32 loop": loop, "CTranslate2": ctranslate2}
+    if sweep:
+        del sides["Seq2SeqTrainer"]
+    return Workload({side: functools.partial(build, rows) for side, build in sides.items()}, sweep)
+
+
+WORKLOADS = {"eval-t5": translation(32 if QUICK else 128)}
+if not QUICK:
+    WORKLOADS |= {f"sweep-rows-{rows}": translation(rows, sweep=("rows", rows)) for rows in (1, 8, 32)}
 GROWTH = {f"safeops-{rows}": functools.partial(ours, rows) for rows in (32, 200, 2000)}
 GROWTH |= {f"Trainer-{rows}": functools.partial(trainer, rows, generates=False) for rows in (32, 64, 128, 200)}

@@ -4,10 +4,9 @@ import functools
 import os
 
 import numpy as np
-import pytest
 import torch
 
-from benchmarks.workloads.setting import CUDA, DEVICE, SMOKE, data_file
+from benchmarks.workloads.setting import CUDA, DEVICE, QUICK, SMOKE, NotRun, Workload, data_file, peer
 from safeops.gnn import GATv2, Graph, TemporalGATEncoder
 
 
@@ -28,9 +27,9 @@ def repeated(graph, copies):
 
 def dgl_layer(ours, graph, copies):
     if CUDA:
-        pytest.skip("DGL 1.1.3 is a CPU build")
+        raise NotRun("DGL 1.1.3 is a CPU build")
     os.environ["DGLBACKEND"] = "pytorch"
-    dgl, (_, heads, size) = pytest.importorskip("dgl"), ours.attn.shape
+    dgl, (_, heads, size) = peer("dgl"), ours.attn.shape
     layer, g = dgl.nn.GATv2Conv(size, size, heads), dgl.graph(tuple(repeated(graph, copies)))
     layer.load_state_dict(ours.state_dict())
     g.create_formats_()
@@ -39,7 +38,7 @@ def dgl_layer(ours, graph, copies):
 
 def pyg_layer(ours, graph, copies):
     _, heads, size = ours.attn.shape
-    layer = pytest.importorskip("torch_geometric.nn").GATv2Conv(size, size, heads, concat=False, add_self_loops=False)
+    layer = peer("torch_geometric.nn").GATv2Conv(size, size, heads, concat=False, add_self_loops=False)
     with torch.no_grad():
         layer.att.copy_(ours.attn)
     layer.lin_l.load_state_dict(ours.fc_src.state_dict())
@@ -48,16 +47,16 @@ def pyg_layer(ours, graph, copies):
     return layer.to(DEVICE), lambda x: layer(x, edges)
 
 
-def encoder(make_graph, batch, steps, features, hidden, last_steps=None, peers=None):
-    def build(peer=None, looped=False):
+def encoder(make_graph, batch, steps, features, hidden, last_steps=None, peers=None, sweep=None):
+    def build(other=None, looped=False):
         torch.manual_seed(0)
         graph, length, width = make_graph(), 2 if SMOKE else steps, 4 if SMOKE else hidden
         model = TemporalGATEncoder(features, width, 1, graph, DEVICE, dropout=0.0, mix_state=False)
         x, shown = torch.randn(batch, graph.num_nodes, length, features, device=DEVICE), last_steps or length
-        layer, attend = peer(model.gnn, graph, batch * (1 if looped else length)) if peer else (model.gnn, None)
+        layer, attend = other(model.gnn, graph, batch * (1 if looped else length)) if other else (model.gnn, None)
 
         def forward():
-            if peer is None:
+            if other is None:
                 return model(x, last_steps=last_steps)[0]
             sequence = model.lstm(model.pre_fc(x.permute(2, 0, 1, 3).flatten(1, 2)).relu())[0]
             if looped:
@@ -83,39 +82,45 @@ def encoder(make_graph, batch, steps, features, hidden, last_steps=None, peers=N
         "DGL block-diagonal": functools.partial(build, dgl_layer),
         "PyG block-diagonal": functools.partial(build, pyg_layer),
     }
-    return {"safeops": build} | {side: sides[side] for side in (sides if peers is None else peers)}
+    return Workload({"safeops": build} | {side: sides[side] for side in (sides if peers is None else peers)}, sweep)
 
 
 def layer():
     """The layer alone on 240 snapshots of the river, at hidden 256."""
 
-    def build(peer):
+    def build(theirs):
         torch.manual_seed(0)
         graph, steps, width = river(256), 2 if SMOKE else 240, 4 if SMOKE else 256
         ours = GATv2(width, width, 4, concat=False).to(DEVICE)
         x = torch.randn(steps, 256, width, device=DEVICE, requires_grad=True)
-        theirs, attend = pyg_layer(ours, graph, steps) if peer else (ours, None)
+        module, attend = pyg_layer(ours, graph, steps) if theirs else (ours, None)
 
         def step():
-            out = attend(x.flatten(0, 1)).view_as(x) if peer else ours(x, graph)
-            return out.detach(), torch.autograd.grad(out, (x, *theirs.parameters()), x)[0]
+            out = attend(x.flatten(0, 1)).view_as(x) if theirs else ours(x, graph)
+            return out.detach(), torch.autograd.grad(out, (x, *module.parameters()), x)[0]
 
         return step
 
-    return {"safeops": lambda: build(False), "PyG block-diagonal": lambda: build(True)}
+    # x and the output in the forward; x and both gradients in the backward.
+    sides = {"safeops": lambda: build(False), "PyG block-diagonal": lambda: build(True)}
+    return Workload(sides, bytes_moved=5 * 240 * 256 * 256 * 4)
 
 
 def river_encoder(hidden, nodes=256, steps=240, **options):
     return encoder(lambda: river(nodes), 1, steps, 24, hidden, **options)
 
 
-WORKLOADS = {
-    "gnn-river-64": river_encoder(64),
-    "gnn-river-256": river_encoder(256),
-    "gnn-river-256-last-step": river_encoder(256, last_steps=1, peers=["DGL loop"]),
-    "gnn-traffic": encoder(metr_la, 64, 12, 2, 32),
-    "gnn-river-64-steps-x10": river_encoder(64, steps=2400, peers=[]),
-    "gnn-river-64-nodes-x10": river_encoder(64, nodes=2560, peers=[]),
-}
-if CUDA or SMOKE:
-    WORKLOADS["gnn-layer"] = layer()
+WORKLOADS = {"gnn-river-64": river_encoder(64, steps=120 if QUICK else 240)}
+if not QUICK:
+    WORKLOADS |= {
+        "gnn-river-256": river_encoder(256),
+        "gnn-river-256-last-step": river_encoder(256, last_steps=1, peers=["DGL loop"]),
+        "gnn-traffic": encoder(metr_la, 64, 12, 2, 32),
+        "gnn-river-64-steps-x10": river_encoder(64, steps=2400, peers=[]),
+        "gnn-river-64-nodes-x10": river_encoder(64, nodes=2560, peers=[]),
+    }
+    for steps in (1, 8, 60, 480):
+        peers = ["PyG loop", "PyG block-diagonal"] if CUDA else ["DGL loop", "DGL block-diagonal"]
+        WORKLOADS[f"sweep-steps-{steps}"] = river_encoder(64, steps=steps, peers=peers, sweep=("time steps", steps))
+    if CUDA or SMOKE:
+        WORKLOADS["gnn-layer"] = layer()

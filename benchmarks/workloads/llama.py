@@ -5,30 +5,41 @@ import functools
 import torch
 import transformers
 
-from benchmarks.workloads.setting import CUDA, DEVICE, SMOKE, ragged_mask
+from benchmarks.workloads.setting import CUDA, DEVICE, QUICK, SMOKE, Workload, peer, ragged_mask
+from safeops._calls import transformers_version
 from safeops.llama import patch_flash_attn
 
 ONE_BILLION = {"hidden_size": 2048, "intermediate_size": 8192, "num_hidden_layers": 16, "vocab_size": 128256}
+SMOL = {"hidden_size": 576, "intermediate_size": 1536, "num_hidden_layers": 8, "vocab_size": 49152}
+SMOL |= {"num_attention_heads": 9, "num_key_value_heads": 3}
+IS_OLD = transformers_version() < (4, 38)
+STOCK = "stock eager" if IS_OLD else "stock SDPA"
 TINY = {"hidden_size": 256, "intermediate_size": 64, "num_hidden_layers": 1, "vocab_size": 128}
 
 
-def llama():
+def llama(**options):
     """SmolLM2 cut to 8 layers in float32 on a CPU; a random 1B model in bfloat16 on a GPU."""
     torch.manual_seed(0)
+    if IS_OLD:  # Its own attention is eager, and it reads neither SmolLM2's rotary base nor its tied head.
+        return transformers.LlamaForCausalLM(transformers.LlamaConfig(**(TINY if SMOKE else SMOL))).to(DEVICE)
     if not (CUDA or SMOKE):
         return transformers.LlamaForCausalLM.from_pretrained("HuggingFaceTB/SmolLM2-135M", num_hidden_layers=8).float()
     sizes = TINY if SMOKE else ONE_BILLION
     config = transformers.LlamaConfig(**sizes, num_attention_heads=32, num_key_value_heads=8, tie_word_embeddings=True)
     with DEVICE:
-        return transformers.LlamaForCausalLM(config).to(torch.bfloat16 if CUDA else torch.float32)
+        model = transformers.AutoModelForCausalLM.from_config(config, **options)
+    return model.to(torch.bfloat16 if CUDA else torch.float32)
 
 
-def training_step(rows, length, padding, fused_loss=False):
+def training_step(rows, length, padding, fused_loss=False, sweep=None):
     """Forward and backward with labels."""
 
-    def build(flatten=False, **patch):
-        model, mask = llama().train(), ragged_mask(rows, 32 if SMOKE else length, padding)
-        assert model.config._attn_implementation == "sdpa"
+    def build(flatten=False, attention="sdpa", **patch):
+        if attention != "sdpa":
+            peer("flash_attn", needs_cuda=True)
+        model = llama(attn_implementation=attention).train()
+        mask = ragged_mask(rows, 32 if SMOKE else length, padding)
+        assert IS_OLD or model.config._attn_implementation == attention
         ids = torch.randint(model.config.vocab_size, mask.shape, generator=torch.Generator().manual_seed(0)).to(DEVICE)
         batch = {"input_ids": ids, "attention_mask": mask, "labels": ids.masked_fill(mask == 0, -100)}
         if flatten:
@@ -46,10 +57,16 @@ def training_step(rows, length, padding, fused_loss=False):
 
         return step
 
-    sides = {"safeops": functools.partial(build, fused_loss=fused_loss), "stock SDPA": build}
+    sides = {"safeops": functools.partial(build, fused_loss=fused_loss), STOCK: build}
+    if IS_OLD:
+        return Workload(sides, sweep)
     if padding and not fused_loss:
         sides["flattening + SDPA"] = functools.partial(build, flatten=True)
-    return sides
+    if not sweep:
+        sides["stock flash-attn"] = functools.partial(build, attention="flash_attention_2")
+    if padding and not (fused_loss or sweep):
+        sides["flattening + flash-attn"] = functools.partial(build, flatten=True, attention="flash_attention_2")
+    return Workload(sides, sweep)
 
 
 def decode():
@@ -58,17 +75,29 @@ def decode():
     def build(patched):
         model, ids = llama().eval(), torch.arange(10, 74, device=DEVICE)[None]
         model = patch_flash_attn(model) if patched else model
-        options = {"max_new_tokens": 32, "min_new_tokens": 32, "pad_token_id": 0, "output_logits": True}
-        return lambda: model.generate(ids, attention_mask=ids > 0, return_dict_in_generate=True, **options).logits[:1]
+        options = {"max_new_tokens": 32, "min_new_tokens": 32, "pad_token_id": 0, "output_scores": True}
 
-    return {"safeops": lambda: build(True), "stock SDPA": lambda: build(False)}
+        def step():
+            scores = model.generate(ids, attention_mask=ids > 0, return_dict_in_generate=True, **options).scores
+            return (scores[0].nan_to_num(neginf=0),)
+
+        return step
+
+    return Workload({"safeops": lambda: build(True), STOCK: lambda: build(False)})
 
 
-LENGTH = 1024 if CUDA else 256
+LENGTH = 64 if QUICK else 1024 if CUDA else 256
 WORKLOADS = {
-    f"train-8x{LENGTH}-half-padded": training_step(8, LENGTH, padding=0.5),
-    f"train-8x{LENGTH}-unpadded": training_step(8, LENGTH, padding=0),
-    f"train-8x{LENGTH}-fused-loss": training_step(8, LENGTH, padding=0.5, fused_loss=True),
-    "train-16x853-half-padded": training_step(16, 853, padding=0.5),
+    "train-half-padded": training_step(8, LENGTH, padding=0.5),
+    "train-fused-loss": training_step(8, LENGTH, padding=0.5, fused_loss=True),
     "decode": decode(),
 }
+if not QUICK:
+    WORKLOADS["train-unpadded"] = training_step(8, LENGTH, padding=0)
+    WORKLOADS["train-16x853"] = training_step(16, 853, padding=0.5)
+    for percent in (0, 25, 50, 75):
+        WORKLOADS[f"sweep-padding-{percent}"] = training_step(
+            8, LENGTH // 4, percent / 100, sweep=("padding, %", percent)
+        )
+    for length in (16, 128, 1024):
+        WORKLOADS[f"sweep-length-{length}"] = training_step(2, length, 0.25, sweep=("sequence length", length))

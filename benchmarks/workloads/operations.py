@@ -7,24 +7,29 @@ import torch.nn.functional as F
 import transformers
 from transformers.models.llama import modeling_llama
 
-from benchmarks.workloads.setting import CUDA, DEVICE, SMOKE, ragged_mask
+from benchmarks.workloads.setting import CUDA, DEVICE, QUICK, SMOKE, NotRun, Workload, by_size, peer, ragged_mask
 from safeops.guard import guard_indices
 from safeops.loss import linear_cross_entropy
-from safeops.padding import SequenceLayout
+from safeops.padding import pad_input, unpad_input
 from safeops.rope import RotaryEmbedding, apply_rotary_pos_emb
 
 
 def rotary(backward):
     """The angles, the position check and the rotation of 8 x 32 heads x 2,048 x 128."""
 
-    def build(ours):
+    length, dtype = by_size(2048, 256, 16), torch.bfloat16 if CUDA else torch.float32
+
+    def build(side):
         torch.manual_seed(0)
-        length, dtype = 16 if SMOKE else 2048, torch.bfloat16 if CUDA else torch.float32
+        ours = side == "safeops"
         q, k = (torch.randn(8, length, 32, 128, device=DEVICE, dtype=dtype).transpose(1, 2) for _ in range(2))
         q.requires_grad_(backward), k.requires_grad_(backward)
         config, ids = transformers.LlamaConfig(), torch.arange(length, device=DEVICE).repeat(8, 1)
         rope = RotaryEmbedding.from_config(config) if ours else modeling_llama.LlamaRotaryEmbedding(config).to(DEVICE)
         apply = apply_rotary_pos_emb if ours else modeling_llama.apply_rotary_pos_emb
+        if side == "Liger":
+            in_place = peer("liger_kernel.transformers.rope", needs_cuda=True).liger_rotary_pos_emb
+            apply = lambda q, k, cos, sin: in_place(q.clone(), k.clone(), cos, sin)  # noqa: E731
 
         def step():
             out = apply(q, k, *rope(q, ids))
@@ -32,7 +37,10 @@ def rotary(backward):
 
         return step
 
-    return {"safeops": lambda: build(True), "transformers": lambda: build(False)}
+    # Liger overwrites its input, and in the backward the incoming gradient. Its time includes a copy of q and k.
+    names = ("safeops", "transformers") if backward else ("safeops", "transformers", "Liger")
+    moved = (8 if backward else 4) * 8 * length * 32 * 128 * dtype.itemsize
+    return Workload({side: functools.partial(build, side) for side in names}, bytes_moved=moved)
 
 
 def guard():
@@ -44,23 +52,24 @@ def guard():
             model = transformers.GPT2LMHeadModel(transformers.GPT2Config(n_layer=6, n_embd=24 if SMOKE else 768))
         else:
             model = transformers.GPT2LMHeadModel.from_pretrained("distilbert/distilgpt2")
-        model, ids = model.to(DEVICE).eval(), torch.randint(50257, (8, 8 if SMOKE else 256), device=DEVICE)
+        model, ids = model.to(DEVICE).eval(), torch.randint(50257, (8, by_size(256, 32, 8)), device=DEVICE)
         if guarded:
             guard_indices(model)
         return torch.no_grad()(lambda: (model(ids).logits,))
 
-    return {"safeops": lambda: build(True), "unguarded": lambda: build(False)}
+    return Workload({"safeops": lambda: build(True), "unguarded": lambda: build(False)})
 
 
-def loss(classes):
-    """2,048 tokens x 512 in float32 with smoothing 0.1, forward and backward. Memory includes the gradients."""
+def loss(classes, tokens=2048, sweep=None):
+    """Tokens x 512 in float32 with smoothing 0.1, forward and backward. Memory includes the gradients."""
 
-    def build(function):
+    def build(choose):
+        function = choose()
         torch.manual_seed(0)
-        tokens, size = (16, 300) if SMOKE else (2048, classes)
-        x = torch.randn(tokens, 512, device=DEVICE, requires_grad=True)
+        count, size = (16, 300) if SMOKE else (tokens, classes)
+        x = torch.randn(count, 512, device=DEVICE, requires_grad=True)
         weight = torch.randn(size, 512, device=DEVICE).mul_(0.05).requires_grad_()
-        target = torch.randint(size, (tokens,), device=DEVICE)
+        target = torch.randint(size, (count,), device=DEVICE)
 
         def step():
             value = function(x, weight, target, label_smoothing=0.1)
@@ -71,43 +80,52 @@ def loss(classes):
     def plain(x, weight, target, **options):
         return F.cross_entropy(F.linear(x, weight), target, **options)
 
-    functions = {"safeops": linear_cross_entropy, "plain": plain}
-    if hasattr(F, "linear_cross_entropy"):
-        functions["torch's own"] = F.linear_cross_entropy
-    return {side: functools.partial(build, function) for side, function in functions.items()}
+    def torchs_own():
+        if not hasattr(F, "linear_cross_entropy"):
+            raise NotRun("needs torch 2.13")
+        return F.linear_cross_entropy
+
+    def liger():
+        return peer("liger_kernel.transformers.functional", needs_cuda=True).liger_fused_linear_cross_entropy
+
+    functions = {"safeops": lambda: linear_cross_entropy, "plain": lambda: plain}
+    if not sweep:
+        functions |= {"F.linear_cross_entropy": torchs_own, "Liger": liger}
+    return Workload({side: functools.partial(build, choose) for side, choose in functions.items()}, sweep)
 
 
 def rows(direction):
-    """Half the rows of 16 x 853 x 12,288 in bfloat16, beside torch and a plain copy of as many bytes."""
+    """Half the rows of 16 x 853 x 12,288 in bfloat16; narrower on a CPU."""
+    mask, width = ragged_mask(16, by_size(853, 256, 32), 0.5), 64 if SMOKE else 12288 if CUDA else 4096
 
     def build(side):
+        unpad, pad = unpad_input, pad_input
+        if side == "flash_attn.bert_padding":
+            unpad, pad = peer(side).unpad_input, peer(side).pad_input
         torch.manual_seed(0)
-        layout = SequenceLayout.from_mask(ragged_mask(16, 32 if SMOKE else 853, 0.5))
-        padded = torch.randn(*layout.shape, 64 if SMOKE else 12288, device=DEVICE, dtype=torch.bfloat16)
-        tokens = layout.unpad(padded)
-        if side == "copy":
-            # A pad reads the tokens and writes the whole batch.
-            source = padded.flatten()[
-                : tokens.numel() if direction == "gather" else (tokens.numel() + padded.numel()) // 2
-            ]
-            return lambda: (source.clone(),)
-        if direction == "gather":
-            return lambda: (layout.unpad(padded, backend=side),)
-        return lambda: (layout.pad(tokens, backend=side),)
+        padded, real = torch.randn(*mask.shape, width, device=DEVICE, dtype=torch.bfloat16), mask.bool()
+        tokens, indices = unpad_input(padded, mask)[:2]
+        if side == "torch indexing":
+            unpad = lambda x, mask: (x[real],)  # noqa: E731
+            pad = lambda x, index, *shape: x.new_zeros(real.numel(), width).index_copy_(0, index, x).view_as(padded)  # noqa: E731
+        if direction == "unpad":
+            return lambda: unpad(padded, mask)[:1]
+        return lambda: (pad(tokens, indices, *mask.shape),)
 
-    return {
-        "safeops": lambda: build("auto"),
-        "torch indexing": lambda: build("reference"),
-        "plain copy": lambda: build("copy"),
-    }
+    sides = {side: functools.partial(build, side) for side in ("safeops", "torch indexing", "flash_attn.bert_padding")}
+    written = mask.sum().item() if direction == "unpad" else mask.numel()
+    return Workload(sides, bytes_moved=(mask.sum().item() + written) * width * 2)
 
 
 WORKLOADS = {
+    "unpad": rows("unpad"),
+    "pad": rows("pad"),
     "rotary-forward": rotary(backward=False),
     "rotary-both-ways": rotary(backward=True),
     "guard": guard(),
-    "loss-100k": loss(100_000),
-    "loss-500k": loss(500_000),
+    "loss-100k": loss(100_000, 256 if QUICK else 2048),
 }
-if CUDA or SMOKE:
-    WORKLOADS |= {"gather": rows("gather"), "pad": rows("pad")}
+if not QUICK:
+    WORKLOADS["loss-500k"] = loss(500_000)
+    for classes in (1000, 8000, 32_000, 128_000):
+        WORKLOADS[f"sweep-vocabulary-{classes}"] = loss(classes, 1024, sweep=("vocabulary", classes))

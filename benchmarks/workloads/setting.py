@@ -1,27 +1,58 @@
 """What the workloads share."""
 
+import importlib
 import os
+from collections.abc import Callable
+from dataclasses import dataclass
 from pathlib import Path
 
-import pytest
 import torch
 
 CUDA = torch.cuda.is_available()
 DEVICE = torch.device("cuda" if CUDA else "cpu")
-SMOKE = os.environ.get("SAFEOPS_BENCH_SMOKE") == "1"
-"""Tiny sizes: shows that the benchmarks run, and measures nothing."""
+SIZE = os.environ.get("SAFEOPS_BENCH_SIZE", "full")
+QUICK, SMOKE = SIZE == "quick", SIZE == "smoke"
+
+
+@dataclass(frozen=True)
+class Workload:
+    sides: dict[str, Callable]
+    """safeops first. Each builds the step to time, which returns what the sides must agree on."""
+    sweep: tuple[str, float] | None = None
+    """The axis on which this is a point, and its place."""
+    bytes_moved: int | None = None
+    """What a step must read and write at the least."""
+
+
+class NotRun(Exception):
+    """A side lacks its package, its data or its device."""
+
+
+def by_size(full, quick, smoke):
+    return {"full": full, "quick": quick, "smoke": smoke}[SIZE]
+
+
+def peer(module, needs_cuda=False):
+    if needs_cuda and not CUDA:
+        raise NotRun("needs CUDA")
+    try:
+        return importlib.import_module(module)
+    except ImportError as error:
+        raise NotRun(f"{module.partition('.')[0]} does not import") from error
 
 
 def data_file(name):
     if "SAFEOPS_TEST_DATA" not in os.environ:
-        pytest.skip(f"needs {name} under SAFEOPS_TEST_DATA; see docs/development.md")
+        raise NotRun(f"needs {name} under SAFEOPS_TEST_DATA; see docs/development.md")
     return Path(os.environ["SAFEOPS_TEST_DATA"], name)
 
 
 def ragged_mask(rows, length, padding):
-    """Right padding, with lengths spread evenly from a full row down, so that `padding` is 0 or a half."""
-    lengths = torch.linspace(length, 0 if padding else length, rows).round().long()
-    if padding:  # An empty row would flatter the patch.
+    """Right padding over this share of the batch. The first row is full, and none is empty."""
+    lengths = torch.linspace(length, length * (1 - 2 * padding), rows).round().long()
+    if padding > 0.5:
+        lengths[1:] = torch.linspace(0.5, 1.5, rows - 1) * length * (rows * (1 - padding) - 1) / (rows - 1)
+    elif padding == 0.5:  # An empty row would flatter the patch.
         lengths[-1] += length // 16
         lengths[1] -= length // 16
     return (torch.arange(length) < lengths[:, None]).long().to(DEVICE)

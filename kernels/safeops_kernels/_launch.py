@@ -1,6 +1,8 @@
 """What the launchers share."""
 
 import contextlib
+import ctypes
+import mmap
 from typing import Any
 
 import torch
@@ -21,9 +23,20 @@ def launch(kernel: Any, programs: int, device: torch.device, *args: object, **co
         kernel[(programs,)](*args, **constants, num_warps=THREADS // (64 if torch.version.hip else 32))
 
 
+def _is_large_host_memory(x: Tensor) -> bool:
+    if not (x.is_cpu and hasattr(mmap, "MADV_HUGEPAGE")) or torch._dynamo.is_compiling():
+        return False
+    return type(x) is Tensor and x.numel() * x.element_size() >= 2**22 and torch._C._has_storage(x)
+
+
 def allocate(like: Tensor, *shape: int, dtype: torch.dtype | None = None) -> Tensor:
-    """An output that the kernel must fill entirely."""
-    return like.new_empty(shape, dtype=dtype)
+    """An output that the caller must fill entirely."""
+    out = like.new_empty(shape, dtype=dtype)
+    if _is_large_host_memory(out):
+        # As NumPy asks for its arrays. Touching fresh memory in small pages takes longer than most kernels.
+        start = out.data_ptr() // mmap.PAGESIZE * mmap.PAGESIZE
+        ctypes.CDLL(None).madvise(ctypes.c_void_p(start), ctypes.c_size_t(out.nbytes), mmap.MADV_HUGEPAGE)
+    return out
 
 
 def unit_stride(tensor: Tensor) -> Tensor:

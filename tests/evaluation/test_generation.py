@@ -6,8 +6,8 @@ import torch
 import transformers
 
 from safeops import InputError, InsufficientMemoryError
-from safeops.evaluation import evaluate
-from safeops.evaluation._options import VERSION
+from safeops._calls import transformers_version
+from safeops.evaluation import _tasks, evaluate
 from tests.evaluation.models import FAMILIES, alone, build, sentences, tokenizer, watch_batches
 from tests.support import DEVICE, data_file, run_python
 
@@ -33,7 +33,7 @@ def run(model, texts=TEXTS, references=None, **options):
 @pytest.mark.parametrize("family", FAMILIES)
 @pytest.mark.parametrize("options", OPTIONS, ids=lambda options: "+".join(options))
 def test_as_generate_row_by_row_whatever_the_batching(family, options):
-    if "encoder_no_repeat_ngram_size" in options and family not in ("t5", "bart") and VERSION < (4, 53):
+    if "encoder_no_repeat_ngram_size" in options and family not in ("t5", "bart") and transformers_version() < (4, 53):
         pytest.skip("this transformers has it for encoder-decoders only")
     model = build(family)
     expected = alone(model, TEXTS, **options)
@@ -97,7 +97,7 @@ def test_an_input_that_is_too_long(family):
     assert (result.predictions, result.num_truncated) == (alone(model, [" ".join(kept)], max_new_tokens=4), 1)
 
 
-@pytest.mark.skipif(VERSION < (4, 35), reason="needs chat templates")
+@pytest.mark.skipif(transformers_version() < (4, 35), reason="needs chat templates")
 def test_chat_messages_go_through_the_template():
     model, words, chat = build("llama"), tokenizer(), [[{"role": "user", "content": text}] for text in TEXTS]
     words.chat_template = (
@@ -238,3 +238,18 @@ def test_real_models_on_news(name, kind):
             words.decode(out[encoded.input_ids.shape[1] * (kind == "CausalLM") :], skip_special_tokens=True)
         )
     assert evaluate(model, words, texts, max_new_tokens=20).predictions == expected
+
+
+def test_slow_rows_start_again_with_the_next_batch_and_end_as_if_alone(monkeypatch):
+    model, texts, left, decode = build("llama"), sentences(90), [], _tasks.decode
+    options = {"eos_token_id": list(range(1, 12)), "max_new_tokens": 20}
+
+    def watched(*args):
+        outputs = decode(*args)
+        left.append(outputs.count(None))
+        return outputs
+
+    monkeypatch.setattr(_tasks, "decode", watched)
+    result = evaluate(model, tokenizer(), texts, token_budget=900, progress=False, **options)
+    assert result.predictions == alone(model, texts, **options)
+    assert (sum(left) > 0, left[-1]) == (True, 0)

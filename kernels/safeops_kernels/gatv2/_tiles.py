@@ -7,8 +7,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from safeops_kernels import _launch
-from safeops_kernels.gatv2 import _threads
+from safeops_kernels import _launch, _threads
 from safeops_kernels.gatv2.problem import Gradients, Problem
 
 

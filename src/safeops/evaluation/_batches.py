@@ -1,6 +1,8 @@
 """Batches under a token budget that shrinks when memory runs out, and grows back."""
 
+import ctypes
 import gc
+import sys
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Generic, TypeVar
@@ -21,7 +23,8 @@ _OUT_OF_MEMORY = ("out of memory", "can't allocate memory", "not enough memory",
 class Task(Generic[Result]):
     name: str
     rows: Sequence[int]
-    compute: Callable[[list[int]], Sequence[Result]]
+    compute: Callable[[list[int], bool], Sequence[Result | None]]
+    """Told that another batch follows, it may give None for a few slow rows, which then start again with that."""
     cost: Callable[[int], int]
     """A row's tokens. A batch costs its longest row's, times its rows."""
     kind: Callable[[int], Hashable]
@@ -33,6 +36,12 @@ def _is_out_of_memory(error: Exception) -> bool:
     if isinstance(error, MemoryError | torch.cuda.OutOfMemoryError):
         return True
     return isinstance(error, RuntimeError) and any(text in str(error).lower() for text in _OUT_OF_MEMORY)
+
+
+def _release_free_memory() -> None:
+    """glibc keeps the holes that a growing cache leaves, so a long run's peak would creep up."""
+    if sys.platform == "linux" and (trim := getattr(ctypes.CDLL(None), "malloc_trim", None)):
+        trim(0)
 
 
 def batches(task: Task[Result], rank: int, ranks: int) -> Iterator[dict[int, Result]]:
@@ -47,10 +56,12 @@ def batches(task: Task[Result], rank: int, ranks: int) -> Iterator[dict[int, Res
                 size = 1
                 while size < len(waiting) and (size + 1) * task.cost(waiting[size]) <= budget:
                     size += 1
-                results, failure = _attempt(task, waiting[:size])
+                results, failure = _attempt(task, waiting[:size], size < len(waiting))
                 if results is not None:
-                    yield dict(zip(waiting[:size], results, strict=True))
-                    del waiting[:size]
+                    done = {row: own for row, own in zip(waiting[:size], results, strict=True) if own is not None}
+                    waiting[:size] = [row for row in waiting[:size] if row not in done]
+                    _release_free_memory()
+                    yield done
                     successes += 1
                     if successes % 4 == 0:
                         budget = min(budget * 3 // 2 + 1, task.budget)
@@ -66,9 +77,9 @@ def batches(task: Task[Result], rank: int, ranks: int) -> Iterator[dict[int, Res
                 budget, successes = size // 2 * task.cost(waiting[size // 2 - 1]), 0
 
 
-def _attempt(task: Task[Result], rows: list[int]) -> tuple[Sequence[Result] | None, str]:
+def _attempt(task: Task[Result], rows: list[int], more: bool) -> tuple[Sequence[Result | None] | None, str]:
     try:
-        return task.compute(rows), ""
+        return task.compute(rows, more), ""
     except Exception as error:
         if not _is_out_of_memory(error):
             raise

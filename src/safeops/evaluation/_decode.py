@@ -15,11 +15,17 @@ from safeops.evaluation._model import Model
 from safeops.evaluation._options import Options
 
 
-def decode(options: Options, prompts: Sequence[Array], seed: int, tokenizer: Any) -> list[list[int]]:
-    """Each row's new tokens, through its end token if it reached one. `seed` serves a sampled row."""
+def decode(
+    options: Options, prompts: Sequence[Array], seed: int, tokenizer: Any, more: bool
+) -> Sequence[list[int] | None]:
+    """Each row's new tokens, through its end token if it reached one. `seed` serves a sampled row.
+
+    If `more` batches follow, the last few rows may be left unfinished, as None. Every step reads all the
+    weights, so they cost less started again in that batch than finished alone.
+    """
     if options.is_plain_greedy:
         with _matmul.for_few_rows(options.model.module):
-            return _greedy(options, prompts)
+            return _greedy(options, prompts, len(prompts) // 16 if more else 0)
     model = options.model
     ids, mask = model.pad(prompts, options.pad, left=not model.is_seq2seq)
     limit = options.limit(len(prompts[0]))
@@ -42,7 +48,7 @@ def decode(options: Options, prompts: Sequence[Array], seed: int, tokenizer: Any
     return [row[: next((n + 1 for n, token in enumerate(row) if token in options.eos), None)] for row in rows]
 
 
-def _greedy(options: Options, prompts: Sequence[Array]) -> list[list[int]]:
+def _greedy(options: Options, prompts: Sequence[Array], may_leave: int) -> list[list[int] | None]:
     """Greedy decoding that drops finished rows from the batch and its cache."""
     model = options.model
     ids, mask = model.pad(prompts, options.pad, left=not model.is_seq2seq)
@@ -71,7 +77,7 @@ def _greedy(options: Options, prompts: Sequence[Array]) -> list[list[int]]:
                 row = rows[slot]
                 outputs[row].append(token)
                 going[slot] = token not in options.eos and count < limits[row]
-        if not going.any():
+        if going.sum() <= may_leave:
             break
         # Dropping rows copies the cache, so it waits for several, unless one would run off its context.
         if count >= limits[rows].min() or (~going).sum() * 8 >= len(going):
@@ -84,7 +90,8 @@ def _greedy(options: Options, prompts: Sequence[Array]) -> list[list[int]]:
                 positions = positions[keep]
         if not model.is_seq2seq:
             mask, positions = torch.nn.functional.pad(mask, (0, 1), value=1), positions[:, -1:] + 1
-    return outputs
+    left = set(rows[going].tolist())
+    return [None if row in left else own for row, own in enumerate(outputs)]
 
 
 def _encode(model: Model, ids: Tensor, mask: Tensor, lengths: list[int]) -> Tensor:

@@ -198,8 +198,11 @@ class _Run:
         tokenizer = self.encoder.tokenizer
         tokens = _tasks.generation(self.options, self.prompts, self._missing(done), tokenizer, self.seed, budget)
 
-        def compute(rows: list[int]) -> list[tuple[str, bool]]:
-            return [(tokenizer.decode(own, skip_special_tokens=True), cut) for own, cut in tokens.compute(rows)]
+        def compute(rows: list[int], more: bool) -> list[tuple[str, bool] | None]:
+            return [
+                None if own is None else (tokenizer.decode(own.tokens, skip_special_tokens=True), own.hit_limit)
+                for own in tokens.compute(rows, more)
+            ]
 
         def record(new: dict[int, tuple[str, bool]]) -> None:
             assert self.folder is not None

@@ -25,7 +25,8 @@ def _gains() -> bool:
 
 
 def _forward(layer: nn.Linear, x: Tensor) -> Tensor:
-    if x.dtype != torch.float32 or not 0 < x.numel() <= 256 * layer.in_features or torch.is_grad_enabled():
+    # Past 32 rows MKL is as fast, and oneDNN would keep a kernel for each number of rows.
+    if x.dtype != torch.float32 or not 0 < x.numel() <= 32 * layer.in_features or torch.is_grad_enabled():
         return F.linear(x, layer.weight, layer.bias)
     try:
         out: Tensor = torch.ops.mkldnn._linear_pointwise.default(x, layer.weight, layer.bias, "none", [], "")
@@ -39,7 +40,7 @@ def _forward(layer: nn.Linear, x: Tensor) -> Tensor:
 def _suits(module: nn.Module) -> bool:
     if type(module) is not nn.Linear or "forward" in vars(module) or type(module.weight) is not nn.Parameter:
         return False
-    # Small weights gain nothing, and each new number of rows costs oneDNN a kernel of its own.
+    # Small weights gain nothing.
     return module.weight.is_cpu and module.weight.dtype == torch.float32 and module.weight.numel() >= 2**16
 
 

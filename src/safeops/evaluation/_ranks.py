@@ -89,7 +89,7 @@ class Ranks:
         """Add the task's rows to `results` on every rank. The first rank records each batch as it ends."""
         if lockstep := self._lockstep:
             compute = task.compute
-            task = dataclasses.replace(task, compute=lambda rows: lockstep.attempt(lambda: compute(rows)))
+            task = dataclasses.replace(task, compute=lambda *batch: lockstep.attempt(lambda: compute(*batch)))
         own = batches(task, self.rank, self.count)
         hidden = not (progress and task.rows and self.rank == 0)
         with tqdm(

@@ -46,12 +46,14 @@ def check_scored(options: Options, row: int, ids: Array, labels: Array) -> None:
 def generation(
     options: Options, prompts: Sequence[Array], rows: Sequence[int], tokenizer: Any, seed: int, budget: int | None
 ) -> Task[Generated]:
-    def compute(batch: list[int]) -> list[Generated]:
+    def compute(batch: list[int], more: bool) -> list[Generated | None]:
         row_seed = int(np.random.SeedSequence((seed, batch[0])).generate_state(1)[0])
-        outputs = decode(options, [prompts[row] for row in batch], row_seed, tokenizer)
+        outputs = decode(options, [prompts[row] for row in batch], row_seed, tokenizer, more)
         is_forced = "forced_eos_token_id" in options.active
         return [
-            Generated(
+            None
+            if tokens is None
+            else Generated(
                 tokens, len(tokens) >= options.limit(len(prompts[row])) and (is_forced or tokens[-1] not in options.eos)
             )
             for row, tokens in zip(batch, outputs, strict=True)
@@ -76,7 +78,7 @@ def scoring(
     return Task(
         name="Loss",
         rows=rows,
-        compute=lambda batch: _teacher.losses(
+        compute=lambda batch, more: _teacher.losses(
             model, [inputs[n] for n in batch], [labels[n] for n in batch], options.pad
         ),
         cost=lambda row: max(len(inputs[row]), len(labels[row])),

@@ -8,7 +8,7 @@ from torch import Tensor, nn
 from safeops._backend import Backend
 from safeops._checks import fetch, first, on_host, require_count, require_integers
 from safeops.errors import GraphError, InputError
-from safeops.gnn import _edges
+from safeops.gnn import _edges, _recurrence
 from safeops.gnn._graph import Graph, SelfLoops
 from safeops.gnn._layer import GATv2, require_features, require_probability
 
@@ -158,8 +158,10 @@ class TemporalGATEncoder(nn.Module):
             features = self.pre_fc(x)[recent]
             zeros = features.new_zeros(self.lstm.num_layers, rows, width)
             return features, *(state or (zeros, zeros.clone()))
-        # On a CPU, blocks of rows keep the LSTM's workspace in cache, which can make it twice as fast.
-        height = max(2**18 // (steps * width), width // 4, 16) if x.is_cpu else rows
+        is_ours = _recurrence.uses_kernel(self.lstm, x, self.gnn.backend)
+        run, shown = _recurrence.by_kernel if is_ours else _recurrence.by_module, -(recent.start or -steps)
+        # On a CPU, blocks of rows keep the workspace of torch's LSTM in cache, which can make it twice as fast.
+        height = max(2**18 // (steps * width), width // 4, 16) if x.is_cpu and not is_ours else rows
         blocks = (
             [None] * -(-rows // height) if whole is None else whole.split(height, 1)
             for whole in (x, present, *(state or (None, None)))
@@ -170,9 +172,8 @@ class TemporalGATEncoder(nn.Module):
             features = F.relu(self.pre_fc(own))
             if seen is not None:
                 features = torch.where(seen[..., None], features, 0)
-            start = None if state is None else tuple(part.to(features.dtype).contiguous() for part in (hidden, cell))
-            sequence, end = self.lstm(features, start)
-            results.append((sequence if recent.start is None else sequence[recent], *end))
+            start = None if state is None else (hidden.to(features).contiguous(), cell.to(features).contiguous())
+            results.append(run(self.lstm, features, start, shown))
         sequence, hidden, cell = (
             results[0] if len(results) == 1 else (torch.cat(parts, 1) for parts in zip(*results, strict=True))
         )

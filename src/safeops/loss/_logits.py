@@ -8,6 +8,7 @@ from torch import Tensor
 from safeops import _backend
 from safeops._checks import Array, upload
 from safeops.loss._softmax import ALL, Objective, spans, tile_elements
+from safeops_kernels._launch import allocate
 
 
 class _CrossEntropy(torch.autograd.Function):
@@ -33,7 +34,7 @@ class _CrossEntropy(torch.autograd.Function):
         factors = objective.factors(sums, grad)
         if objective.use_kernel:
             return objective.gradient(logits, factors, ALL, ALL), None
-        out = torch.empty_like(logits)
+        out = allocate(logits, *logits.shape)
         for rows in _row_tiles(logits):
             # The copy back is free in float32, where the gradient is made in place.
             out[rows] = objective.gradient(out[rows].copy_(logits[rows]), factors, rows, ALL)

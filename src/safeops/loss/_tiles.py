@@ -9,7 +9,7 @@ from torch import Tensor
 
 from safeops.errors import UnsupportedError
 from safeops.loss._softmax import Objective, spans, tile_elements
-from safeops_kernels._launch import add_product
+from safeops_kernels._launch import add_product, allocate
 
 
 class _Tiles:
@@ -70,7 +70,7 @@ class TiledLoss(torch.autograd.Function):
         objective, (x, weight, bias, sums) = ctx.objective, ctx.saved_tensors
         needs_x, needs_weight, needs_bias = ctx.needs_input_grad[:3]
         x_grad = sums.new_zeros(x.shape) if needs_x else None
-        weight_grad = weight.new_empty(weight.shape) if needs_weight else None
+        weight_grad = allocate(weight, *weight.shape) if needs_weight else None
         bias_grad = sums.new_zeros(len(weight)) if needs_bias else None
         with _without_autocast(x.device):
             tiles, factors = _Tiles(x, weight, bias), objective.factors(sums, grad)

@@ -8,6 +8,7 @@ from torch import Tensor
 from safeops import _backend
 from safeops._backend import Backend
 from safeops._checks import Array, upload
+from safeops_kernels._launch import allocate
 
 
 class RowIndex:
@@ -44,7 +45,7 @@ class RowIndex:
         if _use_kernel(backend, x):
             rows = _gather_rows(x, self.inverse(x.device), self.index(x.device))
         else:  # Unlike index_copy_, this does not keep `x` alive for the backward.
-            rows = x.new_zeros(self.size, *x.shape[1:]).index_put_((self.index(x.device),), x)
+            rows = allocate(x, self.size, *x.shape[1:]).zero_().index_put_((self.index(x.device),), x)
         return _reshape_new(rows, (*leading, *x.shape[1:]))
 
 

@@ -128,6 +128,7 @@ def _reference(x: Tensor, cos: Tensor, signed_sin: Tensor, interleaved: bool) ->
     if width < x.shape[-1]:
         turned, kept = x.split([width, x.shape[-1] - width], -1)
         return torch.cat((_reference(turned, cos, signed_sin, interleaved), kept), -1)
-    pairs = x.unflatten(-1, (-1, 2) if interleaved else (2, -1))
-    partners = pairs.flip(-1 if interleaved else -2).flatten(-2)
-    return (x * cos).addcmul_(partners, signed_sin)
+    x, cos, signed_sin = (part.unflatten(-1, (-1, 2) if interleaved else (2, -1)) for part in (x, cos, signed_sin))
+    # The swapped pairs are the one new tensor, and become the output.
+    partners = x.flip(-1 if interleaved else -2).to(torch.promote_types(x.dtype, cos.dtype))
+    return partners.mul_(signed_sin).addcmul_(x, cos).flatten(-2)

@@ -1,0 +1,127 @@
+"""One workload: compare the sides' results, time them in turns, then measure each one's memory."""
+
+import contextlib
+import multiprocessing
+import platform
+import re
+import statistics
+import sys
+import time
+from concurrent.futures import ProcessPoolExecutor
+from pathlib import Path
+
+import torch
+import transformers
+
+from benchmarks.workloads import WORKLOADS
+from benchmarks.workloads.setting import CUDA, DEVICE, SIZE, SMOKE, NotRun, by_size
+
+transformers.logging.set_verbosity_error()
+transformers.logging.disable_progress_bar()
+
+
+def timed(step, repeats=1):
+    """Milliseconds a step."""
+    if CUDA:
+        torch.cuda.synchronize()
+    start = time.perf_counter()
+    for _ in range(repeats):
+        step()
+    if CUDA:
+        torch.cuda.synchronize()
+    return (time.perf_counter() - start) * 1000 / repeats
+
+
+def machine():
+    source = torch.ones(2**10 if SMOKE else 2**28 if CUDA else 2**26, device=DEVICE)
+    target = source.clone()
+    best = min(timed(lambda: target.copy_(source)) for _ in range(10))
+    return {
+        "device": torch.cuda.get_device_name() if CUDA else f"{platform.machine()} CPU",
+        "threads": torch.get_num_threads(),
+        "torch": torch.__version__,
+        "transformers": transformers.__version__,
+        "size": SIZE,
+        "copy_gb_per_s": 2 * source.nbytes / best / 1e6,
+    }
+
+
+def require_agreement(name, steps):
+    ours = steps["safeops"]()
+    for side in list(steps)[1:]:
+        for actual, expected in zip(ours, steps[side](), strict=True):
+            if isinstance(expected, str):
+                agrees = actual == expected
+            else:
+                tolerance = 1e-3 if expected.dtype == torch.float32 and not CUDA else 0.05
+                agrees = (actual - expected).float().norm() <= tolerance * expected.float().norm()
+            if not agrees:
+                raise SystemExit(f"{name}: safeops and {side} give different results, so neither is timed.")
+
+
+def workload(name, seconds, copy_gb_per_s):
+    own, steps, not_run = WORKLOADS[name], {}, {}
+    with contextlib.redirect_stdout(sys.stderr):
+        for side, build in own.sides.items():
+            try:
+                steps[side] = build()
+            except NotRun as reason:
+                not_run[side] = str(reason)
+                if side == "safeops":
+                    return {"sides": {}, "not_run": not_run, "sweep": None}
+        round_ms = timed(lambda: require_agreement(name, steps))  # Also the warm-up.
+
+        # Short steps are repeated, so that neither the clock nor a launch is what is measured.
+        repeats = 1
+        if round_ms < 2000 or CUDA:
+            round_ms = sum(timed(step) for step in steps.values())
+            repeats = 1 if SMOKE else max(int(50 / round_ms), 1)
+        seconds = by_size(5 if CUDA else 20, 4, 0) if seconds is None else seconds
+        times = {side: [] for side in steps}
+        for _ in range(1 if SMOKE else min(max(int(seconds * 1000 / round_ms / repeats), 3), 50)):
+            for side, step in steps.items():
+                times[side].append(timed(step, repeats))
+
+        sides = {}
+        for side, found in times.items():
+            median = statistics.median(found)
+            sides[side] = {"median_ms": median, "min_ms": min(found), "max_ms": max(found), "rounds": len(found)}
+            sides[side]["peak_mib"] = peak_mib(name, side, steps[side])
+            if own.bytes_moved:
+                sides[side]["share_of_copy_bandwidth"] = own.bytes_moved / median / 1e6 / copy_gb_per_s
+    return {"sides": sides, "not_run": not_run, "sweep": own.sweep}
+
+
+def peak_mib(name, side, step):
+    """The peak memory of one step, above what was held before it. On a CPU, in a fresh process."""
+    if CUDA:
+        torch.cuda.reset_peak_memory_stats()
+        before = torch.cuda.memory_allocated()
+        step()
+        return (torch.cuda.max_memory_allocated() - before) / 2**20
+    if sys.platform != "linux":
+        return None
+    return _resident_peak_mib(step) if SMOKE else in_fresh_process(_build_and_measure, name, side)
+
+
+def in_fresh_process(function, *args):
+    """Forked from a server that has imported the libraries and run nothing."""
+    context = multiprocessing.get_context("forkserver")
+    context.set_forkserver_preload([__name__])
+    with ProcessPoolExecutor(1, context) as pool:
+        return pool.submit(function, *args).result()
+
+
+def _build_and_measure(name, side):
+    with contextlib.redirect_stdout(sys.stderr):
+        return _resident_peak_mib(WORKLOADS[name].sides[side]())
+
+
+def _resident_peak_mib(step):
+    def mib(field):
+        return int(re.search(rf"{field}:\s+(\d+)", Path("/proc/self/status").read_text())[1]) / 1024
+
+    Path("/proc/self/clear_refs").write_text("5")  # Resets the high-water mark.
+    before = mib("VmRSS")
+    step()
+    return mib("VmHWM") - before

@@ -1,0 +1,1 @@
+"""One LSTM layer over all its steps, on a CPU."""

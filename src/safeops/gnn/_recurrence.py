@@ -1,0 +1,54 @@
+"""Running the encoder's `nn.LSTM`: its own forward, or our CPU kernel on its weights."""
+
+import torch
+from torch import Tensor, nn
+
+from safeops import _backend
+from safeops._backend import Backend
+
+State = tuple[Tensor, Tensor]
+
+
+@_backend.while_tracing
+def _cpu_suits_kernel() -> bool:
+    """The kernel's matmul is shaped for AVX2, and was measured there alone."""
+    return torch.backends.cpu.get_cpu_capability() == "AVX2"
+
+
+def uses_kernel(lstm: nn.LSTM, x: Tensor, backend: Backend) -> bool:
+    """Whether the kernel gives what a call of `lstm` would, and sooner."""
+    if not x.is_cpu or _backend.compute_dtype(x.device, x.dtype) != torch.float32:
+        return False
+    if type(lstm) is not nn.LSTM or "forward" in lstm.__dict__ or lstm._forward_hooks or lstm._forward_pre_hooks:
+        return False
+    if lstm._backward_hooks or lstm._backward_pre_hooks or lstm.input_size % 16 or lstm.hidden_size % 16:
+        return False
+    if not lstm.bias or lstm.bidirectional or lstm.proj_size or lstm.dropout or lstm.batch_first:
+        return False
+    return _backend.use_kernel(backend, x.device, None, True) and (backend == "kernel" or _cpu_suits_kernel())
+
+
+def by_kernel(lstm: nn.LSTM, x: Tensor, state: State | None, last_steps: int) -> tuple[Tensor, Tensor, Tensor]:
+    """[T, rows, F] to the outputs of the last steps, and the final hidden and cell state."""
+    from safeops_kernels.lstm.op import lstm as kernel
+
+    ends = []
+    for layer in range(lstm.num_layers):
+        names = ("weight_ih", "weight_hh", "bias_ih", "bias_hh")
+        w_x, w_h, b_x, b_h = [getattr(lstm, f"{name}_l{layer}") for name in names]
+        start = [x.new_zeros(x.shape[1], lstm.hidden_size)] * 2 if state is None else [part[layer] for part in state]
+        inputs = x, w_x, w_h, b_x + b_h, *start
+        shown = last_steps if layer == lstm.num_layers - 1 else x.shape[0]
+        x, cell, *_ = kernel(*inputs, shown, torch.is_grad_enabled() and any(own.requires_grad for own in inputs))
+        ends.append((x[-1], cell))
+    return x, torch.stack([end[0] for end in ends]), torch.stack([end[1] for end in ends])
+
+
+def by_module(lstm: nn.LSTM, x: Tensor, state: State | None, last_steps: int) -> tuple[Tensor, Tensor, Tensor]:
+    if x.is_cpu and not _backend.HAS_CUSTOM_OPS and torch.is_autocast_cpu_enabled():
+        # Before 2.4 torch hands a bfloat16 LSTM to oneDNN even on a processor that cannot run one.
+        with torch.autocast("cpu", enabled=False):
+            dtype = next(lstm.parameters()).dtype
+            return by_module(lstm, x.to(dtype), state and (state[0].to(dtype), state[1].to(dtype)), last_steps)
+    sequence, (hidden, cell) = lstm(x, state)
+    return sequence if last_steps == len(x) else sequence[-last_steps:], hidden, cell
