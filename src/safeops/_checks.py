@@ -76,6 +76,8 @@ def place(index: tuple[int, ...]) -> str:
 def require_tensor(name: str, value: object, error: type[InputError] = InputError) -> Tensor:
     if not isinstance(value, Tensor):
         raise error(f"{name} is a {type(value).__name__}. Pass a torch.Tensor.")
+    if value.layout != torch.strided or value.is_nested:
+        raise error(f"{name} is a sparse or nested tensor. Pass a dense one.")
     return value
 
 
@@ -84,6 +86,11 @@ def require_integers(name: str, value: object, error: type[InputError] = InputEr
     if tensor.dtype not in INTEGERS:
         raise error(f"{name} has dtype {tensor.dtype} but must hold integers. Build it with dtype=torch.long.")
     return tensor
+
+
+def as_index(ids: Tensor) -> Tensor:
+    """Checked ids in a dtype that a lookup takes."""
+    return ids if ids.dtype in (torch.int64, torch.int32) else ids.long()
 
 
 def require_count(name: str, value: object, minimum: int = 0) -> int:

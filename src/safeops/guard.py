@@ -15,7 +15,7 @@ from torch.overrides import TorchFunctionMode
 
 from safeops import _checks
 from safeops._calls import cache_of, cached_tokens, parameter_names
-from safeops._checks import check_token_ids, fetch, in_range, on_host, require_integers
+from safeops._checks import as_index, check_token_ids, fetch, in_range, on_host, require_integers, require_tensor
 from safeops.errors import InputError, PositionError
 from safeops.padding._documents import require_position_ids
 from safeops.rope._positions import OnInvalid, PositionCheck
@@ -103,11 +103,12 @@ class Guard:
         if not self._copies_verified:  # generate() calls an encoder without calling the model.
             _verify_copies(self)
         if is_positions:
-            return self._positions(require_integers(f"The input of {label}", ids, PositionError), rows, table=label)
+            ids = as_index(require_integers(f"The input of {label}", ids, PositionError))
+            return self._positions(ids, rows, table=label)
         ids = require_integers(f"The input of {label}", ids)
         if not in_range(ids, rows):
             check_token_ids("The input", np.atleast_1d(fetch({"ids": ids})["ids"]), rows, label)
-        return ids
+        return as_index(ids)
 
 
 @on_host
@@ -202,7 +203,7 @@ def _check_positions(
     arguments = {**named, **kwargs}
     embeds, table = arguments.get("inputs_embeds"), place.get()
     tokens = embeds[..., 0] if isinstance(embeds, Tensor) else arguments.get("input_ids")
-    if table is None or not isinstance(tokens, Tensor) or tokens.ndim != 2:
+    if table is None or tokens is None or require_tensor("input_ids", tokens).ndim != 2:
         return None
     rows, length = tokens.shape
     module = getattr(place.holder, place.name)

@@ -10,7 +10,7 @@ from torch import Tensor, nn
 
 from safeops import _checks
 from safeops._calls import cache_of, parameter_names
-from safeops._checks import Array, check_token_ids, fetch, in_range, on_host, require_integers, upload
+from safeops._checks import Array, as_index, check_token_ids, fetch, in_range, on_host, require_integers, upload
 from safeops.attention import _dispatch
 from safeops.errors import InputError, UnsupportedError
 from safeops.llama import _compat, _inputs, _layers, _rotary
@@ -141,7 +141,7 @@ def _embed(state: State, base: nn.Module, ids: Tensor, bad: Array | None) -> Ten
         ids = ids.masked_fill(upload(bad, ids.device), 0)
     state.flight.ids_are_checked = _vocabulary(embedding) is not None
     try:
-        embeds: Tensor = embedding(ids)
+        embeds: Tensor = embedding(as_index(ids))
     finally:
         state.flight.ids_are_checked = False
     return embeds

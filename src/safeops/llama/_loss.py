@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 from torch.utils.weak import WeakIdKeyDictionary
 
-from safeops._checks import Array, fetch, first, on_host, place, require_integers, upload
+from safeops._checks import Array, fetch, first, on_host, place, require_integers, require_tensor, upload
 from safeops.errors import InputError
 from safeops.llama import _compat
 from safeops.llama._state import Batch, Outer, Seen, State
@@ -39,7 +39,7 @@ def wanted(outer: Outer | None) -> dict[str, Tensor]:
     if outer is None:
         return {}
     found = {name: outer.arguments.get(name) for name in (*LABELS, "logits_to_keep")}
-    return {name: value for name, value in found.items() if isinstance(value, Tensor)}
+    return {name: require_tensor(name, value) for name, value in found.items() if isinstance(value, Tensor)}
 
 
 def kept_positions(outer: Outer | None, host: dict[str, Array], real: Array) -> Array | None:
