@@ -37,6 +37,8 @@ def main():
         report.write_json(results, arguments.out)  # After each, so that an interrupted run keeps its figures.
     report.plot(results, arguments.out)
     print(f"Wrote results.json and the plots to {arguments.out}.")
+    if any(measure.DISAGREES in own["not_run"].values() for own in results["workloads"].values()):
+        raise SystemExit("Some results disagreed.")
 
 
 if __name__ == "__main__":

@@ -19,6 +19,8 @@ from benchmarks.workloads.setting import CUDA, DEVICE, SIZE, SMOKE, NotRun, by_s
 transformers.logging.set_verbosity_error()
 transformers.logging.disable_progress_bar()
 
+DISAGREES = "its result differs from that of safeops"
+
 
 def timed(step, repeats=1):
     """Milliseconds a step."""
@@ -46,17 +48,19 @@ def machine():
     }
 
 
-def require_agreement(name, steps):
+def agree(actual, expected):
+    if isinstance(expected, str):
+        return actual == expected
+    tolerance = 1e-3 if expected.dtype == torch.float32 and not CUDA else 0.05
+    return (actual - expected).float().norm() <= tolerance * expected.float().norm()
+
+
+def drop_those_that_disagree(steps, not_run):
     ours = steps["safeops"]()
     for side in list(steps)[1:]:
-        for actual, expected in zip(ours, steps[side](), strict=True):
-            if isinstance(expected, str):
-                agrees = actual == expected
-            else:
-                tolerance = 1e-3 if expected.dtype == torch.float32 and not CUDA else 0.05
-                agrees = (actual - expected).float().norm() <= tolerance * expected.float().norm()
-            if not agrees:
-                raise SystemExit(f"{name}: safeops and {side} give different results, so neither is timed.")
+        if not all(agree(*pair) for pair in zip(ours, steps[side](), strict=True)):
+            del steps[side]
+            not_run[side] = DISAGREES
 
 
 def workload(name, seconds, copy_gb_per_s):
@@ -69,7 +73,7 @@ def workload(name, seconds, copy_gb_per_s):
                 not_run[side] = str(reason)
                 if side == "safeops":
                     return {"sides": {}, "not_run": not_run, "sweep": None}
-        round_ms = timed(lambda: require_agreement(name, steps))  # Also the warm-up.
+        round_ms = timed(lambda: drop_those_that_disagree(steps, not_run))  # Also the warm-up.
 
         # Short steps are repeated, so that neither the clock nor a launch is what is measured.
         repeats = 1

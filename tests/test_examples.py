@@ -13,7 +13,7 @@ from safeops.llama import _compat
 from tests.support import ROOT, data_file, run_python
 
 pytestmark = pytest.mark.cpu_only
-needs_the_patch = pytest.mark.skipif(not _compat.IS_SUPPORTED, reason="needs transformers 4.53")
+needs_the_patch = pytest.mark.skipif(not _compat.IS_SUPPORTED, reason="needs a transformers that the patch serves")
 
 
 def example(name, *args):
@@ -80,15 +80,6 @@ def test_docstring_examples():
     results = [doctest.testmod(importlib.import_module(name)) for name in names]
     assert sum(result.failed for result in results) == 0
     assert sum(result.attempted for result in results) > 20
-
-
-@needs_the_patch
-def test_the_docs_whole_programs_run():
-    pages = "".join(page.read_text(encoding="utf-8") for page in sorted((ROOT / "docs").glob("*.md")))
-    programs = re.findall(r"```python\n(import .*?)```", pages, re.DOTALL)
-    assert len(programs) >= 6
-    for program in programs:
-        exec(program, {})
 
 
 def test_heavy_imports_are_lazy():

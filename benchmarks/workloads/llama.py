@@ -28,7 +28,9 @@ def llama(**options):
     config = transformers.LlamaConfig(**sizes, num_attention_heads=32, num_key_value_heads=8, tie_word_embeddings=True)
     with DEVICE:
         model = transformers.AutoModelForCausalLM.from_config(config, **options)
-    return model.to(torch.bfloat16 if CUDA else torch.float32)
+    for parameter in model.parameters():  # Not the buffers: a cast would round stock's rotary frequencies.
+        parameter.data = parameter.data.to(torch.bfloat16 if CUDA else torch.float32)
+    return model
 
 
 def training_step(rows, length, padding, fused_loss=False, sweep=None):

@@ -3,7 +3,7 @@
 import contextlib
 import ctypes
 import mmap
-from typing import Any
+from typing import Any, NoReturn
 
 import torch
 from torch import Tensor
@@ -62,3 +62,7 @@ def add_product(total: Tensor, a: Tensor, b: Tensor) -> None:
         total.addmm_(a, b)
     else:
         total += a @ b
+
+
+def no_second_derivative(*unused: Any) -> NoReturn:
+    raise NotImplementedError('This kernel has no second derivative. Build the module with backend="reference".')

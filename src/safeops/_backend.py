@@ -2,6 +2,7 @@
 
 import functools
 import importlib.util
+import inspect
 import os
 import shutil
 from collections.abc import Callable
@@ -14,6 +15,11 @@ from safeops.errors import InputError, UnsupportedError
 Backend = Literal["auto", "kernel", "reference"]
 
 HAS_CUSTOM_OPS = hasattr(torch.library, "custom_op")
+
+READS_ON_HOST: dict[str, Any] = {}
+"""For `custom_op`: keeps an operator out of CUDA graphs, which would replay what it read at their capture."""
+if HAS_CUSTOM_OPS and "tags" in inspect.signature(torch.library.custom_op).parameters:
+    READS_ON_HOST["tags"] = (torch.Tag.cudagraph_unsafe,)
 
 _Function = TypeVar("_Function", bound=Callable[..., Any])
 
@@ -57,10 +63,18 @@ def require_backend(backend: Backend) -> Backend:
 
 
 @while_tracing
+def is_transformed() -> bool:
+    """Whether a transform of `torch.func`, or forward-mode differentiation, is in progress."""
+    return torch._C._functorch.peek_interpreter_stack() is not None or torch.autograd.forward_ad._current_level >= 0
+
+
+@while_tracing
 def use_kernel(
     backend: Backend, device: torch.device, obstacle: str | None = None, has_cpu_kernel: bool = False
 ) -> bool:
     """Whether to launch the kernel. `obstacle` is the operation's own reason that it cannot."""
+    if is_transformed():  # A kernel's forward derivative would silently be 0.
+        obstacle = "kernels serve neither torch.func nor forward-mode derivatives"
     on_cpu = has_cpu_kernel and device.type == "cpu" and why_not(device, has_cpu_kernel) is None
     if require_backend(backend) == "auto":
         return obstacle is None and (on_cpu or kernel_is_default(device))

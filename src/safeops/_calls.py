@@ -28,4 +28,4 @@ def cached_tokens(cache: Any) -> int:
     """The length of a cache object, or of the tuples that came before those."""
     if hasattr(cache, "get_seq_length"):
         return int(cache.get_seq_length())
-    return int(cache[0][0].shape[-2]) if isinstance(cache, tuple | list) and cache and cache[0] else 0
+    return int(cache[0][0].shape[-2]) if isinstance(cache, tuple | list) and cache and cache[0] is not None else 0

@@ -38,10 +38,11 @@ def guard_indices(model: nn.Module, *, on_invalid_position: OnInvalid = "raise")
     Valid input gives bit-identical output. `on_invalid_position="clamp"` moves a bad position id into its
     table and warns once; a bad token id always raises.
 
-    >>> table = nn.Embedding(4, 2)
-    >>> with guard_indices(table):
-    ...     table(torch.tensor([1, 3])).shape
-    torch.Size([2, 2])
+    Examples:
+        >>> table = nn.Embedding(4, 2)
+        >>> with guard_indices(table):
+        ...     table(torch.tensor([1, 3])).shape
+        torch.Size([2, 2])
     """
     if not isinstance(model, nn.Module):
         raise InputError(f"model is a {type(model).__name__}. Pass a torch.nn.Module.")

@@ -144,3 +144,12 @@ def test_a_t4_gets_sdpa(monkeypatch):
     name, passed_over = _dispatch.choose("auto", HALF)
     assert name == "sdpa"
     assert "Ampere" in passed_over["varlen"]
+
+
+@without_gpu
+@pytest.mark.usefixtures("hopper")
+def test_a_deterministic_run_at_head_size_256_passes_over_flash_attn_3(monkeypatch):
+    install_flash_attn(monkeypatch, 3)
+    monkeypatch.setattr(torch, "are_deterministic_algorithms_enabled", lambda: True)
+    assert "deterministic" in _flash_attn.why_not(dataclasses.replace(HALF, head_size=256))
+    assert _flash_attn.why_not(HALF) is None

@@ -4,7 +4,7 @@ import sacrebleu
 import torch
 import transformers
 
-from safeops import InputError
+from safeops import InputError, UnsupportedError
 from safeops.evaluation import GenerationTrainer
 from tests.evaluation.models import alone, build, sentences, tokenizer
 from tests.support import DEVICE
@@ -125,3 +125,34 @@ def test_a_decoder_only_row_needs_a_prompt_to_generate_but_not_for_its_loss(tmp_
         trainer("gpt2", tmp_path, ["bleu"]).evaluate(data)
     with pytest.raises(InputError, match="several labelled spans"):
         trainer("gpt2", tmp_path, ["bleu"]).evaluate([{"input_ids": [4, 5, 6, 7], "labels": [-100, 5, -100, 7]}])
+
+
+def plain_trainer(folder, data, **options):
+    arguments = transformers.TrainingArguments(str(folder), report_to=[], disable_tqdm=True)
+    return GenerationTrainer(build("gpt2"), arguments, eval_dataset=data, **options)
+
+
+@pytest.mark.parametrize(
+    ("data", "options", "message"),
+    [
+        ([{"input_ids": [3]}], {"compute_metrics": ["chrf"]}, "need a tokenizer"),
+        ([{"input_ids": [3]}], {"reference_column": "raw"}, "no column 'raw'"),
+        ([{"input_ids": [3, 4], "labels": [4]}], {}, "2 input_ids but 1 labels"),
+        ([{"input_ids": [3, 4], "labels": [-100, 4]}, {"input_ids": [3]}], {}, "all or none"),
+    ],
+)
+def test_data_that_cannot_be_scored(tmp_path, data, options, message):
+    with pytest.raises(InputError, match=message):
+        plain_trainer(tmp_path, data, **options).evaluate()
+
+
+def test_fsdp1_is_refused_before_training(tmp_path, monkeypatch):
+    prepare = transformers.Trainer.__init__
+
+    def as_under_fsdp1(self, *args, **kwargs):
+        prepare(self, *args, **kwargs)
+        self.is_fsdp_enabled = True
+
+    monkeypatch.setattr(transformers.Trainer, "__init__", as_under_fsdp1)
+    with pytest.raises(UnsupportedError, match="FSDP1"):
+        plain_trainer(tmp_path, [])

@@ -72,7 +72,7 @@ def test_nan_stays_in_its_row():
 
 
 def test_the_matmul_refuses_operands_that_do_not_fit():
-    from safeops_kernels import _matmul
+    from safeops_kernels.lstm import _matmul
 
     with pytest.raises(ValueError, match="do not fit"):
         _matmul.add_product(np.zeros((2, 16), np.float32), np.zeros((2, 4), np.float32), _matmul.new_panels(3, 16))
@@ -126,3 +126,56 @@ def test_an_lstm_that_the_user_changed_is_called(change):
         assert not _recurrence.uses_kernel(model.lstm, x, "kernel")
         results.append(model(x))
     assert_all_near(*results, 1e-4)
+
+
+@pytest.mark.parametrize("fault", ["input width", "short bias", "float64"])
+def test_weights_that_do_not_fit_never_reach_the_kernel(fault):
+    model = encoders()[0]
+    if fault == "input width":
+        model.lstm = nn.LSTM(32, 16)
+    elif fault == "float64":
+        model.lstm.double()
+    else:
+        model.lstm.bias_hh_l0 = model.lstm.bias_ih_l0 = nn.Parameter(torch.zeros(16))
+        assert not _recurrence.uses_kernel(model.lstm, torch.zeros(1), "kernel")
+        return
+    with pytest.raises((RuntimeError, ValueError), match="input"):
+        model(torch.randn(NODES, 5, 3))
+
+
+def test_a_graph_traced_without_gradients_still_gives_them():
+    from safeops_kernels.lstm.op import lstm
+
+    inputs = [
+        torch.randn(shape, requires_grad=True) for shape in ((3, 2, 16), (64, 16), (64, 16), (64,), (2, 16), (2, 16))
+    ]
+    assert_all_near(*(with_gradients(lstm(*inputs, 2, kept)[:2], inputs) for kept in (False, True)), 0)
+
+
+def test_the_state_can_be_detached_in_place():
+    _, hidden, cell = encoders()[0](torch.randn(NODES, 5, 3))
+    assert not any(part.detach_().requires_grad for part in (hidden, cell))
+
+
+def test_forward_mode_takes_the_reference():
+    layer, x = encoders()[0].gnn, torch.randn(NODES, 16)
+    layer.backend, graph = "auto", Graph(EDGES.cpu(), NODES)
+    tangent = torch.func.jvp(lambda x: layer(x, graph), (x,), (x,))[1]
+    assert_near(tangent, (layer(1.001 * x, graph) - layer(0.999 * x, graph)) / 0.002, 1e-2)
+
+
+@pytest.mark.parametrize("output", [0, 2])
+def test_a_second_derivative_names_the_reference(output):
+    model, x = encoders()[0], torch.randn(NODES, 5, 3, requires_grad=True)
+    model.mix_state = False
+    (grad,) = torch.autograd.grad(model(x)[output].square().sum(), x, create_graph=True)
+    with pytest.raises(NotImplementedError, match='backend="reference"'):
+        grad.sum().backward()
+
+
+def test_a_kernel_compiles_where_nothing_can_be_cached():
+    from safeops_kernels._numba import njit
+
+    namespace = {}
+    exec("def double(x): return 2 * x", namespace)  # It has no file beside which to keep a cache.
+    assert njit()(namespace["double"])(4) == 8

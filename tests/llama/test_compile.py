@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from safeops import InputError, _backend
-from safeops.llama import _compiled
+from safeops.llama import _compiled, patch_info
 from safeops.llama._plan import Options, Plan
 from safeops.padding._masks import Mask
 from tests.llama.models import LEFT, PACKED, Batch, assert_as_alone, causal_lm, modern, pair
@@ -71,6 +71,9 @@ def test_generating_with_compiled_layers():
     patched.model.layers[0].compile(backend="aot_eager", fullgraph=True)
     inputs = {"input_ids": batch.ids, "attention_mask": batch.mask, "max_new_tokens": 4}
     assert torch.equal(patched.eval().generate(**inputs), stock.eval().generate(**inputs))
+    patched.model.layers[1].compile(backend="aot_eager", fullgraph=True)
+    patched(batch.ids, batch.mask, use_cache=False)
+    assert "decode" not in str(patch_info(patched).passed_over)
 
 
 def operands(dropout=0.0):
@@ -85,6 +88,7 @@ def test_the_operator():
     plan, q, k, v, options = operands()
     arguments = (q, k, v, plan.code, plan.code, "auto", *options)
     assert set(torch.library.opcheck(torch.ops.safeops.attention, arguments).values()) == {"SUCCESS"}
+    assert torch.Tag.cudagraph_unsafe in torch.ops.safeops.attention.default.tags
 
 
 def test_the_backward_sees_the_forwards_dropout():

@@ -96,7 +96,7 @@ def test_generate(family, cache, grid):
 def test_phi3_generates_across_the_length_at_which_its_scaling_switches():
     scaling = {"type": "longrope", "short_factor": [1.0] * 4, "long_factor": [3.0] * 4}
     stock, patched = pair(causal_lm("Phi3"), original_max_position_embeddings=7, rope_scaling=scaling)
-    assert_near(scores(patched, Batch(LEFT)), scores(stock, Batch(LEFT)))
+    assert_near(scores(patched, Batch(LEFT)), scores(stock, Batch(LEFT), use_cache=False))
 
 
 @families

@@ -115,3 +115,11 @@ def test_a_packed_cache_cropped_to_one_document_can_go_on():
     for _ in range(2):
         step(patched, cache, None)
     assert cache.get_seq_length() == 4
+
+
+@pytest.mark.skipif(_compat.VERSION >= (4, 56), reason="contrastive search has left transformers")
+def test_contrastive_search_on_a_left_padded_row_is_as_if_alone():
+    (stock, patched), batch = pair(), Batch(LEFT)
+    options = {"penalty_alpha": 0.6, "top_k": 3, "max_new_tokens": 8}
+    actual = patched.eval().generate(batch.ids, attention_mask=batch.mask, **options)[1, 3:]
+    assert torch.equal(actual, stock.eval().generate(batch.ids[1:, 3:], **options)[0])

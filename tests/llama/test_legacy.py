@@ -24,7 +24,7 @@ from tests.llama.models import (
     freely,
     pair,
 )
-from tests.support import allocations, assert_near, tensor
+from tests.support import allocations, assert_near, randn, tensor
 
 pytestmark = pytest.mark.skipif(not _compat.IS_LEGACY, reason="needs transformers 4.31 to 4.37")
 
@@ -72,18 +72,24 @@ class Condensed(modeling_llama.LlamaRotaryEmbedding):
         return tuple(table[..., ::2, :] for table in super().forward(x, 2 * seq_len))
 
 
-@pytest.mark.parametrize("how", ["class", "values"])
+@pytest.mark.parametrize("how", ["class", "values", "late rows"])
 def test_a_rotary_table_of_the_users_own_is_kept(how):
     (stock, patched), batch = pair(), Batch(PACKED)
     for layer in (*stock.model.layers, *patched.model.layers):
         rotary = layer.self_attn.rotary_emb
         if how == "class":
             rotary.__class__ = Condensed
+        elif how == "late rows":
+            for table in (rotary.cos_cached, rotary.sin_cached):
+                table[..., 2:, :] = table[..., 1:-1, :].clone()
         else:
             rotary.inv_freq /= 3
             rotary._set_cos_sin_cache(64, batch.ids.device, torch.float32)
     assert_as_alone(
-        stock, patched, batch, patched(batch.ids, batch.segments, batch.positions + 70, labels=batch.labels)
+        stock,
+        patched,
+        batch,
+        patched(batch.ids, batch.segments, batch.positions + (0 if how == "late rows" else 70), labels=batch.labels),
     )
 
 
@@ -92,6 +98,12 @@ def test_a_cast_does_not_round_the_angles():
     for layer in patched.model.layers:
         layer.self_attn.rotary_emb.bfloat16()
     assert_near(patched(batch.ids, batch.mask, ids).logits, freely(stock, batch.ids, batch.mask, ids).logits)
+
+
+def test_a_cache_of_stacked_tensors_as_prefix_tuning_makes():
+    batch, prefix = Batch(RIGHT), randn(4, 2, 2, 3, 8).split(2)
+    mask = torch.nn.functional.pad(batch.mask, (3, 0), value=1)
+    assert_near(*(model(batch.ids, mask, past_key_values=prefix, labels=batch.labels).loss for model in pair()))
 
 
 def test_pretraining_tp():

@@ -7,9 +7,23 @@ from transformers import LlamaForCausalLM
 
 from safeops import InputError, MaskError, PositionError, UnsupportedError
 from safeops._calls import cached_tokens
-from safeops.llama import _compat
-from tests.llama.models import CACHE, PACKED, PATHS, RIGHT, Batch, OwnLoopForCausalLM, additive, alone, pair
-from tests.support import assert_near, tensor
+from safeops.llama import _compat, patch_flash_attn
+from safeops.llama._plan import Options, Plan
+from safeops.padding._masks import Mask
+from tests.llama.models import (
+    CACHE,
+    PACKED,
+    PATHS,
+    RIGHT,
+    Batch,
+    OwnLoopForCausalLM,
+    additive,
+    alone,
+    build,
+    modern,
+    pair,
+)
+from tests.support import DEVICE, assert_near, randn, tensor
 
 BATCH = Batch(RIGHT)
 
@@ -138,3 +152,45 @@ def test_a_hook_that_swaps_the_mask_of_unpadded_layers():
     )
     with pytest.raises(UnsupportedError, match="replaced the mask"):
         patched(**BATCH.inputs())
+
+
+def test_both_ids_and_embeddings():
+    with pytest.raises(InputError, match="exactly one"):
+        pair()[1](BATCH.ids, inputs_embeds=randn(2, 6, 32))
+
+
+def test_a_hook_that_drops_unpadded_tokens():
+    patched = pair()[1]
+    patched.model.norm.register_forward_hook(lambda _, args, out: out[:, 1:])
+    with pytest.raises(UnsupportedError, match="A hook changed the 9 unpadded tokens"):
+        patched(**BATCH.inputs())
+
+
+def test_a_base_model_without_its_embedding():
+    model = build()
+    del model.model.embed_tokens
+    with pytest.raises(UnsupportedError, match="embed_tokens"):
+        patch_flash_attn(model)
+
+
+@modern
+def test_an_option_of_attention_that_would_be_ignored():
+    with pytest.raises(UnsupportedError, match="s_aux"):
+        pair()[1](**BATCH.inputs(), s_aux=randn(4))
+
+
+@modern
+def test_learned_frequencies():
+    patched = pair()[1]
+    patched.model.rotary_emb.inv_freq.requires_grad_()
+    with pytest.raises(UnsupportedError, match="inv_freq is learned"):
+        patched(**BATCH.inputs())
+
+
+def test_a_plan_refuses_what_its_mask_cannot_serve():
+    real, options = BATCH.real.cpu().numpy(), Options(True, None, 0.0, None, None)
+    plan, q = Plan(Mask(keys=real, dense=BATCH.causal_4d(), is_4d=True), real & False, DEVICE), randn(2, 1, 6, 8)
+    with pytest.raises(UnsupportedError, match="not causal plus padding"):
+        plan.attend("varlen", q, q, q, options)
+    with pytest.raises(MaskError, match="6 keys but the layer has 5"):
+        plan.attend("auto", q, q[:, :, 1:], q[:, :, 1:], options)

@@ -75,3 +75,9 @@ def test_bad_input(change):
     arguments = {"q": randn(2, 4, 3, 8), "k": randn(2, 2, 3, 8), "cos": randn(2, 3, 8), "sin": randn(2, 3, 8)}
     with pytest.raises(InputError):
         apply_rotary_pos_emb(**arguments | change)
+
+
+def test_vmap_over_the_angles():
+    q, angles = randn(1, 2, 3, 8), randn(4, 1, 3, 8)
+    mapped = torch.func.vmap(lambda own: apply_rotary_pos_emb(q, q, own.cos(), own.sin())[0])(angles)
+    assert_near(mapped[3], apply_rotary_pos_emb(q, q, angles[3].cos(), angles[3].sin())[0])

@@ -2,26 +2,19 @@
 
 from typing import Any
 
-import numba
 import numpy as np
 from torch import Tensor
 
+from safeops_kernels._numba import Array, njit
 from safeops_kernels.gatv2.problem import Gradients, Problem
 
 SKIPS_SINGLE_EDGES = True
 
-# Reassociation lets sums vectorise. NaN and infinity keep their meaning.
-_OPTIONS: dict[str, Any] = {
-    "nogil": True,
-    "cache": True,
-    "error_model": "numpy",
-    "fastmath": {"reassoc", "contract", "nsz"},
-}
-_Array = Any
+_SUMS = ("reassoc", "nsz")  # Reassociation lets sums vectorise.
 
 
-@numba.njit(inline="always", **_OPTIONS)  # type: ignore[untyped-decorator]
-def _target_term(row: _Array, dst: _Array, s: int, m: int, weight: _Array, attr: _Array, e: int) -> None:
+@njit(*_SUMS, inline="always")
+def _target_term(row: Array, dst: Array, s: int, m: int, weight: Array, attr: Array, e: int) -> None:
     """The part of an edge's score input that does not come from its source."""
     for h in range(row.shape[0]):
         for d in range(row.shape[1]):
@@ -34,10 +27,10 @@ def _target_term(row: _Array, dst: _Array, s: int, m: int, weight: _Array, attr:
 
 
 # fmt: off
-@numba.njit(**_OPTIONS)  # type: ignore[untyped-decorator]
+@njit(*_SUMS)
 def _forward(
-    src: _Array, dst: _Array, into: _Array, source: _Array, slot: _Array, att: _Array, weight: _Array,
-    attr: _Array, live: _Array, keep: _Array, numbers: _Array, alpha: _Array, out: _Array,
+    src: Array, dst: Array, into: Array, source: Array, slot: Array, att: Array, weight: Array,
+    attr: Array, live: Array, keep: Array, numbers: Array, alpha: Array, out: Array,
 ) -> None:
     # fmt: on
     snapshots, nodes, heads, size = src.shape
@@ -86,11 +79,11 @@ def _forward(
 
 
 # fmt: off
-@numba.njit(**_OPTIONS)  # type: ignore[untyped-decorator]
+@njit(*_SUMS)
 def _backward(
-    src: _Array, dst: _Array, into: _Array, source: _Array, slot: _Array, att: _Array, weight: _Array,
-    attr: _Array, live: _Array, keep: _Array, numbers: _Array, alpha: _Array, grad: _Array, alpha_grad: _Array,
-    src_grad: _Array, dst_grad: _Array, att_grad: _Array, weight_grad: _Array, attr_grad: _Array,
+    src: Array, dst: Array, into: Array, source: Array, slot: Array, att: Array, weight: Array,
+    attr: Array, live: Array, keep: Array, numbers: Array, alpha: Array, grad: Array, alpha_grad: Array,
+    src_grad: Array, dst_grad: Array, att_grad: Array, weight_grad: Array, attr_grad: Array,
 ) -> None:
     # fmt: on
     snapshots, nodes, heads, size = src.shape
@@ -149,12 +142,12 @@ def _backward(
         att_grad += own_att
 
 
-def _array(x: Tensor | None, rank: int, dtype: Any) -> _Array:
+def _array(x: Tensor | None, rank: int, dtype: Any) -> Array:
     """An absent tensor becomes an empty one, so that one compiled kernel serves every option."""
     return np.empty((0,) * rank, dtype) if x is None else x.numpy()
 
 
-def _arguments(src: Tensor, dst: Tensor, problem: Problem) -> tuple[_Array, ...]:
+def _arguments(src: Tensor, dst: Tensor, problem: Problem) -> tuple[Array, ...]:
     att, graph = problem.att.numpy(), problem.graph
     scale = problem.keep_scale / (len(att) if problem.mean else 1)
     return (

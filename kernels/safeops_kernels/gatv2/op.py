@@ -5,6 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from safeops_kernels import _launch
 from safeops_kernels.gatv2 import _tiles
 from safeops_kernels.gatv2.problem import Problem, Topology
 
@@ -106,4 +107,5 @@ def _backward(ctx: Any, grad: Tensor | None, alpha_grad: Tensor | None) -> tuple
     return grads[0], grads[1:6], *edge_grads, None, None, [None] * len(graph), None, None, None
 
 
+_gatv2_backward.register_autograd(_launch.no_second_derivative)
 gatv2.register_autograd(_backward, setup_context=_save)

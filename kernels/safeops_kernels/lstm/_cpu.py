@@ -7,7 +7,8 @@ import numpy as np
 from llvmlite import ir
 from numba.extending import intrinsic
 
-from safeops_kernels._matmul import OPTIONS, PANEL, Array, add_product, new_panels, pack
+from safeops_kernels._numba import Array, njit
+from safeops_kernels.lstm._matmul import DIGEST, PANEL, add_product, new_panels, pack
 
 _ONE, _TWO, _LIMIT, _TINY = np.float32(1), np.float32(2), np.float32(87), np.float32(1e-30)
 _ROUNDER = np.float32(1.5 * 2**23)  # Adding it leaves the nearest integer in a float's lowest bits.
@@ -25,7 +26,7 @@ def _two_to_the(typing: Any, rounded: Any) -> Any:
     return numba.float32(numba.float32), generate
 
 
-@numba.njit(forceinline=True, **OPTIONS)  # type: ignore[untyped-decorator]
+@njit(forceinline=True)
 def _expm1(x: Any) -> Any:
     """Unlike the C library's, it vectorises. NaN passes through."""
     x = _LIMIT if x > _LIMIT else x
@@ -36,23 +37,23 @@ def _expm1(x: Any) -> Any:
     return scale * (r + r * r * (_C2 + r * (_C3 + r * (_C4 + r * (_C5 + r * (_C6 + r * _C7)))))) + (scale - _ONE)
 
 
-@numba.njit(forceinline=True, **OPTIONS)  # type: ignore[untyped-decorator]
+@njit(forceinline=True)
 def _tanh(x: Any) -> Any:
     grown = _expm1(_TWO * x)
     return grown / (grown + _TWO)
 
 
-@numba.njit(forceinline=True, **OPTIONS)  # type: ignore[untyped-decorator]
+@njit(forceinline=True)
 def _flushed(x: Any) -> Any:
     """A gradient that fades over the steps would turn subnormal, which slows a processor several times."""
     return np.float32(0) if abs(x) < _TINY else x
 
 
 # fmt: off
-@numba.njit(**OPTIONS)  # type: ignore[untyped-decorator]
+@njit()
 def forward(
     low: int, high: int, x: Array, w_x: Array, w_h: Array, bias: Array, h0: Array, c0: Array, h: Array, c: Array,
-    gates: Array,
+    gates: Array, digest: int = DIGEST,
 ) -> None:
     # fmt: on
     """Fill `h`, and `c` and `gates`, which may hold only the latest step. The weights are panels."""
@@ -79,10 +80,11 @@ def forward(
 
 
 # fmt: off
-@numba.njit(**OPTIONS)  # type: ignore[untyped-decorator]
+@njit()
 def backward(
     low: int, high: int, x: Array, w_x: Array, w_h: Array, h0: Array, c0: Array, h: Array, c: Array, gates: Array,
     grad: Array, x_grad: Array, h_grad: Array, c_grad: Array, w_x_grad: Array, w_h_grad: Array, bias_grad: Array,
+    digest: int = DIGEST,
 ) -> None:
     # fmt: on
     """`grad` covers the last steps. The state's gradients go from its end to its start; the weights' are added."""

@@ -1,4 +1,4 @@
-"""The LSTM layer as a torch operator, with its backward. Tensors are float32, and widths multiples of 16."""
+"""The LSTM layer as a torch operator, with its backward. It trusts its float32 tensors to fit, in widths of 16s."""
 
 import itertools
 from typing import Any
@@ -7,8 +7,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from safeops_kernels import _launch, _matmul, _threads
-from safeops_kernels.lstm import _cpu
+from safeops_kernels import _launch, _threads
+from safeops_kernels.lstm import _cpu, _matmul
 
 
 def _arrays(*tensors: Tensor) -> list[Any]:
@@ -76,9 +76,13 @@ def _save(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, ...]) -> None
 
 def _backward(ctx: Any, grad: Tensor | None, cell_grad: Tensor | None, *unused: None) -> tuple[Any, ...]:
     *inputs, h, c, gates = ctx.saved_tensors
+    if len(c) < len(h):  # A graph that was traced without gradients keeps `for_backward=False`.
+        with torch.no_grad():
+            h, _, _, c, gates = lstm(*inputs, len(h), True)
     grad, cell_grad = h[:0] if grad is None else grad, torch.zeros_like(c[0]) if cell_grad is None else cell_grad
     return *_lstm_backward(grad, cell_grad, inputs, [h, c, gates]), None, None
 
 
 _lstm_backward.register_fake(lambda grad, cell_grad, inputs, saved: [like.new_empty(like.shape) for like in inputs])
+_lstm_backward.register_autograd(_launch.no_second_derivative)
 lstm.register_autograd(_backward, setup_context=_save)

@@ -137,11 +137,12 @@ def varlen_attention(
     Returns:
         [T, H, D] outputs.
 
-    >>> import torch
-    >>> layout = SequenceLayout.from_cu_seqlens(torch.tensor([0, 3, 8]))
-    >>> q, kv = torch.randn(8, 4, 16), torch.randn(8, 2, 16)
-    >>> varlen_attention(q, kv, kv, layout, window=2).shape
-    torch.Size([8, 4, 16])
+    Examples:
+        >>> import torch
+        >>> layout = SequenceLayout.from_cu_seqlens(torch.tensor([0, 3, 8]))
+        >>> q, kv = torch.randn(8, 4, 16), torch.randn(8, 2, 16)
+        >>> varlen_attention(q, kv, kv, layout, window=2).shape
+        torch.Size([8, 4, 16])
     """
     keys = layout if key_layout is None else key_layout
     _check_tensors(q, k, v)

@@ -48,6 +48,8 @@ def _why_not_version(version: int, request: Request) -> str | None:
         return "flash-attn 3 needs an Ampere or Hopper GPU"
     if version == 4 and (major not in (9, 10, 11) or request.head_size > 128):
         return "flash-attn 4 needs a Hopper or data-centre Blackwell GPU and a head size up to 128"
+    if version == 3 and request.head_size > 192 and torch.are_deterministic_algorithms_enabled():
+        return "flash-attn 3 has no deterministic backward at head sizes above 192"
     if request.dropout and version != 2:
         return f"flash-attn {version} has no dropout"
     if request.softcap and "softcap" not in _parameters(_installed()[version]):

@@ -146,8 +146,9 @@ def estimate_memory(
         tokens: The tokens in one device's batch, for one float32 copy of their logits.
         shards: The devices over which weights, gradients and state are fully sharded.
 
-    >>> estimate_memory(nn.Linear(1024, 1024, bias=False, device="meta")).total_bytes // 2**20
-    16
+    Examples:
+        >>> estimate_memory(nn.Linear(1024, 1024, bias=False, device="meta")).total_bytes // 2**20
+        16
     """
     if not isinstance(model, nn.Module):
         raise InputError(f"model is a {type(model).__name__}. Pass a torch.nn.Module; it may be on the meta device.")

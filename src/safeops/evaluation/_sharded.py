@@ -55,7 +55,7 @@ class Lockstep:
             if self.running is None:
                 raise
             raise OutOfStepError(
-                f"This rank failed inside a sharded model ({type(error).__name__}), so its batch cannot be retried.\n"
+                f"This rank failed inside a sharded model, so its batch cannot be retried: {error!r}\n"
                 "If it ran short of memory, pass a lower token_budget."
             ) from error
 

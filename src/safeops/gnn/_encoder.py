@@ -32,9 +32,10 @@ class TemporalGATEncoder(nn.Module):
         attn_dropout: Dropout on the attention weights.
         backend: "kernel" or "reference" forces that choice.
 
-    >>> encoder = TemporalGATEncoder(5, 16, 1, Graph([[0, 1], [1, 2]]))
-    >>> [tuple(x.shape) for x in encoder(torch.randn(3, 24, 5), last_steps=2)]
-    [(3, 2, 1), (1, 3, 16), (1, 3, 16)]
+    Examples:
+        >>> encoder = TemporalGATEncoder(5, 16, 1, Graph([[0, 1], [1, 2]]))
+        >>> [tuple(x.shape) for x in encoder(torch.randn(3, 24, 5), last_steps=2)]
+        [(3, 2, 1), (1, 3, 16), (1, 3, 16)]
     """
 
     def __init__(
@@ -142,9 +143,8 @@ class TemporalGATEncoder(nn.Module):
             edge_mask, edge_attr = (steps_of(e, slice(-1, None)) for e in edges_by_step)
             both = torch.cat((hidden, cell)).unflatten(1, (batch, nodes))
             seen = None if present is None else present.any(0)
-            hidden, cell = (
-                self.gnn(both, graph, mask=seen, edge_mask=edge_mask, edge_attr=edge_attr).flatten(1, 2).chunk(2)
-            )
+            mixed = self.gnn(both, graph, mask=seen, edge_mask=edge_mask, edge_attr=edge_attr).flatten(1, 2)
+            hidden, cell = (part.clone() for part in mixed.chunk(2))  # Views would refuse `detach_()`.
         elif has_state is not None:
             hidden, cell = torch.where(has_state, hidden, 0), torch.where(has_state, cell, 0)
         return outputs if batched else outputs.squeeze(0), hidden, cell

@@ -43,9 +43,10 @@ class Graph:
         self_loops: "ensure" leaves exactly one a node: its first, or a new one. "keep" changes nothing.
             "replace" drops the given loops, with their features, for new ones, as PyG does.
 
-    >>> Graph([[0, 1], [1, 1]], 3).edge_index
-    tensor([[0, 1, 0, 2],
-            [1, 1, 0, 2]])
+    Examples:
+        >>> Graph([[0, 1], [1, 1]], 3).edge_index
+        tensor([[0, 1, 0, 2],
+                [1, 1, 0, 2]])
     """
 
     _given_edges: Array

@@ -53,8 +53,9 @@ class GATv2(nn.Module):
         self_loops: For a graph that is not yet a `Graph`. "replace" holds for every graph.
         backend: "kernel" or "reference" forces that choice.
 
-    >>> GATv2(8, 16, 4)(torch.randn(10, 3, 8), Graph([[0, 1], [1, 2]])).shape
-    torch.Size([10, 3, 64])
+    Examples:
+        >>> GATv2(8, 16, 4)(torch.randn(10, 3, 8), Graph([[0, 1], [1, 2]])).shape
+        torch.Size([10, 3, 64])
     """
 
     def __init__(

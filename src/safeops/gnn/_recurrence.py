@@ -15,15 +15,39 @@ def _cpu_suits_kernel() -> bool:
     return torch.backends.cpu.get_cpu_capability() == "AVX2"
 
 
+def _weights(lstm: nn.LSTM, layer: int) -> list[Tensor]:
+    return [getattr(lstm, f"{name}_l{layer}") for name in ("weight_ih", "weight_hh", "bias_ih", "bias_hh")]
+
+
+def _is_plain(lstm: nn.LSTM) -> bool:
+    """Whether a call would run torch's own one-way LSTM, and nothing else."""
+    if type(lstm) is not nn.LSTM or "forward" in lstm.__dict__:
+        return False
+    for kind in ("forward_hooks", "forward_pre_hooks", "backward_hooks", "backward_pre_hooks"):
+        if getattr(lstm, f"_{kind}") or getattr(nn.modules.module, f"_global_{kind}"):
+            return False
+    return lstm.bias and not (lstm.bidirectional or lstm.proj_size or lstm.dropout or lstm.batch_first)
+
+
+def _fits(lstm: nn.LSTM) -> bool:
+    """The kernel indexes with these sizes unchecked."""
+    width, size = lstm.input_size, lstm.hidden_size
+    for layer in range(lstm.num_layers):
+        shapes = (4 * size, size if layer else width), (4 * size, size), (4 * size,), (4 * size,)
+        for own, shape in zip(_weights(lstm, layer), shapes, strict=True):
+            if type(own) not in (Tensor, nn.Parameter) or (own.shape, own.dtype, own.is_cpu) != (
+                shape,
+                torch.float32,
+                True,
+            ):
+                return False
+    return width % 16 == size % 16 == 0
+
+
 def uses_kernel(lstm: nn.LSTM, x: Tensor, backend: Backend) -> bool:
-    """Whether the kernel gives what a call of `lstm` would, and sooner."""
-    if not x.is_cpu or _backend.compute_dtype(x.device, x.dtype) != torch.float32:
-        return False
-    if type(lstm) is not nn.LSTM or "forward" in lstm.__dict__ or lstm._forward_hooks or lstm._forward_pre_hooks:
-        return False
-    if lstm._backward_hooks or lstm._backward_pre_hooks or lstm.input_size % 16 or lstm.hidden_size % 16:
-        return False
-    if not lstm.bias or lstm.bidirectional or lstm.proj_size or lstm.dropout or lstm.batch_first:
+    """Whether the kernel gives what a call of `lstm` would on features made from `x`, and sooner."""
+    is_float32 = _backend.compute_dtype(x.device, x.dtype) == torch.float32
+    if not (x.is_cpu and is_float32 and _is_plain(lstm) and _fits(lstm)):
         return False
     return _backend.use_kernel(backend, x.device, None, True) and (backend == "kernel" or _cpu_suits_kernel())
 
@@ -32,10 +56,11 @@ def by_kernel(lstm: nn.LSTM, x: Tensor, state: State | None, last_steps: int) ->
     """[T, rows, F] to the outputs of the last steps, and the final hidden and cell state."""
     from safeops_kernels.lstm.op import lstm as kernel
 
+    if x.shape[2] != lstm.input_size or x.dtype != torch.float32:  # For torch to refuse.
+        return by_module(lstm, x, state, last_steps)
     ends = []
     for layer in range(lstm.num_layers):
-        names = ("weight_ih", "weight_hh", "bias_ih", "bias_hh")
-        w_x, w_h, b_x, b_h = [getattr(lstm, f"{name}_l{layer}") for name in names]
+        w_x, w_h, b_x, b_h = _weights(lstm, layer)
         start = [x.new_zeros(x.shape[1], lstm.hidden_size)] * 2 if state is None else [part[layer] for part in state]
         inputs = x, w_x, w_h, b_x + b_h, *start
         shown = last_steps if layer == lstm.num_layers - 1 else x.shape[0]

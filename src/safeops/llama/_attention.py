@@ -157,7 +157,8 @@ def _refuse_lost_marks(given: Plan, arrived: Plan) -> None:
             return
     raise MaskError(
         "The batch holds packed documents, but the model's own layer loop did not hand their marks on.\n"
-        "Pass position_ids to each layer, with a mask that is causal plus padding."
+        "Pass position_ids to each layer, with a mask that is causal plus padding. A mask that also holds a "
+        "sliding window hides the marks; for such a model, give each document a row."
     )
 
 

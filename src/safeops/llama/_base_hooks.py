@@ -50,7 +50,8 @@ def before_base(
     if isinstance(arguments.get("attention_mask"), dict):
         is_stock, why_padded = False, "each kind of layer has a mask of its own"
     plan = Plan(inputs.mask, inputs.batch.splits, tokens.device, packed=why_padded is None, weights=weights)
-    call = Call(batch=inputs.batch, plan=plan, is_stock=is_stock)
+    is_contrasting = inputs.is_generating and bool(arguments.get("output_hidden_states"))
+    call = Call(batch=inputs.batch, plan=plan, is_stock=is_stock, is_contrasting=is_contrasting)
     if is_stock:
         _rewrite_for_stock(state, base, call, inputs, arguments)
     else:
@@ -61,7 +62,7 @@ def before_base(
         _dispatch.choose(state.backend, _layers.likely_request(base, arguments.get("inputs_embeds")))
     state.path = "whole_stack" if plan.packed else "per_layer"
     state.reason = why_padded or "nothing in the call needs the padded layout"
-    state.flight.call = call
+    state.flight.call, state.chosen = call, None  # A compiled layer records no back end.
     return tuple(arguments.pop(name) for name in named), arguments
 
 
@@ -174,6 +175,12 @@ def _zero_padding(x: Tensor, real: Array) -> Tensor:
     return x.masked_fill(upload(~real, x.device)[..., None], 0)
 
 
+def _repeat_into_padding(x: Tensor, real: Array) -> Tensor:
+    """Contrastive search takes cosines with every column. Zeros would give NaN; a repeat changes no maximum."""
+    source = np.where(real, np.arange(real.shape[1]), real.argmax(1)[:, None])
+    return torch.take_along_dim(x, upload(source, x.device)[..., None], 1)
+
+
 @on_host
 def after_base(state: State, base: nn.Module, args: tuple[Any, ...], output: Any) -> Any:
     flight = state.flight
@@ -184,10 +191,9 @@ def after_base(state: State, base: nn.Module, args: tuple[Any, ...], output: Any
     plan, batch = call.plan, call.batch
     if plan.packed:
         output = _map_hidden_states(output, lambda x: _pad(x, plan))
-    elif not batch.real.all():
-        output = _map_hidden_states(
-            output, lambda x: _zero_padding(x, batch.real) if x.shape[:2] == batch.real.shape else x
-        )
+    if not batch.real.all() and (call.is_contrasting or not plan.packed):
+        fill = _repeat_into_padding if call.is_contrasting else _zero_padding
+        output = _map_hidden_states(output, lambda x: fill(x, batch.real) if x.shape[:2] == batch.real.shape else x)
 
     values = list(output.values()) if isinstance(output, dict) else output if isinstance(output, tuple) else [output]
     for cache in map(_compat.cache_holder, values):

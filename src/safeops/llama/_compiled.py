@@ -50,7 +50,9 @@ if _backend.HAS_CUSTOM_OPS:
     _OPTIONS = "str backend, bool causal, float? scale, float dropout, int? window, float? softcap"
     _TENSORS = "Tensor q, Tensor k, Tensor v, Tensor code, Tensor seed"
 
-    @torch.library.custom_op("safeops::attention", mutates_args=(), schema=f"({_TENSORS}, {_OPTIONS}) -> Tensor")
+    @torch.library.custom_op(
+        "safeops::attention", mutates_args=(), schema=f"({_TENSORS}, {_OPTIONS}) -> Tensor", **_backend.READS_ON_HOST
+    )
     def _forward(q: Tensor, k: Tensor, v: Tensor, code: Tensor, seed: Tensor, backend: str, *options: Any) -> Tensor:
         return _run(q, k, v, code, seed, backend, Options(*options)).contiguous()
 
@@ -58,6 +60,7 @@ if _backend.HAS_CUSTOM_OPS:
         "safeops::attention_backward",
         mutates_args=(),
         schema=f"(Tensor grad, {_TENSORS}, {_OPTIONS}) -> (Tensor, Tensor, Tensor)",
+        **_backend.READS_ON_HOST,
     )
     def _backward(
         grad: Tensor, q: Tensor, k: Tensor, v: Tensor, code: Tensor, seed: Tensor, backend: str, *options: Any

@@ -108,7 +108,7 @@ def _attention_layer(
 ) -> tuple[Tensor, Tensor | None, Any]:
     state, x, cache = module.config.state, hidden_states, past_key_value
     is_object = _compat.is_cache(cache)
-    past = cache.get_seq_length(module.layer_idx) if is_object else cache[0].shape[2] if cache else 0
+    past = cache.get_seq_length(module.layer_idx) if is_object else 0 if cache is None else cache[0].shape[2]
     if isinstance(attention_mask, Plan):
         plan = attention_mask
     else:
@@ -125,7 +125,7 @@ def _attention_layer(
     if is_object:
         k, v = cache.update(k, v, module.layer_idx)
     else:
-        if cache:
+        if cache is not None:
             k, v = torch.cat((cache[0], k), 2), torch.cat((cache[1], v), 2)
         cache = (k, v) if use_cache else None
     dropout = getattr(module, "attention_dropout", 0.0) if module.training else 0.0
@@ -177,13 +177,19 @@ def computed_rope(table: Any) -> RotaryEmbedding | None:
     rope: RotaryEmbedding | None = _rope(table.dim, table.base, kind, getattr(table, "scaling_factor", 1.0), longest)
     assert rope is not None
     is_stretched = kind == "dynamic" and table.max_seq_len_cached > longest
-    if not (sines.is_meta or is_stretched):
-        # Position 1 gives the frequencies, to the precision of a table that was ever cast to half.
-        theirs, ours = sines.flatten(0, -2)[1:2].float().cpu(), rope.inv_freq.sin().repeat(1, 2)
-        if theirs.shape != ours.shape or not torch.allclose(theirs, ours, rtol=2**-7, atol=2**-24):
-            rope = None
+    if not (sines.is_meta or is_stretched or _holds_angles_of(rope, table)):
+        rope = None
     _VERIFIED[table] = Seen(sines), rope
     return rope
+
+
+def _holds_angles_of(rope: RotaryEmbedding, table: Any) -> bool:
+    """Judged on rows from all over the table, to the precision of one that was ever cast to half."""
+    cos, sin = table.cos_cached.flatten(0, -2), table.sin_cached.flatten(0, -2)
+    rows = torch.from_numpy(np.unique(np.geomspace(1, len(sin), 32).round().astype(np.int64) - 1))
+    ours = torch.stack(rope._angles(rows, None, torch.float32))
+    theirs = torch.stack((cos[rows], sin[rows])).float().cpu()
+    return theirs.shape == ours.shape and torch.allclose(theirs, ours, rtol=2**-7, atol=2**-22 * len(sin))
 
 
 @functools.lru_cache(maxsize=64)

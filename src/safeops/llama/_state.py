@@ -99,6 +99,8 @@ class Call:
     batch: Batch
     plan: Plan
     is_stock: bool
+    is_contrasting: bool
+    """Whether `generate()` wants the hidden states, as contrastive search does."""
     position_ids: Tensor | None = None
     """The checked ids, as handed on."""
     derived: list[tuple[list[Seen | None], object, Plan]] = field(default_factory=list)

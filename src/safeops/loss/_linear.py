@@ -49,8 +49,9 @@ def linear_cross_entropy(
     Returns:
         The loss in float32, or in float64 for float64 input.
 
-    >>> linear_cross_entropy(torch.zeros(2, 3, 8), torch.randn(1000, 8), torch.ones(2, 3, dtype=torch.long))
-    tensor(6.9078)
+    Examples:
+        >>> linear_cross_entropy(torch.zeros(2, 3, 8), torch.randn(1000, 8), torch.ones(2, 3, dtype=torch.long))
+        tensor(6.9078)
     """
     _check_tensors(input, linear_weight, linear_bias, weight)
     if reduction not in ("mean", "sum", "none"):

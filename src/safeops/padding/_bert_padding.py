@@ -36,10 +36,11 @@ def unpad_input(
     `unused_mask` marks slots that are kept although no token is in them. Returns the [T, ...] tokens,
     their flat indices, the cumulative lengths, the longest length, and each sequence's used length.
 
-    >>> import torch
-    >>> tokens, indices, *_ = unpad_input(torch.ones(2, 3, 8), torch.tensor([[1, 1, 0], [1, 0, 0]]))
-    >>> tokens.shape, indices
-    (torch.Size([3, 8]), tensor([0, 1, 3]))
+    Examples:
+        >>> import torch
+        >>> tokens, indices, *_ = unpad_input(torch.ones(2, 3, 8), torch.tensor([[1, 1, 0], [1, 0, 0]]))
+        >>> tokens.shape, indices
+        (torch.Size([3, 8]), tensor([0, 1, 3]))
     """
     batch, length = _require_rank("hidden_states", hidden_states, 2).shape[:2]
     used_reader = MaskReader(require_tensor("attention_mask", attention_mask, MaskError), batch, length)

@@ -20,11 +20,12 @@ class SequenceLayout:
     Build one with `from_mask` or `from_cu_seqlens`. It never changes afterwards, does not follow edits to
     the tensors that it was built from, and serves tensors on any device without another host sync.
 
-    >>> layout = SequenceLayout.from_mask(torch.tensor([[1, 1, 2, 0], [0, 1, 1, 1]]))
-    >>> layout.lengths
-    (2, 1, 3)
-    >>> layout.unpad(torch.arange(8).view(2, 4))
-    tensor([0, 1, 2, 5, 6, 7])
+    Examples:
+        >>> layout = SequenceLayout.from_mask(torch.tensor([[1, 1, 2, 0], [0, 1, 1, 1]]))
+        >>> layout.lengths
+        (2, 1, 3)
+        >>> layout.unpad(torch.arange(8).view(2, 4))
+        tensor([0, 1, 2, 5, 6, 7])
     """
 
     def __init__(self, _lengths: Array, _real: Array | None, _device: torch.device) -> None:

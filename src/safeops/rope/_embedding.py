@@ -28,9 +28,10 @@ class RotaryEmbedding(nn.Module):
         scaling: A config's `rope_scaling`, with `original_max_position_embeddings` where the kind needs it.
         interleaved: Whether pairs are neighbouring channels, and not a channel from each half.
 
-    >>> cos, sin = RotaryEmbedding(8)(torch.zeros(1, 3, 32), torch.tensor([[0, 1, 70_000]]))
-    >>> cos.shape
-    torch.Size([1, 3, 8])
+    Examples:
+        >>> cos, sin = RotaryEmbedding(8)(torch.zeros(1, 3, 32), torch.tensor([[0, 1, 70_000]]))
+        >>> cos.shape
+        torch.Size([1, 3, 8])
     """
 
     def __init__(

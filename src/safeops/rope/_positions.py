@@ -132,9 +132,10 @@ def check_position_ids(
             bad id under padding is replaced by 0.
         on_invalid_position: "clamp" moves a bad id into range and warns.
 
-    >>> mask = torch.tensor([[0, 1, 1]])
-    >>> check_position_ids(mask.cumsum(1) - 1, mask=mask)
-    tensor([[0, 0, 1]])
+    Examples:
+        >>> mask = torch.tensor([[0, 1, 1]])
+        >>> check_position_ids(mask.cumsum(1) - 1, mask=mask)
+        tensor([[0, 0, 1]])
     """
     if limit is not None:
         limit = require_count("limit", limit, 1)
@@ -143,7 +144,7 @@ def check_position_ids(
 
 if _backend.HAS_CUSTOM_OPS:
     # As an operator whose result is used, the check stays in a compiled graph without breaking it.
-    @torch.library.custom_op("safeops::check_positions", mutates_args=())
+    @torch.library.custom_op("safeops::check_positions", mutates_args=(), **_backend.READS_ON_HOST)
     def _check_positions(ids: Tensor, limit: int, mask: Tensor | None, table: str, on_invalid: str) -> Tensor:
         return PositionCheck(on_invalid)._check(ids, limit, mask, table).clone(memory_format=torch.contiguous_format)
 

@@ -129,6 +129,9 @@ def _reference(x: Tensor, cos: Tensor, signed_sin: Tensor, interleaved: bool) ->
         turned, kept = x.split([width, x.shape[-1] - width], -1)
         return torch.cat((_reference(turned, cos, signed_sin, interleaved), kept), -1)
     x, cos, signed_sin = (part.unflatten(-1, (-1, 2) if interleaved else (2, -1)) for part in (x, cos, signed_sin))
+    dtype = torch.promote_types(x.dtype, torch.promote_types(cos.dtype, signed_sin.dtype))
+    partners = x.flip(-1 if interleaved else -2).to(dtype)
+    if _backend.is_transformed():  # vmap cannot write a mapped value into an unmapped tensor.
+        return (partners * signed_sin + x * cos).flatten(-2)
     # The swapped pairs are the one new tensor, and become the output.
-    partners = x.flip(-1 if interleaved else -2).to(torch.promote_types(x.dtype, cos.dtype))
     return partners.mul_(signed_sin).addcmul_(x, cos).flatten(-2)

@@ -4,6 +4,8 @@ A strip of 6 rows by one panel of 16 columns fills AVX2's registers. Weights are
 a whole series, where BLAS would pack them anew at every step.
 """
 
+import zlib
+from pathlib import Path
 from typing import Any
 
 import numba
@@ -12,10 +14,12 @@ from llvmlite import ir
 from numba.core import cgutils
 from numba.extending import intrinsic
 
+from safeops_kernels._numba import Array, njit
+
 PANEL = 16
-OPTIONS: dict[str, Any] = {"nogil": True, "cache": True, "error_model": "numpy", "fastmath": {"contract"}}
 _DEPTH, _BLOCK_BYTES = 256, 2**17  # A strip stays in the first-level cache, and a block of panels in the second.
-Array = Any
+DIGEST = zlib.crc32(Path(__file__).read_bytes())
+"""Numba's cache watches only a kernel's own file, so callers put this into their signature as a default."""
 
 
 @intrinsic(prefer_literal=True)  # type: ignore[untyped-decorator]
@@ -51,7 +55,7 @@ def _strip(typing: Any, rows: Any, depth: Any, a: Any, a_row: Any, a_step: Any, 
     return (numba.void(rows, *[numba.intp] * 7), generate) if hasattr(rows, "literal_value") else None
 
 
-@numba.njit(**OPTIONS)  # type: ignore[untyped-decorator]
+@njit()
 def new_panels(depth: int, columns: int) -> Array:
     """Room for a [depth, columns] right operand, aligned to a cache line."""
     room = np.empty(depth * columns + PANEL, np.float32)
@@ -59,7 +63,7 @@ def new_panels(depth: int, columns: int) -> Array:
     return room[start : start + depth * columns].reshape(columns // PANEL, depth, PANEL)
 
 
-@numba.njit(**OPTIONS)  # type: ignore[untyped-decorator]
+@njit()
 def pack(b: Array, panels: Array) -> Array:
     """Copy a dense matrix into the first rows of `panels`."""
     for k in range(len(b)):
@@ -69,7 +73,7 @@ def pack(b: Array, panels: Array) -> Array:
     return panels
 
 
-@numba.njit(**OPTIONS)  # type: ignore[untyped-decorator]
+@njit()
 def add_product(c: Array, a: Array, panels: Array) -> None:
     """c += a @ b, for `a` with any strides and `c` with dense rows."""
     (rows, depth), (a_row, a_step), c_row = a.shape, a.strides, c.strides[0]

@@ -1,0 +1,40 @@
+site_name: safeops
+strict: true
+theme: readthedocs
+validation:
+  omitted_files: warn
+  unrecognized_links: warn
+  anchors: warn
+nav:
+  - index.md
+  - The five failures:
+      - Unpadding and the patch: llama.md
+      - Position ids: positions.md
+      - Graphs over time: graphs.md
+      - Evaluation: evaluation.md
+      - Large vocabularies: large-vocabulary.md
+  - Moving over: moving.md
+  - Training stacks: stacks.md
+  - Padding and attention: operations.md
+  - API reference: api.md
+  - Benchmarks: benchmarks.md
+  - Supported versions: versions.md
+  - Architecture: architecture.md
+  - Development: development.md
+plugins:
+  - search
+  - mkdocstrings:
+      handlers:
+        python:
+          paths: [src]
+          options:
+            heading_level: 2
+            show_root_heading: true
+            show_source: false
+            separate_signature: true
+            show_signature_annotations: true
+            merge_init_into_class: true
+            show_if_no_docstring: true
+            members_order: source
+            filters: ["!^_"]
+            docstring_options: {warn_unknown_params: false, warn_missing_types: false}
