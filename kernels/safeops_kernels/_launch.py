@@ -24,7 +24,7 @@ def launch(kernel: Any, programs: int, device: torch.device, *args: object, **co
 
 
 def _is_large_host_memory(x: Tensor) -> bool:
-    if not (x.is_cpu and hasattr(mmap, "MADV_HUGEPAGE")) or torch._dynamo.is_compiling():
+    if not (x.is_cpu and hasattr(mmap, "MADV_HUGEPAGE")) or getattr(torch.compiler, "is_compiling", bool)():
         return False
     return type(x) is Tensor and x.numel() * x.element_size() >= 2**22 and torch._C._has_storage(x)
 

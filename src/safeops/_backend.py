@@ -26,7 +26,7 @@ _Function = TypeVar("_Function", bound=Callable[..., Any])
 
 def while_tracing(function: _Function) -> _Function:
     """Have `torch.compile` call `function` once, as it traces, and take the result for a constant."""
-    return cast(_Function, torch.compiler.assume_constant_result(function))
+    return cast(_Function, torch.compiler.assume_constant_result(function)) if HAS_CUSTOM_OPS else function
 
 
 @functools.cache

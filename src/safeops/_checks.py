@@ -27,7 +27,9 @@ _NUMPY = {
 
 def on_host(function: _Function) -> _Function:
     """Run `function` as plain Python under `torch.compile`, since it branches on fetched values."""
-    return cast(_Function, torch.compiler.disable(function))
+    # Before 2.4 the public function imports the compiler at once, and with it transformers.
+    disable = torch.compiler.disable if torch.__version__ >= "2.4" else torch._disable_dynamo
+    return cast(_Function, disable(function))
 
 
 def fetch(tensors: Mapping[str, Tensor | None]) -> dict[str, Array]:

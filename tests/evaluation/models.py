@@ -7,6 +7,7 @@ import tokenizers
 import torch
 import transformers
 
+from safeops._calls import transformers_version
 from tests.support import DEVICE
 
 WORDS = ["<pad>", "</s>", "<unk>", *(f"w{n}" for n in range(27))]
@@ -53,12 +54,16 @@ def build(family="t5", seed=0, **changes):
     name, settings = FAMILIES[family]
     torch.manual_seed(seed)
     cls = getattr(transformers, name)
-    return cls(cls.config_class(**TOKENS, **settings | changes)).to(DEVICE).eval()
+    model = cls(cls.config_class(**TOKENS, **settings | changes)).to(DEVICE).eval()
+    if transformers_version() < (4, 34):  # Else generate() discards every edit to the generation config.
+        model.generation_config._from_model_config = False
+    return model
 
 
 def tokenizer(pad=False):
     backend = tokenizers.Tokenizer(tokenizers.models.WordLevel({word: n for n, word in enumerate(WORDS)}, "<unk>"))
     backend.pre_tokenizer = tokenizers.pre_tokenizers.WhitespaceSplit()
+    backend.add_special_tokens(["</s>", "<pad>"][: 1 + pad])
     return transformers.PreTrainedTokenizerFast(
         tokenizer_object=backend, eos_token="</s>", **({"pad_token": "<pad>"} if pad else {})
     )

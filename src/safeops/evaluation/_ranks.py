@@ -8,6 +8,7 @@ import os
 from collections.abc import Callable, Iterator
 from typing import Any, TypeVar
 
+import torch
 import torch.distributed as dist
 from tqdm import tqdm
 
@@ -30,7 +31,7 @@ class Ranks:
         distributed = distributed and dist.is_available()
         launched = int(os.environ.get("WORLD_SIZE", "1")) > 1 and {"RANK", "MASTER_ADDR"} <= set(os.environ)
         if distributed and launched and not dist.is_initialized():
-            dist.init_process_group()
+            dist.init_process_group(None if torch.cuda.is_available() else "gloo")  # torch 2.1 would try NCCL.
             atexit.register(lambda: dist.is_initialized() and dist.destroy_process_group())
         joined = distributed and dist.is_initialized()
         self.rank, self.count = (dist.get_rank(), dist.get_world_size()) if joined else (0, 1)
