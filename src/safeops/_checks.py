@@ -28,7 +28,7 @@ _NUMPY = {
 def on_host(function: _Function) -> _Function:
     """Run `function` as plain Python under `torch.compile`, since it branches on fetched values."""
     # Before 2.4 the public function imports the compiler at once, and with it transformers.
-    disable = torch.compiler.disable if torch.__version__ >= "2.4" else torch._disable_dynamo
+    disable = torch.compiler.disable if torch.__version__ >= "2.4" else torch._compile._disable_dynamo
     return cast(_Function, disable(function))
 
 
@@ -38,15 +38,18 @@ def fetch(tensors: Mapping[str, Tensor | None]) -> dict[str, Array]:
     for name, tensor in tensors.items():
         if tensor is not None:
             readable = tensor if tensor.dtype in _NUMPY else tensor.float()
-            groups.setdefault(tensor.device, []).append((name, readable.detach().contiguous()))
+            readable = readable.detach() if readable.requires_grad else readable
+            groups.setdefault(tensor.device, []).append((name, readable.contiguous()))
     arrays = {}
     for group in groups.values():
         group.sort(key=lambda item: -item[1].element_size())  # Widest first keeps every part aligned.
-        parts = [tensor.as_strided((tensor.numel(),), (1,)).view(torch.uint8) for _, tensor in group]
+        parts = [tensor.as_strided((tensor.numel(),), (1,)) for _, tensor in group]
+        if any(part.dtype != parts[0].dtype for part in parts):
+            parts = [part.view(torch.uint8) for part in parts]
         data, offset = torch.cat(parts).numpy(force=True), 0
-        for (name, tensor), part in zip(group, parts, strict=True):
-            arrays[name] = data[offset : offset + len(part)].view(_NUMPY[tensor.dtype]).reshape(tensor.shape)
-            offset += len(part)
+        for name, tensor in group:
+            arrays[name] = np.ndarray(tensor.shape, _NUMPY[tensor.dtype], data, offset)
+            offset += arrays[name].nbytes
     return arrays
 
 

@@ -8,6 +8,7 @@ from transformers import LlamaForCausalLM
 
 from safeops import SafeOpsError, _checks
 from safeops.llama import _compat, _rotary, patch_flash_attn
+from safeops.llama._families import LLAMA
 from tests.llama.models import LEFT, PATHS, Batch, OwnLoopForCausalLM, alone, build, freely, modern, pair
 from tests.support import assert_near, tensor
 
@@ -106,3 +107,14 @@ def test_devices_include_those_that_run_offloaded_layers():
     model = torch.nn.Sequential(torch.nn.Linear(1, 1), torch.nn.Linear(1, 1, device="meta"))
     model[1]._hf_hook = hooks.AlignDevicesHook(execution_device="cuda:3")
     assert list(map(str, _checks.devices_of(model))) == ["cpu", "cuda:3"]
+
+
+@modern
+@pytest.mark.parametrize("kernels", [False, True])
+def test_someone_elses_rotation_is_kept(kernels, monkeypatch, request):
+    if kernels:
+        request.getfixturevalue("kernels_by_default")
+    (stock, patched), batch = pair(), Batch(LEFT)
+    patched(batch.ids, batch.mask)
+    monkeypatch.setattr(LLAMA.module, "apply_rotary_pos_emb", lambda q, k, cos, sin: (q, 2 * k))
+    assert_near(patched(batch.ids, batch.mask).logits, alone(stock, batch)[0])

@@ -69,8 +69,9 @@ def attention(
 ) -> tuple[Tensor, Tensor | None]:
     config = getattr(module, "config", None)
     state = config.state if isinstance(config, AttentionConfig) else None
-    if unknown := [name for name in ("s_aux", "position_bias", "head_mask") if kwargs.get(name) is not None]:
-        raise UnsupportedError(f'safeops attention cannot honour {unknown[0]}. Use attn_implementation="eager".')
+    for name in ("s_aux", "position_bias", "head_mask"):
+        if kwargs.get(name) is not None:
+            raise UnsupportedError(f'safeops attention cannot honour {name}. Use attn_implementation="eager".')
     causal = getattr(module, "is_causal", True) if is_causal is None else is_causal
     options, backend = Options(causal, scaling, dropout, sliding_window, softcap), state.backend if state else "auto"
     plan: Plan | None = kwargs.get(PLAN)

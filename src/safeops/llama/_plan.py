@@ -1,12 +1,14 @@
 """How one call's attention is computed, given its checked mask."""
 
 import functools
+import struct
 from typing import NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
 
+from safeops._backend import compute_dtype
 from safeops._checks import Array, upload
 from safeops.attention import _dense, _dispatch
 from safeops.attention._request import Request
@@ -14,6 +16,8 @@ from safeops.errors import MaskError
 from safeops.padding import SequenceLayout
 from safeops.padding._masks import Mask, visible
 from safeops.padding._rows import gather_qkv
+
+_HEADER = struct.Struct("3q2?")
 
 
 class Options(NamedTuple):
@@ -47,6 +51,7 @@ class Plan:
         self.real = mask.keys[:, mask.keys.shape[1] - splits.shape[1] :]
         self._key_layouts: dict[int, SequenceLayout] = {}
         self._dense_masks: dict[tuple[object, ...], tuple[Tensor | None, Tensor | None]] = {}
+        self._choices: dict[tuple[object, ...], tuple[Request, bool, str, dict[str, str]]] = {}
         self.positions: Array | None = None
         """Checked ids for the tokens as the layers see them."""
         self.rope_lengths: Array | None = None
@@ -61,18 +66,18 @@ class Plan:
 
     def _encode(self) -> Tensor:
         """The plan as bytes in a host tensor, whose length a compiled graph leaves open."""
-        header = np.array([*self.mask.keys.shape, self.splits.shape[1], self.packed, self.mask.is_4d], dtype=np.int64)
-        bits = np.packbits(np.concatenate((self.mask.keys, self.splits), axis=1)).ravel()
-        code = upload(np.concatenate((header.view(np.uint8), bits)), torch.device("cpu"))
+        header = _HEADER.pack(*self.mask.keys.shape, self.splits.shape[1], self.packed, self.mask.is_4d)
+        code = torch.frombuffer(bytearray(header + self.mask.keys.tobytes() + self.splits.tobytes()), dtype=torch.uint8)
         torch._dynamo.maybe_mark_dynamic(code, 0)
         return code
 
     @classmethod
     def decode(cls, code: bytes, device: torch.device) -> "Plan":
-        rows, width, length, packed, is_4d = np.frombuffer(code, np.int64, 5).tolist()
-        bits = np.unpackbits(np.frombuffer(code, np.uint8, offset=40), count=rows * (width + length))
-        keys, splits = np.split(bits.view(bool).reshape(rows, -1), [width], axis=1)
-        return cls(Mask(keys=keys, is_4d=bool(is_4d)), splits, device, packed=bool(packed))
+        rows, width, length, packed, is_4d = _HEADER.unpack_from(code)
+        keys, splits = np.split(np.frombuffer(code, bool, offset=_HEADER.size), [rows * width])
+        return cls(
+            Mask(keys=keys.reshape(rows, width), is_4d=is_4d), splits.reshape(rows, length), device, packed=packed
+        )
 
     @functools.cached_property
     def queries(self) -> SequenceLayout:
@@ -102,21 +107,30 @@ class Plan:
 
     def attend(self, backend: str, q: Tensor, k: Tensor, v: Tensor, options: Options) -> Attended:
         """[B, H, S, D] tensors to [B, S, H, D]."""
+        # Layers that ask alike share one choice, which a decode step would otherwise spend its time on.
+        key = backend, options, q.shape, q.device, compute_dtype(q.device, q.dtype)
+        if key not in self._choices:
+            self._choices[key] = self._choose(backend, q, options)
+        request, is_dense, name, passed_over = self._choices[key]
+        if not q.dtype == k.dtype == v.dtype == request.dtype:
+            q, k, v = (x.to(request.dtype) for x in (q, k, v))
+        if is_dense:
+            return Attended(*self._attend_dense(q, k, v, request), name, passed_over)
+        return Attended(self._attend_unpadded(name, q, k, v, request), None, name, passed_over)
+
+    def _choose(self, backend: str, q: Tensor, options: Options) -> tuple[Request, bool, str, dict[str, str]]:
         why_dense = self.why_dense(backend)
         if self.mask.is_4d:  # As in stock attention, a 4-D mask has the last word.
             options = options._replace(causal=True, window=None)
         keys = None if why_dense or options.window is None else self._keys(self.mask.keys.shape[1])
         request = _dispatch.make_request(q, keys, **options._asdict())
         if why_dense:
-            return Attended(
-                *self._attend_dense(q, k, v, request), "sdpa", {"flash_attn": why_dense, "varlen": why_dense}
-            )
-        name, passed_over = _dispatch.choose(backend, request)
-        return Attended(self._attend_unpadded(name, q, k, v, request), None, name, passed_over)
+            return request, True, "sdpa", {"flash_attn": why_dense, "varlen": why_dense}
+        return request, False, *_dispatch.choose(backend, request)
 
     def _attend_unpadded(self, backend: str, q: Tensor, k: Tensor, v: Tensor, request: Request) -> Tensor:
         """[B, H, S, D] tensors to [B, S, H, D], on real tokens only."""
-        q, k, v = (x.to(request.dtype).transpose(1, 2) for x in (q, k, v))
+        q, k, v = (x.transpose(1, 2) for x in (q, k, v))
         queries = self.queries
         if self.packed:
             if queries.num_tokens == 0:  # The stand-in token of an empty batch sees only itself.
@@ -134,7 +148,6 @@ class Plan:
 
     def _attend_dense(self, q: Tensor, k: Tensor, v: Tensor, request: Request) -> tuple[Tensor, Tensor | None]:
         """[B, H, S, D] tensors to [B, S, H, D] and the weights, if wanted."""
-        q, k, v = (x.to(request.dtype) for x in (q, k, v))
         mask, blind = self._dense_mask(k.shape[2], request)
         if mask is not None and mask.is_floating_point():
             # Not cached: a learned bias must join the graph anew in each checkpointed layer.

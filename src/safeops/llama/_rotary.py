@@ -1,4 +1,4 @@
-"""A patched model's rotary embedding, and its way to the fused kernel."""
+"""A patched model's rotary embedding, and its way to our rotation."""
 
 from collections.abc import Callable
 from typing import Any
@@ -13,6 +13,9 @@ from safeops.llama import _compat, _legacy
 from safeops.llama._state import State
 from safeops.rope import RotaryEmbedding
 from safeops.rope._rotation import rotate
+
+_SIGNED = "_safeops_signed"
+"""On our sines: the same with the rotation's sign, made once for all layers."""
 
 
 class PatchedRotary(nn.Module):
@@ -35,9 +38,11 @@ class PatchedRotary(nn.Module):
             return self.rope.forward(x, position_ids, mask=upload(call.batch.real, x.device) if call and fits else None)
         lengths = None if call.plan.rope_lengths is None else upload(call.plan.rope_lengths, x.device)
         cos, sin = self.rope._angles(position_ids.to(x.device), lengths, x.dtype)
-        if call.is_stock and _backend.kernel_is_default(x.device):
-            _route_to_kernel(self.state.family.module)
-            return cos[:, None], sin[:, None]
+        if call.is_stock and _route(self.state.family.module):
+            if _backend.kernel_is_default(x.device):
+                return cos[:, None], sin[:, None]
+            first, second = sin.chunk(2, -1)
+            setattr(sin, _SIGNED, torch.cat((-first, second), -1)[:, None])
         return cos, sin
 
 
@@ -67,20 +72,28 @@ def replacement(state: State, base: Any) -> PatchedRotary | None:
     return PatchedRotary(state, stock, rope)
 
 
-def _route_to_kernel(modeling: Any) -> None:
-    """Wrap the function with which the stock attention rotates, which it looks up in its module.
+def _route(modeling: Any) -> bool:
+    """Wrap the function with which the stock attention rotates, unless someone else has replaced it.
 
-    There is no hook between its projections and its cache. The wrapper serves only the 4-D angles that
+    There is no hook between its projections and its cache. The wrapper serves only the angles that
     `PatchedRotary` makes, and hands every other call on untouched.
     """
     current: Callable[..., Any] = modeling.apply_rotary_pos_emb
-    if getattr(current, "__module__", None) == __name__:
-        return
+    if getattr(current, "__module__", None) == __name__ and not hasattr(current, "__wrapped__"):
+        return True
+    if not _compat.is_upstream(current):
+        return False
 
     def router(q: Tensor, k: Tensor, cos: Tensor, sin: Tensor, *args: Any, **kwargs: Any) -> Any:
-        if cos.ndim != 4 or args or kwargs:
+        if not (args or kwargs) and cos.ndim == 4:
+            q, k = rotate(q.transpose(1, 2), k.transpose(1, 2), cos[:, 0], sin[:, 0], dtype=q.dtype)
+            return q.transpose(1, 2), k.transpose(1, 2)
+        signed = None if args or kwargs or _backend.is_compiling() else getattr(sin, _SIGNED, None)
+        if signed is None or cos.shape[-1] != q.shape[-1]:
             return current(q, k, cos, sin, *args, **kwargs)
-        q, k = rotate(q.transpose(1, 2), k.transpose(1, 2), cos[:, 0], sin[:, 0], dtype=q.dtype)
-        return q.transpose(1, 2), k.transpose(1, 2)
+        # Seven operations in place of sixteen, which pays for the checks of a decode step.
+        cos, half = cos[:, None], cos.shape[-1] // 2
+        return (q * cos).addcmul(q.roll(half, -1), signed), (k * cos).addcmul(k.roll(half, -1), signed)
 
     modeling.apply_rotary_pos_emb = router
+    return True
