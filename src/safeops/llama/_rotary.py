@@ -78,7 +78,10 @@ def _route(modeling: Any) -> bool:
     There is no hook between its projections and its cache. The wrapper serves only the angles that
     `PatchedRotary` makes, and hands every other call on untouched.
     """
-    current: Callable[..., Any] = modeling.apply_rotary_pos_emb
+    owner, name = modeling, "apply_rotary_pos_emb"
+    if isinstance(getattr(owner, name), nn.Module):  # As the `kernels` package makes it. Unpickling looks it up.
+        owner, name = getattr(owner, name), "forward"
+    current: Callable[..., Any] = getattr(owner, name)
     if getattr(current, "__module__", None) == __name__ and not hasattr(current, "__wrapped__"):
         return True
     if not _compat.is_upstream(current):
@@ -95,5 +98,5 @@ def _route(modeling: Any) -> bool:
         cos, half = cos[:, None], cos.shape[-1] // 2
         return (q * cos).addcmul(q.roll(half, -1), signed), (k * cos).addcmul(k.roll(half, -1), signed)
 
-    modeling.apply_rotary_pos_emb = router
+    setattr(owner, name, router)
     return True
