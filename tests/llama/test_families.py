@@ -8,7 +8,7 @@ import torch.nn.functional as F
 import transformers
 
 from safeops import InputError, MaskError
-from safeops.llama import patch_flash_attn, patch_info, unpatch
+from safeops.llama import _compat, patch_flash_attn, patch_info, unpatch
 from tests.llama.models import (
     LEFT,
     PACKED,
@@ -96,7 +96,13 @@ def test_generate(family, cache, grid):
 def test_phi3_generates_across_the_length_at_which_its_scaling_switches():
     scaling = {"type": "longrope", "short_factor": [1.0] * 4, "long_factor": [3.0] * 4}
     stock, patched = pair(causal_lm("Phi3"), original_max_position_embeddings=7, rope_scaling=scaling)
-    assert_near(scores(patched, Batch(LEFT)), scores(stock, Batch(LEFT), use_cache=False))
+    expected = scores(stock, Batch(LEFT), use_cache=False)
+    if _compat.VERSION >= (5, 0) and not torch.allclose(scores(stock, Batch(LEFT)), expected, atol=1e-3):
+        # As in 5.17, generate() drops the cache and then sends only the last token.
+        with pytest.raises(MaskError, match="2 rows of 1 tokens"):
+            scores(patched, Batch(LEFT))
+    else:
+        assert_near(scores(patched, Batch(LEFT)), expected)
 
 
 @families

@@ -1,5 +1,7 @@
 """The checked graph."""
 
+import itertools
+import weakref
 from typing import Any, Literal, NamedTuple
 
 import numpy as np
@@ -13,6 +15,9 @@ from safeops.gnn._sources import read_edges
 from safeops_kernels.gatv2.problem import Topology
 
 SelfLoops = Literal["ensure", "keep", "replace"]
+
+_GRAPHS: "weakref.WeakValueDictionary[str, Graph]" = weakref.WeakValueDictionary()
+_NUMBERS = itertools.count()
 
 
 class Placed(NamedTuple):
@@ -94,6 +99,8 @@ class Graph:
         self._sizes = edges.shape[1], self._given_edges.shape[1]
         self._has_unreached_nodes = not degree.all()
         self._replaced: Graph | None = None
+        self._key = str(next(_NUMBERS))
+        _GRAPHS[self._key] = self
 
     def __getstate__(self) -> dict[str, Any]:
         # Arrays only: torch.load(map_location=...) would move tensors away from the device that is their key.
@@ -125,11 +132,11 @@ class Graph:
         return torch.stack((placed.topology.source, placed.topology.target))[:, placed.listed].long()
 
     def _on(self, device: torch.device) -> Placed:
-        _place(self, device)
+        _place(self._key, device)
         return self._placed[str(device)]
 
     def _with_replaced_loops(self) -> "Graph":
-        _replace_loops(self)
+        _replace_loops(self._key)
         return self._replaced or self
 
     @on_host
@@ -147,10 +154,12 @@ class Graph:
 
 
 # These fill caches. torch.compile runs them while it traces, so that its graph only reads the result.
+# They take a key, since torch 2.11 can pass them only constants.
 
 
 @_backend.while_tracing
-def _place(graph: Graph, device: torch.device) -> None:
+def _place(key: str, device: torch.device) -> None:
+    graph = _GRAPHS[key]
     if str(device) not in graph._placed:
         topology, *rest = graph._placed["cpu"]
         with torch.inference_mode(False):
@@ -160,6 +169,7 @@ def _place(graph: Graph, device: torch.device) -> None:
 
 
 @_backend.while_tracing
-def _replace_loops(graph: Graph) -> None:
+def _replace_loops(key: str) -> None:
+    graph = _GRAPHS[key]
     if graph._replaced is None and graph._self_loops != "replace":
         graph._replaced = Graph(graph, self_loops="replace")
