@@ -60,7 +60,8 @@ def join_ranks():
 
 def run_python(*args, timeout=600, **env):
     """Run a fresh interpreter on this checkout, and return its standard output."""
-    path = os.pathsep.join(str(ROOT / part) for part in (".", "src", "kernels"))
+    inherited = filter(None, [os.environ.get("PYTHONPATH")])
+    path = os.pathsep.join([*(str(ROOT / part) for part in (".", "src", "kernels")), *inherited])
     done = subprocess.run(
         [sys.executable, *map(str, args)],
         env={**os.environ, "PYTHONPATH": path, **env},
