@@ -12,5 +12,5 @@ mkdir -p "$out"
 "$python" -c 'import torch; print(torch.cuda.get_device_name(), "torch", torch.__version__)' || exit 1
 status=0
 "$python" -m pytest -q tests -m "not hub and not cpu_only" || status=1
-"$python" -m benchmarks --out "$out" || status=1
+"$python" -m benchmarks "train-*" decode unpad pad "rotary-*" guard "loss-*" "gnn-*" --out "$out" || status=1
 exit $status
