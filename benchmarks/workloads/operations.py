@@ -28,8 +28,7 @@ def rotary(backward):
         rope = RotaryEmbedding.from_config(config) if ours else modeling_llama.LlamaRotaryEmbedding(config).to(DEVICE)
         apply = apply_rotary_pos_emb if ours else modeling_llama.apply_rotary_pos_emb
         if side == "Liger":
-            in_place = peer("liger_kernel.transformers.rope", needs_cuda=True).liger_rotary_pos_emb
-            apply = lambda q, k, cos, sin: in_place(q.clone(), k.clone(), cos, sin)  # noqa: E731
+            apply = peer("liger_kernel.transformers.rope", needs_cuda=True).liger_rotary_pos_emb
 
         def step():
             out = apply(q, k, *rope(q, ids))
@@ -37,7 +36,7 @@ def rotary(backward):
 
         return step
 
-    # Liger overwrites its input, and in the backward the incoming gradient. Its time includes a copy of q and k.
+    # Liger rotates in place. Its first forward can be compared, but a backward fed with q and k could not.
     names = ("safeops", "transformers") if backward else ("safeops", "transformers", "Liger")
     moved = (8 if backward else 4) * 8 * length * 32 * 128 * dtype.itemsize
     return Workload({side: functools.partial(build, side) for side in names}, bytes_moved=moved)

@@ -1,5 +1,6 @@
 """New tokens for a batch of prompts: our greedy loop where it is exact, and generate() for all else."""
 
+import contextlib
 import itertools
 from collections.abc import Sequence
 from typing import Any
@@ -10,6 +11,7 @@ from torch import Tensor
 from transformers.modeling_outputs import BaseModelOutput
 
 from safeops._checks import Array, upload
+from safeops._random import seeded
 from safeops.evaluation import _matmul
 from safeops.evaluation._model import Model
 from safeops.evaluation._options import Options
@@ -36,13 +38,8 @@ def decode(
         arguments["max_length"] = None
     if "stop_strings" in options.active:
         arguments["tokenizer"] = tokenizer
-    gpus = {p.device.index for p in model.module.parameters() if p.is_cuda} if options.samples else ()
-    with torch.random.fork_rng(list(gpus), enabled=options.samples):
-        if options.samples:
-            for generator in (torch.default_generator, *(torch.cuda.default_generators[n] for n in gpus)):
-                generator.manual_seed(seed)
-            if model.device.type == "mps":
-                torch.mps.manual_seed(seed)
+    devices = (p.device for p in model.module.parameters())
+    with seeded(seed, devices) if options.samples else contextlib.nullcontext():
         sequences = model.module.generate(input_ids=ids, attention_mask=mask, **arguments)
     rows = sequences[:, 1 if model.is_seq2seq else ids.shape[1] :].tolist()
     return [row[: next((n + 1 for n, token in enumerate(row) if token in options.eos), None)] for row in rows]

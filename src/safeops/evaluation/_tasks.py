@@ -46,18 +46,15 @@ def check_scored(options: Options, row: int, ids: Array, labels: Array) -> None:
 def generation(
     options: Options, prompts: Sequence[Array], rows: Sequence[int], tokenizer: Any, seed: int, budget: int | None
 ) -> Task[Generated]:
+    def flagged(row: int, tokens: list[int]) -> Generated:
+        is_forced = "forced_eos_token_id" in options.active
+        at_limit = len(tokens) >= options.limit(len(prompts[row]))
+        return Generated(tokens, at_limit and (is_forced or tokens[-1] not in options.eos))
+
     def compute(batch: list[int], more: bool) -> list[Generated | None]:
         row_seed = int(np.random.SeedSequence((seed, batch[0])).generate_state(1)[0])
         outputs = decode(options, [prompts[row] for row in batch], row_seed, tokenizer, more)
-        is_forced = "forced_eos_token_id" in options.active
-        return [
-            None
-            if tokens is None
-            else Generated(
-                tokens, len(tokens) >= options.limit(len(prompts[row])) and (is_forced or tokens[-1] not in options.eos)
-            )
-            for row, tokens in zip(batch, outputs, strict=True)
-        ]
+        return [None if own is None else flagged(row, own) for row, own in zip(batch, outputs, strict=True)]
 
     default = 8192 if options.model.device.type == "cpu" else 65536
     return Task(

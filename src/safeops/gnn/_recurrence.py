@@ -35,11 +35,8 @@ def _fits(lstm: nn.LSTM) -> bool:
     for layer in range(lstm.num_layers):
         shapes = (4 * size, size if layer else width), (4 * size, size), (4 * size,), (4 * size,)
         for own, shape in zip(_weights(lstm, layer), shapes, strict=True):
-            if type(own) not in (Tensor, nn.Parameter) or (own.shape, own.dtype, own.is_cpu) != (
-                shape,
-                torch.float32,
-                True,
-            ):
+            is_readable = type(own) in (Tensor, nn.Parameter) and own.is_cpu and own.dtype == torch.float32
+            if not is_readable or own.shape != shape:
                 return False
     return width % 16 == size % 16 == 0
 

@@ -6,13 +6,13 @@ has to outlive the forward.
 
 import contextlib
 import functools
-from collections.abc import Iterator
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from safeops import _backend
+from safeops._random import seeded
 from safeops.llama._plan import Options, Plan
 
 
@@ -22,20 +22,10 @@ def _plan(code: bytes, device: torch.device) -> Plan:
     return Plan.decode(code, device)
 
 
-@contextlib.contextmanager
-def _seeded(seed: Tensor, device: torch.device, dropout: float) -> Iterator[None]:
-    """The same dropout in the forward and in its recomputation."""
-    with torch.random.fork_rng([device.index] if device.type == "cuda" else [], enabled=dropout > 0):
-        if dropout:
-            generator = (
-                torch.cuda.default_generators[device.index] if device.type == "cuda" else torch.default_generator
-            )
-            generator.manual_seed(int(seed))
-        yield
-
-
 def _run(q: Tensor, k: Tensor, v: Tensor, code: Tensor, seed: Tensor, backend: str, options: Options) -> Tensor:
-    with torch.autocast(q.device.type, enabled=False), _seeded(seed, q.device, options.dropout):
+    # The same dropout in the forward and in its recomputation.
+    draws = seeded(int(seed), [q.device]) if options.dropout else contextlib.nullcontext()
+    with torch.autocast(q.device.type, enabled=False), draws:
         return _plan(code.numpy().tobytes(), q.device).attend(backend, q, k, v, options).out
 
 

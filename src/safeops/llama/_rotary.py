@@ -24,7 +24,6 @@ class PatchedRotary(nn.Module):
     def __init__(self, state: State, stock: nn.Module, rope: RotaryEmbedding) -> None:
         super().__init__()
         self.state, self.stock, self.rope = state, stock, rope
-        self.depends_on_length = rope._frequencies.depends_on_length
         # Plain attributes, which users edit as they do the stock module's.
         self.inv_freq, self.attention_scaling = rope.inv_freq, rope.attention_scaling
 
@@ -50,8 +49,9 @@ def depends_on_length(base: Any) -> bool:
     """Whether we compute this model's angles, under a scaling that follows the sequence's length."""
     if _compat.IS_LEGACY:
         rope = _legacy.computed_rope(getattr(base.layers[0].self_attn, "rotary_emb", None))
-        return rope is not None and rope._frequencies.depends_on_length
-    return isinstance(rotary := getattr(base, "rotary_emb", None), PatchedRotary) and rotary.depends_on_length
+    else:
+        rope = rotary.rope if isinstance(rotary := getattr(base, "rotary_emb", None), PatchedRotary) else None
+    return rope is not None and rope._frequencies.depends_on_length
 
 
 def replacement(state: State, base: Any) -> PatchedRotary | None:
