@@ -38,7 +38,7 @@ def kernels_by_default(monkeypatch, launches):
     """Choose kernels as a CUDA machine does."""
     from safeops import _backend
 
-    monkeypatch.setattr(_backend, "kernel_is_default", lambda device: _backend.why_no_kernel(device) is None)
+    monkeypatch.setattr(_backend, "kernel_is_default", lambda *on: _backend.why_no_kernel(*on) is None)
     return launches
 
 

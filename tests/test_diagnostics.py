@@ -7,7 +7,7 @@ import transformers
 from click.testing import CliRunner
 from torch import nn
 
-from safeops import InputError, InsufficientMemoryError, UnsupportedError, _backend, _checks
+from safeops import InputError, InsufficientMemoryError, UnsupportedError, _checks
 from safeops.cli import main
 from safeops.diagnostics import _devices, _doctor, _models, estimate_memory
 from tests.support import DEVICE, run_python
@@ -212,7 +212,6 @@ def test_doctor_runs_each_kernel_and_notices_a_wrong_one(launches, monkeypatch):
 @pytest.mark.usefixtures("gpus")
 def test_doctor_reports_a_shared_card_and_a_faulty_link(monkeypatch):
     monkeypatch.setattr(_doctor, "_kernel_checks", lambda device: [])
-    monkeypatch.setattr(_backend, "why_no_kernel", _backend.why_no_kernel.__wrapped__)
     source = []
     monkeypatch.setattr(_checks, "upload", lambda array, device: source.append(device.index) or torch.tensor(array))
     monkeypatch.setattr(_checks, "_copy", lambda x, device: x * ((source[-1], device.index) != (2, 0)))

@@ -1,14 +1,18 @@
 """Kernel or reference: the one place that decides."""
 
+import contextlib
 import functools
 import importlib.util
 import inspect
 import os
 import shutil
+import sysconfig
 from collections.abc import Callable
+from pathlib import Path
 from typing import Any, Literal, TypeVar, cast
 
 import torch
+from torch.torch_version import TorchVersion
 
 from safeops.errors import InputError, UnsupportedError
 
@@ -21,6 +25,8 @@ READS_ON_HOST: dict[str, Any] = {}
 if HAS_CUSTOM_OPS and "tags" in inspect.signature(torch.library.custom_op).parameters:
     READS_ON_HOST["tags"] = (torch.Tag.cudagraph_unsafe,)
 
+_INCLUDE_PATHS = ("CPATH", "C_INCLUDE_PATH")
+
 _Function = TypeVar("_Function", bound=Callable[..., Any])
 
 
@@ -30,30 +36,54 @@ def while_tracing(function: _Function) -> _Function:
 
 
 @functools.cache
-def why_no_kernel(device: torch.device) -> str | None:
-    """What keeps Triton kernels from running on `device`, or None."""
+def _why_no_triton() -> str | None:
     if not HAS_CUSTOM_OPS:
         return f"kernels need torch 2.4 or later, and this is {torch.__version__}"
-    if importlib.util.find_spec("triton") is None:
-        return "Triton is not installed"
+    return "Triton is not installed" if importlib.util.find_spec("triton") is None else None
+
+
+@functools.cache
+def _why_no_launcher() -> str | None:
+    """Triton builds a Python extension at a kernel's first launch."""
+    compilers = [os.environ["CC"]] if "CC" in os.environ else ["gcc", "clang"]
+    if not any(map(shutil.which, compilers)):
+        return f"Triton needs a C compiler, and there is no {' or '.join(map(repr, compilers))} on PATH"
+    # Debian's own scheme names a folder under /usr/local, which Triton does not use either.
+    folders = [sysconfig.get_path("include", sysconfig.get_default_scheme().replace("posix_local", "posix_prefix"))]
+    folders += filter(None, os.pathsep.join(os.getenv(name, "") for name in _INCLUDE_PATHS).split(os.pathsep))
+    if not any(Path(folder, "Python.h").exists() for folder in folders):
+        return f"Triton needs Python.h, which is not in {folders[0]}; install Python's headers (python3-dev)"
+    return None
+
+
+def _triton_version() -> TorchVersion:
+    return TorchVersion(importlib.import_module("triton").__version__)
+
+
+def why_no_kernel(device: torch.device, *dtypes: torch.dtype) -> str | None:
+    """What keeps a Triton kernel that computes on `dtypes` from running on `device`, or None."""
+    if reason := _why_no_triton():
+        return reason
     if device.type == "cpu" and os.environ.get("TRITON_INTERPRET") == "1":
         return None
     if device.type != "cuda":
         return f"kernels need a CUDA device, and the input is on {device}"
-    if torch.cuda.get_device_capability(device) < (7, 5):
+    capability = torch.cuda.get_device_capability(device)
+    if capability < (7, 5):
         return "Triton needs compute capability 7.5 or later"
-    if not (os.environ.get("CC") or shutil.which("gcc") or shutil.which("clang")):
-        return "Triton needs a C compiler, and neither gcc nor clang is on PATH"
-    return None
+    if capability < (8, 0) and torch.bfloat16 in dtypes and _triton_version() < "3.3.1":
+        return f"bfloat16 on a GPU before Ampere needs Triton 3.3.1 or later, and this is {_triton_version()}"
+    return _why_no_launcher()
 
 
-def why_not(device: torch.device, has_cpu_kernel: bool) -> str | None:
+def why_not(device: torch.device, has_cpu_kernel: bool, *dtypes: torch.dtype) -> str | None:
     """The same for an operation that may also have a Numba kernel."""
-    return None if has_cpu_kernel and device.type == "cpu" and HAS_CUSTOM_OPS else why_no_kernel(device)
+    return None if has_cpu_kernel and device.type == "cpu" and HAS_CUSTOM_OPS else why_no_kernel(device, *dtypes)
 
 
-def kernel_is_default(device: torch.device) -> bool:
-    return device.type == "cuda" and why_no_kernel(device) is None
+@while_tracing
+def kernel_is_default(device: torch.device, *dtypes: torch.dtype) -> bool:
+    return device.type == "cuda" and why_no_kernel(device, *dtypes) is None
 
 
 def require_backend(backend: Backend) -> Backend:
@@ -70,28 +100,46 @@ def is_transformed() -> bool:
 
 @while_tracing
 def use_kernel(
-    backend: Backend, device: torch.device, obstacle: str | None = None, has_cpu_kernel: bool = False
+    backend: Backend,
+    device: torch.device,
+    *dtypes: torch.dtype,
+    obstacle: str | None = None,
+    has_cpu_kernel: bool = False,
 ) -> bool:
-    """Whether to launch the kernel. `obstacle` is the operation's own reason that it cannot."""
+    """Whether to launch a kernel that computes on `dtypes`. `obstacle` is the operation's own reason not to."""
     if is_transformed():  # A kernel's forward derivative would silently be 0.
         obstacle = "kernels serve neither torch.func nor forward-mode derivatives"
     on_cpu = has_cpu_kernel and device.type == "cpu" and why_not(device, has_cpu_kernel) is None
     if require_backend(backend) == "auto":
-        return obstacle is None and (on_cpu or kernel_is_default(device))
-    if backend == "kernel" and (reason := why_not(device, has_cpu_kernel) or obstacle):
+        return obstacle is None and (on_cpu or kernel_is_default(device, *dtypes))
+    if backend == "kernel" and (reason := why_not(device, has_cpu_kernel, *dtypes) or obstacle):
         raise UnsupportedError(f'backend="kernel" cannot run: {reason}. Pass backend="auto".')
     return backend == "kernel"
 
 
+@while_tracing
+def _has_autocast(kind: str) -> bool:
+    if HAS_CUSTOM_OPS:  # The same release gave the autocast queries a device argument.
+        return bool(torch.amp.is_autocast_available(kind))
+    return kind in ("cpu", "cuda") or hasattr(getattr(torch, kind, None), f"is_autocast_{kind}_enabled")
+
+
 def compute_dtype(device: torch.device, dtype: torch.dtype) -> torch.dtype:
     """The dtype in which a matmul on such a tensor runs, autocast included."""
-    if dtype == torch.float64 or device.type not in ("cpu", "cuda"):
+    kind = device.type
+    if dtype == torch.float64 or not _has_autocast(kind):
         return dtype
-    if HAS_CUSTOM_OPS:  # The same release gave the autocast queries a device argument.
-        return torch.get_autocast_dtype(device.type) if torch.is_autocast_enabled(device.type) else dtype
-    if device.type == "cuda":
+    if HAS_CUSTOM_OPS:
+        return torch.get_autocast_dtype(kind) if torch.is_autocast_enabled(kind) else dtype
+    if kind == "cuda":
         return torch.get_autocast_gpu_dtype() if torch.is_autocast_enabled() else dtype
-    return torch.get_autocast_cpu_dtype() if torch.is_autocast_cpu_enabled() else dtype
+    owner = torch if kind == "cpu" else getattr(torch, kind)
+    is_on = getattr(owner, f"is_autocast_{kind}_enabled")()
+    return cast(torch.dtype, getattr(owner, f"get_autocast_{kind}_dtype")()) if is_on else dtype
+
+
+def without_autocast(device: torch.device) -> contextlib.AbstractContextManager[Any]:
+    return torch.autocast(device.type, enabled=False) if _has_autocast(device.type) else contextlib.nullcontext()
 
 
 def is_compiling() -> bool:

@@ -235,7 +235,7 @@ class GATv2(nn.Module):
             bias = x.new_zeros(layer.out_features) if layer.bias is None else layer.bias.to(x.dtype)
             projections += [layer.weight.to(x.dtype), bias]
         obstacle = "on a GPU it takes no float64" if x.is_cuda and x.dtype == torch.float64 else None
-        if not _backend.use_kernel(self.backend, x.device, obstacle, has_cpu_kernel=True):
+        if not _backend.use_kernel(self.backend, x.device, x.dtype, obstacle=obstacle, has_cpu_kernel=True):
             return _reference.gatv2(x, projections, problem)
         from safeops_kernels.gatv2.op import gatv2
 

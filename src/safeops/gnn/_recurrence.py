@@ -46,7 +46,7 @@ def uses_kernel(lstm: nn.LSTM, x: Tensor, backend: Backend) -> bool:
     is_float32 = _backend.compute_dtype(x.device, x.dtype) == torch.float32
     if not (x.is_cpu and is_float32 and _is_plain(lstm) and _fits(lstm)):
         return False
-    return _backend.use_kernel(backend, x.device, None, True) and (backend == "kernel" or _cpu_suits_kernel())
+    return _backend.use_kernel(backend, x.device, has_cpu_kernel=True) and (backend == "kernel" or _cpu_suits_kernel())
 
 
 def by_kernel(lstm: nn.LSTM, x: Tensor, state: State | None, last_steps: int) -> tuple[Tensor, Tensor, Tensor]:

@@ -25,7 +25,7 @@ def _plan(code: bytes, device: torch.device) -> Plan:
 def _run(q: Tensor, k: Tensor, v: Tensor, code: Tensor, seed: Tensor, backend: str, options: Options) -> Tensor:
     # The same dropout in the forward and in its recomputation.
     draws = seeded(int(seed), [q.device]) if options.dropout else contextlib.nullcontext()
-    with torch.autocast(q.device.type, enabled=False), draws:
+    with _backend.without_autocast(q.device), draws:
         return _plan(code.numpy().tobytes(), q.device).attend(backend, q, k, v, options).out
 
 

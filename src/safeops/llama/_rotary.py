@@ -38,7 +38,7 @@ class PatchedRotary(nn.Module):
         lengths = None if call.plan.rope_lengths is None else upload(call.plan.rope_lengths, x.device)
         cos, sin = self.rope._angles(position_ids.to(x.device), lengths, x.dtype)
         if call.is_stock and _route(self.state.family.module):
-            if _backend.kernel_is_default(x.device):
+            if _backend.kernel_is_default(x.device, x.dtype):
                 return cos[:, None], sin[:, None]
             first, second = sin.chunk(2, -1)
             setattr(sin, _SIGNED, torch.cat((-first, second), -1)[:, None])

@@ -130,12 +130,13 @@ def tiled_loss(
     classes = len(linear_weight)
     class_weight = x.new_ones((), dtype=wide).expand(classes) if weight is None else weight.to(wide)
     target_weight = class_weight[target]
+    obstacle = "it takes no float64" if wide == torch.float64 else None
     objective = Objective(
         target=target,
         target_weight=(1 - label_smoothing) * target_weight,
         smoothing=(class_weight * (label_smoothing / classes)).contiguous() if label_smoothing else None,
         softcap=float(softcap or 0),
-        use_kernel=_backend.use_kernel(backend, device, "it takes no float64" if wide == torch.float64 else None),
+        use_kernel=_backend.use_kernel(backend, device, dtype, obstacle=obstacle),
     )
     losses: Tensor = TiledLoss.apply(
         x if rows is None else x.index_select(0, rows), linear_weight, linear_bias, objective, dtype

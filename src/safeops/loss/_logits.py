@@ -52,7 +52,7 @@ def summed_cross_entropy(logits: Tensor, targets: Array, ignore_index: int) -> T
     objective = Objective(
         target=upload(targets * counted, device),
         target_weight=upload(counted, device).to(dtype),
-        use_kernel=dtype == torch.float32 and _backend.use_kernel("auto", device),
+        use_kernel=dtype == torch.float32 and _backend.use_kernel("auto", device, logits.dtype),
     )
     losses: Tensor = _CrossEntropy.apply(logits, objective)
     return losses.sum()

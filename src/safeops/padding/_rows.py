@@ -56,7 +56,7 @@ def _reshape_new(x: Tensor, shape: tuple[int, ...]) -> Tensor:
 
 
 def _use_kernel(backend: Backend, x: Tensor) -> bool:
-    return _backend.use_kernel(backend, x.device, "it takes no complex input" if x.is_complex() else None)
+    return _backend.use_kernel(backend, x.device, obstacle="it takes no complex input" if x.is_complex() else None)
 
 
 def _gather_rows(x: Tensor, index: Tensor, inverse: Tensor) -> Tensor:

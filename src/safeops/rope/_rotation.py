@@ -111,7 +111,7 @@ def rotate(
         obstacle = "it needs q and k in one dtype, cos and sin in one, and neither in float64"
     elif cos.requires_grad or sin.requires_grad:
         obstacle = "it has no gradient for cos and sin"
-    if _backend.use_kernel(backend, q.device, obstacle):
+    if _backend.use_kernel(backend, q.device, q.dtype, cos.dtype, obstacle=obstacle):
         from safeops_kernels.rotary import rotate as kernel
 
         q, k = kernel(q, k, cos, sin, dtype or torch.promote_types(q.dtype, cos.dtype), interleaved, False)
