@@ -1,6 +1,5 @@
 import json
 
-import duckdb
 import pytest
 from click.testing import CliRunner
 
@@ -40,12 +39,18 @@ def test_files_as_people_save_them(tmp_path, name):
 
 
 def test_parquet(tmp_path):
-    with duckdb.connect() as connection:
+    with pytest.importorskip("duckdb").connect() as connection:
         connection.execute('create table t (text varchar, "fixed text" varchar)').executemany(
             "insert into t values (?, ?)", ROWS
         )
         connection.table("t").write_parquet(str(tmp_path / "rows"))
     assert read(tmp_path, "rows[1].parquet", (tmp_path / "rows").read_bytes()) == ROWS
+
+
+def test_a_file_that_is_not_parquet(tmp_path):
+    pytest.importorskip("duckdb")
+    with pytest.raises(InputError, match="as Parquet"):
+        read(tmp_path, "a.parquet", "text")
 
 
 def test_cells_stay_text(tmp_path):
@@ -75,7 +80,6 @@ def test_cells_stay_text(tmp_path):
         ("a.json", "[" * 100_000, "not valid JSON"),
         ("a.json", "[1]", "not an object"),
         ("a.json", '{"text": ["a"], "fixed text": []}', "aligned"),
-        ("a.parquet", "text", "as Parquet"),
         ("a.xlsx", "text", "extension"),
     ],
     ids=lambda value: str(value)[:24],

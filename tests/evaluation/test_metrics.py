@@ -1,6 +1,5 @@
 import math
 
-import jiwer
 import pytest
 import sacrebleu
 import torch
@@ -37,6 +36,7 @@ def test_a_configured_sacrebleu_metric():
 
 
 def test_as_jiwer_and_exact_match():
+    jiwer = pytest.importorskip("jiwer")
     expected = {"wer": jiwer.wer(FIRST, PREDICTIONS), "cer": jiwer.cer(FIRST, PREDICTIONS), "exact_match": 0.2}
     assert score("wer, CER,exact_match").values == pytest.approx(expected)
     assert score("wer", ["a b"], [["x y z", "a c"]]).values == {"wer": 0.5}
@@ -44,6 +44,8 @@ def test_as_jiwer_and_exact_match():
 
 @pytest.mark.parametrize("name", ["rouge1", "rouge2", "rougeL"])
 def test_as_rouge_score_and_right_for_other_scripts(name):
+    if name == "rougeL":
+        pytest.importorskip("rapidfuzz")
     scorer = pytest.importorskip("rouge_score.rouge_scorer").RougeScorer([name])
     expected = sum(
         scorer.score_multi(refs, text)[name].fmeasure for refs, text in zip(SEVERAL, PREDICTIONS, strict=True)
@@ -63,7 +65,7 @@ def test_callables():
         return sum(map(len, predictions)) / sum(map(len, references))
 
     assert score([longer, lambda p, r: {"rows": len(p)}], ["abcd"], ["ab"]).values == {"longer": 2, "rows": 1}
-    for metrics in ([lambda p, r: "good"], [lambda p, r: 0, lambda p, r: 1], ["wer", lambda p, r: {"wer": 0}]):
+    for metrics in ([lambda p, r: "good"], [lambda p, r: 0, lambda p, r: 1], ["ter", lambda p, r: {"ter": 0}]):
         with pytest.raises(InputError):
             score(metrics)
 

@@ -6,7 +6,7 @@ import math
 import os
 from collections.abc import Iterable
 from dataclasses import dataclass, field
-from importlib.metadata import version
+from importlib.metadata import PackageNotFoundError, version
 from typing import Any
 
 import safeops
@@ -139,14 +139,18 @@ def evaluate(
                 "generation_options": run.identity["generation_options"],
                 **{"prefix": prefix, "truncation": truncation, "bootstrap": bootstrap, "seed": seed},
             }
-            versions = {name: version(name) for name in ("torch", "transformers", "sacrebleu", "jiwer")}
-            report = {
-                **result.summary(),
-                "settings": settings,
-                "versions": {"safeops": safeops.__version__, **versions},
-            }
+            report = {**result.summary(), "settings": settings, "versions": _versions()}
             ranks.first(lambda: folder.write(RESULTS, report))
     return result
+
+
+def _versions() -> dict[str, str]:
+    """Of the installed packages that a score can depend on."""
+    found = {"safeops": safeops.__version__}
+    for name in ("torch", "transformers", "sacrebleu", "jiwer"):
+        with contextlib.suppress(PackageNotFoundError):
+            found[name] = version(name)
+    return found
 
 
 class _Run:

@@ -10,6 +10,7 @@ from typing import Any
 from safeops.errors import InputError
 from safeops.evaluation import _delimited
 from safeops.evaluation._cells import Rows, find_columns, key, read_lines
+from safeops.evaluation._packages import require_package
 from safeops.evaluation._texts import check_text
 
 MAX_JSON_BYTES = 2**28
@@ -135,6 +136,7 @@ def _rows_of_object(path: Path, data: dict[str, Any], columns: Sequence[str]) ->
 
 
 def _parquet(path: Path, columns: Sequence[str]) -> Rows:
+    require_package("duckdb", f"Reading {path} as Parquet")
     import duckdb
 
     try:

@@ -8,19 +8,19 @@ from dataclasses import dataclass
 from importlib.metadata import version
 from typing import Any
 
-import jiwer
 import numpy as np
 import regex
 import sacrebleu
-from rapidfuzz.distance import LCSseq
 from sacrebleu.metrics.base import Metric as SacreMetric
 
 from safeops._checks import Array
 from safeops.errors import InputError
+from safeops.evaluation._packages import require_package
 
 LOSS_METRICS = ("loss", "perplexity")
 _SACRE = {"bleu": sacrebleu.BLEU, "chrf": sacrebleu.CHRF, "ter": sacrebleu.TER}
 NAMES = (*_SACRE, "wer", "cer", "rouge1", "rouge2", "rougeL", "exact_match", *LOSS_METRICS)
+_PACKAGES = {"wer": "jiwer", "cer": "jiwer", "rougeL": "rapidfuzz"}
 
 # Scripts that are written without spaces give a token for each character.
 _UNSPACED = r"[\p{Han}\p{Hiragana}\p{Katakana}\p{Thai}\p{Lao}\p{Khmer}\p{Myanmar}]"
@@ -61,6 +61,8 @@ def resolve(metrics: Any) -> dict[str, Any]:
         if isinstance(metric, str) and metric.lower() in known:
             metric = known[metric.lower()]
             name = name or metric
+            if metric in _PACKAGES:  # Found out now, and not after hours of generation.
+                require_package(_PACKAGES[metric], f"The metric {metric}")
         elif callable(metric) or isinstance(metric, SacreMetric):
             name = name or getattr(metric, "__name__", type(metric).__name__.lower())
         else:
@@ -130,6 +132,8 @@ def _counts(metric: Any, corpus: Corpus) -> tuple[Sequence[Any], Callable[[list[
         finish = _ratio if metric == "loss" else lambda sums: math.exp(_ratio(sums)) if _ratio(sums) < 700 else math.inf
         return corpus.losses, finish, "token-weighted|reference:first"
     if metric in ("wer", "cer"):
+        import jiwer
+
         process = jiwer.process_words if metric == "wer" else jiwer.process_characters
 
         def edits(reference: str, text: str) -> list[float]:
@@ -156,6 +160,8 @@ def words(text: str) -> list[str]:
 
 def _rouge(kind: str, text: list[str], reference: list[str]) -> float:
     if kind == "rougeL":
+        from rapidfuzz.distance import LCSseq
+
         shared, total = LCSseq.similarity(text, reference), len(text) + len(reference)
     else:
         n = int(kind[-1])
