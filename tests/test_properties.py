@@ -1,10 +1,12 @@
 """Wrong shapes, dtypes, values and strides at every public function.
 
-The only outcomes are the reference's answer or a SafeOpsError, after which a valid call still works.
+What valid_input.py accepts must give the reference's answer. All else must raise a SafeOpsError, after which a
+valid call still works.
 """
 
 import copy
 import functools
+import itertools
 
 import pytest
 import torch
@@ -22,6 +24,7 @@ from safeops.llama import _compat
 from safeops.loss import linear_cross_entropy
 from safeops.padding import SequenceLayout, index_first_axis, pad_input, unpad_input
 from safeops.rope import RotaryEmbedding, apply_rotary_pos_emb, check_position_ids
+from tests import valid_input
 from tests.attention.oracle import oracle
 from tests.evaluation import models as generators
 from tests.gnn.graphs import EDGES, NODES, by_hand, randomised
@@ -76,7 +79,7 @@ CASES = {}
 
 
 def case(build):
-    """`build` gives the valid arguments, the function, and a reference that fails on what has no meaning."""
+    """`build` gives the valid arguments, the function and its reference. valid_input.py has a rule of its name."""
     CASES[build.__name__] = functools.cache(build)
 
 
@@ -255,6 +258,8 @@ def encoder():
     model = randomised(TemporalGATEncoder(3, 16, 2, Graph(EDGES, NODES), dropout=0.0, num_heads=2, mix_state=False))
 
     def reference(x, hidden, cell, node_ids, mask, last_steps):
+        if x.ndim == 4:  # A batch of one window.
+            return reference(x[0], hidden, cell, node_ids, mask[0], last_steps)[None]
         ids, real = whole(node_ids), flags(mask)
         real = real[:, None].expand(x.shape[:2]) if real.ndim == 1 else real
         state = [part.float() * (real[:, :1] if mask.ndim == 1 else 1) for part in (hidden, cell)]
@@ -306,8 +311,8 @@ def guarded_model():
     guard_indices(guarded)
 
     def function(input_ids, position_ids):
-        if torch.is_tensor(input_ids) and input_ids.ndim != 2:
-            raise SafeOpsError("A guard serves any model, and leaves the rank of its input to that model.")
+        if torch.is_tensor(input_ids) and (input_ids.ndim != 2 or not input_ids.numel()):
+            raise SafeOpsError("A guard serves any model, and leaves the shape of its input to that model.")
         return guarded(input_ids, position_ids=position_ids).logits
 
     def reference(input_ids, position_ids):
@@ -352,17 +357,24 @@ def assert_same(actual, expected):
         torch.testing.assert_close(ours.to(kind), theirs.to(kind), rtol=0, atol=1e-4 * scale + 1e-7, equal_nan=True)
 
 
+def with_faults(name, faults):
+    valid = CASES[name]()[0]
+    return valid | {argument: (TENSOR_FAULTS | OTHER_FAULTS)[fault](valid[argument]) for argument, fault in faults}
+
+
+def is_valid(name, faults):
+    return getattr(valid_input, name)(**with_faults(name, faults))
+
+
 def check(name, faults):
     valid, function, reference = CASES[name]()
-    arguments = dict(valid)
-    for argument, fault in faults:
-        arguments[argument] = (TENSOR_FAULTS | OTHER_FAULTS)[fault](valid[argument])
-    try:
-        actual = function(**arguments)
-    except SafeOpsError:
-        assert_same(function(**valid), expected_for(name))
+    arguments = with_faults(name, faults)
+    if is_valid(name, faults):
+        assert_same(function(**arguments), reference(**arguments))
     else:
-        assert_same(actual, reference(**arguments))
+        with pytest.raises(SafeOpsError):
+            function(**arguments)
+        assert_same(function(**valid), expected_for(name))
 
 
 @functools.cache
@@ -371,26 +383,51 @@ def expected_for(name):
     return reference(**valid)
 
 
+@functools.cache
 def faults_of(name):
     kinds = {key: TENSOR_FAULTS if torch.is_tensor(value) else OTHER_FAULTS for key, value in CASES[name]()[0].items()}
     return [(argument, fault) for argument, own in kinds.items() for fault in own]
 
 
-@pytest.mark.parametrize("name", CASES)
+@functools.cache
+def harmless_faults_of(name):
+    return [fault for fault in faults_of(name) if is_valid(name, [fault])]
+
+
 @torch.no_grad()
-def test_every_single_fault(name):
+def check_all(name, combinations):
     failures = []
-    for fault in faults_of(name):
+    for faults in combinations:
         try:
-            check(name, [fault])
-        except Exception as error:
-            failures.append(f"{fault}: {type(error).__name__}: {str(error)[:120]!r}")
+            check(name, faults)
+        except (Exception, pytest.fail.Exception) as error:
+            failures.append(f"{faults}: {type(error).__name__}: {str(error)[:120]!r}")
     assert not failures, "\n".join(failures)
 
 
 @pytest.mark.parametrize("name", CASES)
+def test_every_single_fault(name):
+    assert is_valid(name, [])
+    check_all(name, [[fault] for fault in faults_of(name)])
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", CASES)
+def test_one_fault_in_several_arguments(name):
+    """Such changes often fit each other, as when every argument has no rows."""
+    combinations = []
+    for fault in TENSOR_FAULTS:
+        each = [pair for pair in faults_of(name) if pair[1] == fault]
+        combinations += [own for size in range(2, len(each) + 1) for own in itertools.combinations(each, size)]
+    check_all(name, combinations)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", CASES)
 @settings(max_examples=5 * settings().max_examples)
 @given(st.data())
 def test_several_faults_at_once(name, data):
+    # Drawn from all faults alone, nearly every list would hold an invalid one.
+    faults = st.sampled_from(harmless_faults_of(name)) | st.sampled_from(faults_of(name))
     with torch.no_grad():
-        check(name, data.draw(st.lists(st.sampled_from(faults_of(name)), min_size=2, max_size=3)))
+        check(name, data.draw(st.lists(faults, min_size=2, max_size=3)))

@@ -8,7 +8,7 @@ import torch
 from tests.llama.models import modern
 from tests.support import run_ranks
 
-pytestmark = [pytest.mark.cpu_only, modern]
+pytestmark = [pytest.mark.cpu_only, pytest.mark.slow, modern]
 has_fsdp2 = pytest.mark.skipif(torch.__version__ < "2.6", reason="needs FSDP2")
 has_deepspeed = pytest.mark.skipif(not importlib.util.find_spec("deepspeed"), reason="needs DeepSpeed")
 libraries = pytest.mark.parametrize(

@@ -9,6 +9,7 @@ from tests.support import ROOT, run_python
 
 
 @pytest.mark.cpu_only
+@pytest.mark.slow
 @pytest.mark.skipif("SAFEOPS_TEST_RAY" not in os.environ, reason="set SAFEOPS_TEST_RAY, in a network of loopback alone")
 def test_ray_train_with_zero3_patched_in_the_driver_and_in_the_worker():
     interfaces = [name for _, name in socket.if_nameindex()]

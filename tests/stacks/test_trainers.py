@@ -22,13 +22,16 @@ def trainer(model, folder, **changes):
 @pytest.mark.parametrize("extra", [{}, {"gradient_checkpointing": True}, {"neftune_noise_alpha": 5.0}], ids=str)
 @pytest.mark.parametrize("fused_loss", [False, True])
 def test_trainer(tmp_path, extra, fused_loss):
+    seen = []
+
     def train(model):
         own = trainer(model, tmp_path, **extra)
         loss = own.train().training_loss
-        assert patch_info(model).path in (None, "whole_stack")
+        seen.append((patch_info(model).path, patch_info(model).fused_loss))
         return loss, own.evaluate(own.train_dataset)["eval_loss"]
 
     assert_same_training(train, fused_loss=fused_loss)
+    assert seen == [(None, False), ("whole_stack", fused_loss)]  # Stock, then patched.
 
 
 @pytest.mark.parametrize("fused_loss", [False, True])

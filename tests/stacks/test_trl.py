@@ -4,10 +4,11 @@ import pytest
 import torch
 
 from safeops import UnsupportedError
-from safeops.llama import patch_flash_attn, patch_info
+from safeops.llama import patch_flash_attn
 from tests.llama.models import build
 from tests.stacks.training import ROWS, arguments, assert_same_training, tokenizer
 
+pytestmark = pytest.mark.slow
 trl, datasets = pytest.importorskip("trl"), pytest.importorskip("datasets")
 
 
@@ -16,9 +17,7 @@ def text(ids):
 
 
 def finish(trainer):
-    loss = trainer.train().training_loss
-    assert patch_info(trainer.model).path in (None, "whole_stack")
-    return loss
+    return trainer.train().training_loss
 
 
 @pytest.mark.parametrize("options", [{}, {"padding_free": True}, {"packing": True, "max_length": 32}], ids=str)

@@ -3,7 +3,7 @@
 import pytest
 import transformers
 
-from safeops.llama import patch_flash_attn
+from safeops.llama import patch_flash_attn, patch_info
 from tests.llama.models import VOCABULARY, build
 from tests.support import assert_near
 
@@ -46,6 +46,7 @@ def assert_same_training(train, patched_options=None, **patch):
     expected, actual = train(stock), train(patched, **(patched_options or {}))
     assert actual == pytest.approx(expected, rel=1e-4, abs=1e-6)
     assert_same_steps(start, stock, patched)
+    assert (patch_info(stock).path, patch_info(patched).path) == (None, "whole_stack")
 
 
 def assert_same_steps(start, stock, patched):
