@@ -5,6 +5,8 @@ import hypothesis
 import pytest
 import torch
 
+from tools import simcuda
+
 # Triton reads this when it is first imported.
 if not torch.cuda.is_available():
     os.environ["TRITON_INTERPRET"] = "1"
@@ -18,6 +20,16 @@ hypothesis.settings.register_profile(
     suppress_health_check=list(hypothesis.HealthCheck),
 )
 hypothesis.settings.load_profile("safeops")
+
+
+def pytest_report_header():
+    return "devices: simulated GPUs, not real ones" if simcuda.is_active() else None
+
+
+def pytest_collection_modifyitems(items):
+    for item in items:
+        if item.get_closest_marker("simulated") and not simcuda.is_active():
+            item.add_marker(pytest.mark.skip(reason="needs the simulated GPUs: python -m tools.simcuda -m pytest"))
 
 
 @pytest.fixture(autouse=True)

@@ -6,6 +6,7 @@ import torch
 
 from safeops import _backend
 from tests.support import DEVICE
+from tools import simcuda
 
 
 def _span(x):
@@ -44,6 +45,8 @@ def watch(monkeypatch):
         monkeypatch.setattr(InterpreterBuilder, name, method)
 
     monkeypatch.setattr(_launch, "launch", recording_launch)
+    if simcuda.is_active():  # It does the rest by itself, and the filling would count as launches.
+        return names
     monkeypatch.setattr(_launch, "allocate", poisoned)
     checked("create_masked_load", 1)
     checked("create_masked_store", 2)
