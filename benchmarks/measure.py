@@ -1,4 +1,4 @@
-"""One workload: compare the sides' results, time them in turns, then measure each one's memory."""
+"""One workload: time its sides in turns, then measure each one's memory."""
 
 import contextlib
 import multiprocessing
@@ -13,67 +13,50 @@ from pathlib import Path
 import torch
 import transformers
 
+from benchmarks import compare
 from benchmarks.workloads import WORKLOADS
-from benchmarks.workloads.setting import CUDA, DEVICE, SIZE, SMOKE, NotRun, by_size
+from benchmarks.workloads.setting import CUDA, DEVICE, SIZE, SMOKE, by_size
 
-transformers.logging.set_verbosity_error()
-transformers.logging.disable_progress_bar()
 
-DISAGREES = "its result differs from that of safeops"
+def clock():
+    """Seconds, read once the device has finished its work."""
+    if CUDA:
+        torch.cuda.synchronize()
+    return time.perf_counter()
 
 
 def timed(step, repeats=1):
     """Milliseconds a step."""
-    if CUDA:
-        torch.cuda.synchronize()
-    start = time.perf_counter()
+    start = clock()
     for _ in range(repeats):
         step()
-    if CUDA:
-        torch.cuda.synchronize()
-    return (time.perf_counter() - start) * 1000 / repeats
+    return (clock() - start) * 1000 / repeats
+
+
+def copy_gb_per_s():
+    source = torch.ones(2**10 if SMOKE else 2**28 if CUDA else 2**26, device=DEVICE)
+    target = source.clone()
+    return 2 * source.nbytes / min(timed(lambda: target.copy_(source)) for _ in range(10)) / 1e6
 
 
 def machine():
-    source = torch.ones(2**10 if SMOKE else 2**28 if CUDA else 2**26, device=DEVICE)
-    target = source.clone()
-    best = min(timed(lambda: target.copy_(source)) for _ in range(10))
     return {
         "device": torch.cuda.get_device_name() if CUDA else f"{platform.machine()} CPU",
         "threads": torch.get_num_threads(),
         "torch": torch.__version__,
         "transformers": transformers.__version__,
         "size": SIZE,
-        "copy_gb_per_s": 2 * source.nbytes / best / 1e6,
     }
 
 
-def agree(actual, expected):
-    if isinstance(expected, str):
-        return actual == expected
-    tolerance = 1e-3 if expected.dtype == torch.float32 and not CUDA else 0.05
-    return (actual - expected).float().norm() <= tolerance * expected.float().norm()
-
-
-def drop_those_that_disagree(steps, not_run):
-    ours = steps["safeops"]()
-    for side in list(steps)[1:]:
-        if not all(agree(*pair) for pair in zip(ours, steps[side](), strict=True)):
-            del steps[side]
-            not_run[side] = DISAGREES
-
-
-def workload(name, seconds, copy_gb_per_s):
-    own, steps, not_run = WORKLOADS[name], {}, {}
+def workload(name, seconds, bandwidth):
+    """The figures of each side that agrees with safeops."""
+    own = WORKLOADS[name]
     with contextlib.redirect_stdout(sys.stderr):
-        for side, build in own.sides.items():
-            try:
-                steps[side] = build()
-            except NotRun as reason:
-                not_run[side] = str(reason)
-                if side == "safeops":
-                    return {"sides": {}, "not_run": not_run, "sweep": None}
-        round_ms = timed(lambda: drop_those_that_disagree(steps, not_run))  # Also the warm-up.
+        steps, not_run = compare.build(name)
+        if not steps:
+            return {"sides": {}, "not_run": not_run, "sweep": None}
+        round_ms = timed(lambda: compare.drop_those_that_disagree(steps, not_run))  # Also the warm-up.
 
         # Short steps are repeated, so that neither the clock nor a launch is what is measured.
         repeats = 1
@@ -92,7 +75,7 @@ def workload(name, seconds, copy_gb_per_s):
             sides[side] = {"median_ms": median, "min_ms": min(found), "max_ms": max(found), "rounds": len(found)}
             sides[side]["peak_mib"] = peak_mib(name, side, steps[side])
             if own.bytes_moved:
-                sides[side]["share_of_copy_bandwidth"] = own.bytes_moved / median / 1e6 / copy_gb_per_s
+                sides[side]["share_of_copy_bandwidth"] = own.bytes_moved / median / 1e6 / bandwidth
     return {"sides": sides, "not_run": not_run, "sweep": own.sweep}
 
 

@@ -4,10 +4,13 @@ import importlib.util
 import json
 
 
+def describe(machine):
+    return "{device}, {threads} threads, torch {torch}, transformers {transformers}, {size} size".format(**machine)
+
+
 def header(machine):
     return (
-        "{device}, {threads} threads, torch {torch}, transformers {transformers}, {size} size; "
-        "a copy moves {copy_gb_per_s:.0f} GB/s\n".format(**machine)
+        f"{describe(machine)}; a copy moves {machine['copy_gb_per_s']:.0f} GB/s\n"
         + "speed is that side's median over safeops'; memory is safeops' peak over that side's\n"
         + f"{'':26}{'':28}{'median ms':>10}{'min-max':>20}{'MiB':>7}{'speed':>8}{'memory':>8}{'of copy':>9}"
     )
@@ -30,7 +33,16 @@ def rows(name, result):
             (9, f"{own['share_of_copy_bandwidth']:.0%}" if "share_of_copy_bandwidth" in own else ""),
         )
         lines.append(f"{name:26}{side:28}" + "".join(text.rjust(width) for width, text in cells).rstrip())
-    return "\n".join(lines + [f"{name:26}{side:28}not run: {why}" for side, why in result["not_run"].items()])
+    return "\n".join(lines + _not_run_rows(name, result["not_run"]))
+
+
+def untimed_rows(name, sides, not_run):
+    lines = [f"{name:26}{side:28}{'runs' if side == 'safeops' else 'agrees'}" for side in sides]
+    return "\n".join(lines + _not_run_rows(name, not_run))
+
+
+def _not_run_rows(name, not_run):
+    return [f"{name:26}{side:28}not run: {why}" for side, why in not_run.items()]
 
 
 def write_json(results, folder):

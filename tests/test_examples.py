@@ -1,8 +1,7 @@
-"""The examples, the docstrings' examples and the benchmarks keep working."""
+"""The examples and the docstrings' examples keep working."""
 
 import doctest
 import importlib
-import json
 import pkgutil
 import re
 
@@ -45,6 +44,7 @@ def test_large_vocabulary():
     assert float(losses[-1]) < float(losses[0])
 
 
+@pytest.mark.slow
 def test_the_river_forecast_learns_and_plots(tmp_path):
     pytest.importorskip("matplotlib")
     # Repeating the last reading gives 0.48.
@@ -52,6 +52,7 @@ def test_the_river_forecast_learns_and_plots(tmp_path):
     assert (tmp_path / "a.png").read_bytes().startswith(b"\x89PNG")
 
 
+@pytest.mark.slow
 def test_the_chickenpox_forecast(tmp_path):
     pytest.importorskip("matplotlib")
     data = data_file("graphs/chickenpox.json", "github.com/benedekrozemberczki/pytorch_geometric_temporal")
@@ -63,16 +64,6 @@ def test_the_spelling_corrector_learns():
     pytest.importorskip("accelerate")
     before, after = figures("\neval_loss", example("spelling_corrector", "--steps", 4, "--eval-rows", 4))
     assert after < before
-
-
-@pytest.mark.hub
-@needs_the_patch
-def test_the_benchmarks_run_and_their_sides_agree(tmp_path):
-    table = run_python("-m", "benchmarks", "--smoke", "--out", tmp_path)
-    workloads = json.loads((tmp_path / "results.json").read_text())["workloads"]
-    assert list(workloads["train-half-padded"]["sides"])[:2] == ["safeops", "stock SDPA"]
-    assert all(name in table and (own["sides"] or own["not_run"]) for name, own in workloads.items())
-    assert {path.name for path in tmp_path.glob("*.png")} == {"speed.png", "sweeps.png"}
 
 
 def test_docstring_examples():

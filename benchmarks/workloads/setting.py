@@ -8,7 +8,10 @@ from pathlib import Path
 
 import torch
 
+from tools import simcuda
+
 CUDA = torch.cuda.is_available()
+SIMULATED = simcuda.is_active()
 DEVICE = torch.device("cuda" if CUDA else "cpu")
 SIZE = os.environ.get("SAFEOPS_BENCH_SIZE", "full")
 QUICK, SMOKE = SIZE == "quick", SIZE == "smoke"
