@@ -47,7 +47,7 @@ def test_a_window_counts_holes(seed, options, block, rows):
         assert_matches(out, oracle(*qkv, lengths, lengths, columns=mask.nonzero()[:, 1], **options), qkv)
 
 
-def test_many_sequences_take_one_call_a_length_and_linear_memory():
+def test_many_sequences_take_at_most_one_call_a_length_and_linear_memory():
     totals = []
     for count in (200, 2000):
         lengths = [1 + n % 5 for n in range(count)]
@@ -55,7 +55,7 @@ def test_many_sequences_take_one_call_a_length_and_linear_memory():
         spy = mock.patch.object(F, "scaled_dot_product_attention", wraps=F.scaled_dot_product_attention)
         with spy as sdpa, allocations() as sizes, host_syncs() as syncs:
             varlen_attention(*qkv, layout, backend="sdpa").sum().backward()
-        assert (sdpa.call_count, syncs) == (5, [])
+        assert (sdpa.call_count, syncs) == (5 if DEVICE.type == "cpu" else 1, [])
         totals.append(sum(sizes))
     assert totals[1] < 11 * totals[0]
 

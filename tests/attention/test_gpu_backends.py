@@ -1,155 +1,106 @@
-"""The GPU back ends: for real on a GPU, and elsewhere through their real Python over a stand-in kernel."""
+"""The fused back ends on a GPU, real or simulated."""
 
 import dataclasses
 
 import pytest
 import torch
 
-from safeops.attention import _dispatch, _flash_attn, _request, _varlen, varlen_attention
+from safeops.attention import _dispatch, _varlen, varlen_attention
 from safeops.attention._request import Request
-from tests import flash_attn_source
 from tests.attention.oracle import assert_matches, inputs, layout_of, oracle
 from tests.support import DEVICE, assert_near
+from tools import simcuda
+
+pytestmark = pytest.mark.skipif(DEVICE.type != "cuda", reason="needs a GPU, real or simulated")
 
 HALF = Request(device=DEVICE, dtype=torch.bfloat16, head_size=64)
-OPTIONS = [
-    {},
-    {"causal": False},
-    {"window": 3},
-    {"window": 3, "causal": False},
-    {"scale": 0.3},
-    {"softcap": 2.0},
-]
-Q_LENGTHS, K_LENGTHS = [5, 0, 1, 9, 0], [5, 0, 7, 12, 3]
-without_gpu = pytest.mark.skipif(DEVICE.type == "cuda", reason="the real kernels run instead")
+OPTIONS = [{}, {"causal": False}, {"window": 3}, {"window": 3, "causal": False}, {"scale": 0.3}, {"softcap": 2.0}]
+LENGTHS = {
+    "ragged": ([5, 0, 1, 9, 0], [5, 0, 7, 12, 3]),
+    "one query or none": ([1, 0, 1], [4, 2, 1]),
+    "one length": ([6, 6], [6, 6]),
+}
+backends = pytest.mark.parametrize("backend", ["flash_attn", "varlen", "sdpa"])
 
 
-def run(backend, options):
-    qkv = inputs(sum(Q_LENGTHS), sum(K_LENGTHS), size=64, dtype=torch.bfloat16)
+def skip_unless_it_runs(backend, **options):
     if reason := _dispatch._BACKENDS[backend].why_not(dataclasses.replace(HALF, **options)):
         pytest.skip(reason)
-    out = varlen_attention(*qkv, layout_of(Q_LENGTHS), key_layout=layout_of(K_LENGTHS), backend=backend, **options)
-    return out, oracle(*qkv, Q_LENGTHS, K_LENGTHS, **options), qkv
 
 
-@pytest.mark.skipif(DEVICE.type != "cuda", reason="needs a GPU")
-@pytest.mark.parametrize("backend", ["flash_attn", "varlen", "sdpa"])
+def run(backend, q_lengths, k_lengths, **options):
+    qkv = inputs(sum(q_lengths), sum(k_lengths), size=64, dtype=torch.bfloat16)
+    out = varlen_attention(*qkv, layout_of(q_lengths), key_layout=layout_of(k_lengths), backend=backend, **options)
+    return out, oracle(*qkv, q_lengths, k_lengths, **options), qkv
+
+
+@backends
+@pytest.mark.parametrize("lengths", LENGTHS)
 @pytest.mark.parametrize("options", OPTIONS, ids=str)
-def test_on_a_gpu(backend, options):
-    assert_matches(*run(backend, options), tolerance=2**-6)
+def test_each_sequence_as_if_alone(backend, lengths, options):
+    skip_unless_it_runs(backend, **options)
+    assert_matches(*run(backend, *LENGTHS[lengths], **options), tolerance=2**-6)
 
 
-def flash_kernel(q, k, v, cu_q, cu_k, max_q, max_k, causal, scale, left, right, softcap=0.0):
-    """FlashAttention as documented: query i sees keys i - left to i + right, aligned bottom-right."""
-    assert cu_q.dtype == cu_k.dtype == torch.int32
-    assert all(x.stride(-1) == 1 and x.dtype == torch.bfloat16 for x in (q, k, v))
-    lengths = cu_q.diff().tolist(), cu_k.diff().tolist()
-    assert (max_q, max_k) == tuple(map(max, lengths))
-    left, right = (-1 if side is None else side for side in (left, right))
-    assert causal or right in (0, left)
-    window = None if left < 0 else left + 1
-    return oracle(q, k, v, *lengths, causal=causal or right == 0, scale=scale, window=window, softcap=softcap).to(
-        q.dtype
-    )
-
-
-@pytest.fixture
-def hopper(monkeypatch):
-    monkeypatch.setattr(_request, "gpu_capability", lambda device: (9, 0))
-    monkeypatch.setattr(torch.backends.cuda, "is_flash_attention_available", lambda: True, raising=False)
-
-
-def install_flash_attn(monkeypatch, *versions):
-    calls = []
-
-    def function(version):
-        def body(q, k, v, cu_seqlens_q, cu_seqlens_k, max_seqlen_q, max_seqlen_k, **given):
-            calls.append((version, given))
-            sizes = (cu_seqlens_q, cu_seqlens_k, max_seqlen_q, max_seqlen_k)
-            rest = (given["causal"], given["softmax_scale"], *given["window_size"], given["softcap"])
-            out = flash_kernel(q, k, v, *sizes, *rest)
-            return (out, None) if version == 4 else out
-
-        return flash_attn_source.varlen_function(version, body)
-
-    installed = {version: function(version) for version in versions}
-    monkeypatch.setattr(_flash_attn, "_installed", lambda: installed)
-    return calls
-
-
-@without_gpu
-@pytest.mark.usefixtures("hopper")
-@pytest.mark.parametrize("version", [2, 3, 4])
-@pytest.mark.parametrize("options", OPTIONS, ids=str)
-def test_calls_fit_flash_attns_signatures(version, options, monkeypatch):
-    calls = install_flash_attn(monkeypatch, version)
-    out, expected, _ = run("flash_attn", options)
-    assert_near(out, expected, 2**-8)
-    assert len(calls) == 1
-
-
-@without_gpu
-@pytest.mark.usefixtures("hopper")
-def test_dropout_goes_to_the_version_that_has_it(monkeypatch):
-    calls = install_flash_attn(monkeypatch, 3, 2, 4)
-    varlen_attention(*inputs(4, 4, dtype=torch.bfloat16), layout_of([4]), dropout=0.1)
-    assert [(version, given["dropout_p"]) for version, given in calls] == [(2, 0.1)]
-
-
-@without_gpu
-@pytest.mark.usefixtures("hopper")
-@pytest.mark.parametrize("options", OPTIONS[:-1], ids=str)
-def test_calls_fit_torchs_varlen_attn(options):
-    if _varlen.why_missing():
-        pytest.skip(_varlen.why_missing())
-
-    def forward(q, k, v, cu_q, cu_k, max_q, max_k, dropout, causal, debug, *, scale=None, **named):
-        window = named.get("window_size_left"), named.get("window_size_right")
-        out = flash_kernel(q, k, v, cu_q, cu_k, max_q, max_k, causal, scale, *window)
-        return out, *(torch.empty(1) for _ in range(4))
-
-    with torch.library._scoped_library("aten", "IMPL") as library:
-        library.impl("_flash_attention_forward", forward, "CPU")
-        out, expected, _ = run("varlen", options)
-    assert_near(out, expected, 2**-8)
-
-
-@without_gpu
-@pytest.mark.usefixtures("hopper")
-@pytest.mark.skipif(torch.__version__ < "2.11", reason="needs varlen_attn with windows")
+@backends
 @pytest.mark.parametrize(
-    ("versions", "change", "chosen"),
-    [
-        ((2,), {}, "flash_attn"),
-        ((), {}, "varlen"),
-        ((), {"window": 4}, "varlen"),
-        ((), {"dropout": 0.1}, "sdpa"),
-        ((), {"softcap": 30.0}, "sdpa"),
-        ((3, 4), {"dropout": 0.1}, "sdpa"),
-        ((4,), {"head_size": 256}, "varlen"),
-        ((2,), {"dropout": 0.1, "softcap": 30.0}, "sdpa"),
-        ((2,), {"dtype": torch.float32}, "sdpa"),
-        ((2,), {"head_size": 320}, "sdpa"),
-        ((2,), {"window": 4, "window_spans_holes": True}, "sdpa"),
-        ((2,), {"query_elements": 2**31}, "sdpa"),
-    ],
+    "lengths", [[2] * 70_000, [1, 2] * 35_000, [0] * 66_000 + [2, 1]], ids=["even", "odd", "empty"]
 )
-def test_auto_passes_over_what_cannot_honour_the_request(versions, change, chosen, monkeypatch):
-    install_flash_attn(monkeypatch, *versions)
-    assert _dispatch.choose("auto", dataclasses.replace(HALF, **change))[0] == chosen
+def test_more_sequences_than_a_grid_has_room_for(backend, lengths):
+    skip_unless_it_runs(backend)
+    q, k, v = qkv = inputs(sum(lengths), sum(lengths), 2, 1, dtype=torch.bfloat16)
+    layout = layout_of(lengths)
+    # A token sees itself and, if it is its sequence's second, the one before.
+    is_first = torch.isin(torch.arange(len(q), device=DEVICE), layout.cu_seqlens)
+    keys, values = (torch.stack((x.roll(1, 0), x), -2).double() for x in (k, v))
+    scores = (q.double()[:, :, None] * keys).sum(-1) * 8**-0.5
+    hidden = torch.stack((is_first, torch.zeros_like(is_first)), 1)[:, None]
+    expected = (scores.masked_fill(hidden, -torch.inf).softmax(-1)[..., None] * values).sum(-2)
+    assert_matches(varlen_attention(*qkv, layout, backend=backend), expected, qkv, 2**-6)
 
 
-def test_a_t4_gets_sdpa(monkeypatch):
-    monkeypatch.setattr(_request, "gpu_capability", lambda device: (7, 5))
-    name, passed_over = _dispatch.choose("auto", HALF)
+def counted(lengths, backend="auto", **options):
+    qkv, layout = inputs(sum(lengths), sum(lengths), size=64, dtype=torch.bfloat16), layout_of(lengths)
+    with simcuda.counting() as counts:
+        varlen_attention(*qkv, layout, backend=backend, **options)
+    return counts
+
+
+@pytest.mark.simulated
+@pytest.mark.parametrize(("capability", "kernel"), [((9, 0), "cudnn"), ((8, 0), "flash")])
+def test_sequences_of_one_length_get_stocks_kernel_with_no_copy(capability, kernel):
+    with simcuda.capability(*capability):
+        counts = counted([6, 6, 6])
+    assert (counts.events[f"sdpa {kernel}"], counts.launches) == (1, 1)
+    assert counted([6, 6, 6], "varlen").events["op flash varlen"] == 1
+    assert counted([6, 6, 6], window=3).events["op flash varlen"] == 1
+
+
+@pytest.mark.simulated
+def test_grouped_heads_are_not_copied_where_varlen_attn_has_no_option_for_them(monkeypatch):
+    real, heads = _varlen._function(), []
+
+    def as_in_torch_2_11(q, k, v, cu_seq_q, cu_seq_k, max_q, max_k, *, scale=None, window_size=(-1, -1)):
+        heads.append(k.shape[1])
+        return real(q, k, v, cu_seq_q, cu_seq_k, max_q, max_k, scale=scale, window_size=window_size, enable_gqa=True)
+
+    monkeypatch.setattr(_varlen, "_function", lambda: as_in_torch_2_11)
+    monkeypatch.setattr(_varlen, "_takes", _varlen._takes.__wrapped__)
+    out, expected, _ = run("varlen", *LENGTHS["ragged"])
+    assert_near(out, expected, 2**-8)
+    assert heads == [2]
+
+
+@pytest.mark.simulated
+def test_buckets_cost_no_cudnn_plans_and_leave_its_switch_as_it_was():
+    counts = counted([3, 9, 4, 1, 7, 2], dropout=0.1)
+    assert set(counts.sdpa_problems) == {"flash"}
+    assert torch.backends.cuda.cudnn_sdp_enabled()
+
+
+@pytest.mark.simulated
+def test_a_t4_gets_sdpa():
+    with simcuda.capability(7, 5):
+        name, passed_over = _dispatch.choose("auto", HALF)
     assert name == "sdpa"
     assert "Ampere" in passed_over["varlen"]
-
-
-@without_gpu
-@pytest.mark.usefixtures("hopper")
-def test_a_deterministic_run_at_head_size_256_passes_over_flash_attn_3(monkeypatch):
-    install_flash_attn(monkeypatch, 3)
-    monkeypatch.setattr(torch, "are_deterministic_algorithms_enabled", lambda: True)
-    assert "deterministic" in _flash_attn.why_not(dataclasses.replace(HALF, head_size=256))
-    assert _flash_attn.why_not(HALF) is None

@@ -4,6 +4,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from safeops.attention import _fused
 from safeops.attention._request import Request
 
 _SDPA_TAKES_GROUPS = torch.__version__ >= "2.5"
@@ -29,8 +30,8 @@ def sdpa(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, request: Request,
         if shape[2] == 1 and (mask is None or mask.shape[1] == 1):
             # A decode step: heads that share keys become queries of one head, and no key is copied.
             q, causal = q.reshape(shape[0], k.shape[1], -1, shape[3]), False
-        elif _SDPA_TAKES_GROUPS and q.device.type == "cpu":
-            # On a GPU this option can rule out the memory-efficient kernel.
+        elif _SDPA_TAKES_GROUPS and (q.device.type == "cpu" or (mask is None and not _fused.why_not(request))):
+            # Only where a flash kernel runs, since this option rules out the memory-efficient one.
             options["enable_gqa"] = True
         else:
             k, v = _spread(k, shape[1]), _spread(v, shape[1])

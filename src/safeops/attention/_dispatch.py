@@ -20,6 +20,8 @@ class _Backend(Protocol):
 
     def why_not(self, request: Request) -> str | None: ...
 
+    def why_slower(self, request: Request) -> str | None: ...
+
     def attend(
         self, q: Tensor, k: Tensor, v: Tensor, queries: SequenceLayout, keys: SequenceLayout, request: Request
     ) -> Tensor: ...
@@ -45,10 +47,12 @@ def require_installed(backend: str) -> None:
 
 
 def choose(backend: str, request: Request) -> tuple[str, dict[str, str]]:
-    """The first back end that honours the whole request, and why each one before it does not."""
+    """The first back end that honours the whole request at full speed, and why each one before it does not."""
     passed_over: dict[str, str] = {}
     for name in _candidates(backend):
         reason = _BACKENDS[name].why_not(request)
+        if reason is None and backend == "auto":
+            reason = _BACKENDS[name].why_slower(request)
         if reason is None:
             return name, passed_over
         passed_over[name] = reason
@@ -57,6 +61,7 @@ def choose(backend: str, request: Request) -> tuple[str, dict[str, str]]:
 
 def make_request(
     q: Tensor,
+    queries: SequenceLayout | None,
     keys: SequenceLayout | None,
     *,
     causal: bool,
@@ -69,6 +74,7 @@ def make_request(
     spans_holes = window is not None and keys is not None and window < keys.shape[1] and keys._has_holes
     if window is not None and keys is not None and not spans_holes and window >= keys.max_seqlen:
         window = None
+    is_plain = window is None and not softcap
     return Request(
         device=q.device,
         dtype=compute_dtype(q.device, q.dtype),
@@ -80,7 +86,13 @@ def make_request(
         softcap=softcap,
         window_spans_holes=spans_holes,
         query_elements=q.numel(),
+        is_rectangular=is_plain and queries is not None and keys is not None and _is_rectangle(queries, keys, causal),
     )
+
+
+def _is_rectangle(queries: SequenceLayout, keys: SequenceLayout, causal: bool) -> bool:
+    is_even = all(len(own.lengths) * own.max_seqlen == own.num_tokens for own in (queries, keys))
+    return is_even and (not causal or queries.max_seqlen in (1, keys.max_seqlen))
 
 
 def run(
@@ -97,8 +109,6 @@ def run(
     if len(q) == 0:
         # Nothing to compute, but every rank's backward must still reach k and v.
         return q + (k[:0].sum() + v[:0].sum()).to(q.dtype)
-    if name != "sdpa":
-        q, k, v = (x.contiguous() for x in (q, k, v))
     return _BACKENDS[name].attend(q, k, v, queries, keys, request)
 
 
@@ -133,6 +143,7 @@ def varlen_attention(
             Holes in a row count as columns, as they do under a dense mask.
         softcap: Scores become `softcap * tanh(scores / softcap)`.
         backend: "auto" takes the first of "flash_attn", "varlen" and "sdpa" that honours every option.
+            On sequences of one length it prefers "sdpa" to FlashAttention 2's kernel.
 
     Returns:
         [T, H, D] outputs.
@@ -154,7 +165,9 @@ def varlen_attention(
     for name, value in (("scale", scale), ("softcap", softcap)):
         if value is not None and not (isinstance(value, int | float) and 0 < value < math.inf):
             raise InputError(f"{name} is {value!r}. Pass a finite number above 0, or None.")
-    request = make_request(q, keys, causal=bool(causal), scale=scale, dropout=dropout, window=window, softcap=softcap)
+    request = make_request(
+        q, layout, keys, causal=bool(causal), scale=scale, dropout=dropout, window=window, softcap=softcap
+    )
     return run(choose(backend, request)[0], q, k, v, layout, keys, request)
 
 

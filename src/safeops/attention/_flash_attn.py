@@ -3,72 +3,61 @@
 import functools
 import importlib
 import inspect
-from collections.abc import Callable
-from typing import Any
+from collections.abc import Callable, Mapping
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
+from torch.torch_version import TorchVersion
 
-from safeops.attention import _request
+from safeops.attention import _fused
 from safeops.attention._request import Request
 from safeops.padding import SequenceLayout
 
 # Fastest first where more than one can run; version 4 is a beta and goes last.
 _MODULES = {3: "flash_attn_interface", 2: "flash_attn", 4: "flash_attn.cute"}
+_INPUTS = ("q", "k", "v", "cu_seqlens_q", "cu_seqlens_k", "max_seqlen_q", "max_seqlen_k")
+_UNUSED = ("seqused_q", "seqused_k")
+"""One release of version 3 requires these, and takes None."""
+_FIX = "pip install --upgrade flash-attn --no-build-isolation"
+
+
+class _Release(NamedTuple):
+    function: Callable[..., Any]
+    parameters: Mapping[str, inspect.Parameter]
+    why_unusable: str | None
 
 
 @functools.cache
-def _installed() -> dict[int, Callable[..., Any]]:
+def _installed() -> dict[int, _Release]:
     found = {}
-    for version, module in _MODULES.items():
+    for version, name in _MODULES.items():
         try:
-            function = importlib.import_module(module).flash_attn_varlen_func
+            module = importlib.import_module(name)
+            function = module.flash_attn_varlen_func
         except (ImportError, AttributeError, OSError):  # Absent, or built for another torch.
             continue
-        # Releases without windows also align causal masks top-left (before 2.1).
-        if "window_size" in _parameters(function):
-            found[version] = function
+        parameters = inspect.signature(function).parameters
+        number = getattr(module, "__version__", "0")
+        found[version] = _Release(function, parameters, _why_unusable(version, number, parameters))
     return found
 
 
-@functools.cache
-def _parameters(function: Callable[..., Any]) -> frozenset[str]:
-    return frozenset(inspect.signature(function).parameters)
-
-
-def why_missing() -> str | None:
-    if _installed():
-        return None
-    return "flash-attn 2.3 or later does not import (pip install flash-attn --no-build-isolation)"
-
-
-def _why_not_version(version: int, request: Request) -> str | None:
-    major, _ = _request.gpu_capability(request.device) or (0, 0)
-    if version == 3 and major not in (8, 9):
-        return "flash-attn 3 needs an Ampere or Hopper GPU"
-    if version == 4 and (major not in (9, 10, 11) or request.head_size > 128):
-        return "flash-attn 4 needs a Hopper or data-centre Blackwell GPU and a head size up to 128"
-    if version == 3 and request.head_size > 192 and torch.are_deterministic_algorithms_enabled():
-        return "flash-attn 3 has no deterministic backward at head sizes above 192"
-    if request.dropout and version != 2:
-        return f"flash-attn {version} has no dropout"
-    if request.softcap and "softcap" not in _parameters(_installed()[version]):
-        return "this flash-attn release has no soft cap"
-    if request.softcap and request.dropout:
-        return "flash-attn cannot combine a soft cap with dropout"
+def _why_unusable(version: int, number: str, parameters: Mapping[str, inspect.Parameter]) -> str | None:
+    if version == 2 and TorchVersion(number) < "2.6.3":
+        # 2.6.0 and 2.6.1 give wrong soft-cap gradients in silence, and earlier ones lack options.
+        return f"flash-attn {number} is too old; it must be 2.6.3 or later ({_FIX})"
+    if version == 3 and "softcap" not in parameters:  # It has no version number. Before that it had few kernels.
+        return "this flash-attn 3 is too old; build it from tag 2.7.4 or later"
+    for name, parameter in parameters.items():
+        is_required = parameter.default is parameter.empty and parameter.kind is not parameter.VAR_KEYWORD
+        if is_required and name not in (*_INPUTS, *_UNUSED):
+            return f"this flash-attn {version} requires {name}, which safeops does not know"
     return None
 
 
-def why_not(request: Request) -> str | None:
-    if reason := _request.why_not_fused(request) or why_missing():
-        return reason
-    reasons = [_why_not_version(version, request) for version in _installed()]
-    return reasons[0] if all(reasons) else None
-
-
-def attend(q: Tensor, k: Tensor, v: Tensor, queries: SequenceLayout, keys: SequenceLayout, request: Request) -> Tensor:
-    version = next(version for version in _installed() if not _why_not_version(version, request))
-    options: dict[str, object] = {}
+def _options(request: Request) -> dict[str, object]:
+    options: dict[str, object] = {"softmax_scale": request.scale, "causal": request.causal}
     if request.window is not None:
         options["window_size"] = request.window_size
     if request.dropout:
@@ -77,18 +66,53 @@ def attend(q: Tensor, k: Tensor, v: Tensor, queries: SequenceLayout, keys: Seque
         options["softcap"] = request.softcap
     if torch.are_deterministic_algorithms_enabled():
         options["deterministic"] = True
-    out = _installed()[version](
-        q=q,
-        k=k,
-        v=v,
-        cu_seqlens_q=queries._cu_seqlens_on(q.device),
-        cu_seqlens_k=keys._cu_seqlens_on(q.device),
-        max_seqlen_q=queries.max_seqlen,
-        max_seqlen_k=keys.max_seqlen,
-        softmax_scale=request.scale,
-        causal=request.causal,
-        **options,
-    )
-    # Version 4, and version 3 in its first releases, also return the log-sum-exp.
-    result: Tensor = out[0] if isinstance(out, tuple) else out
-    return result
+    return options
+
+
+def _why_not_version(version: int, request: Request) -> str | None:
+    release, (major, _) = _installed()[version], _fused.gpu_capability(request.device) or (0, 0)
+    if release.why_unusable:
+        return release.why_unusable
+    if version == 3 and major not in (8, 9):
+        return "flash-attn 3 needs an Ampere or Hopper GPU"
+    if version == 4 and (major not in (9, 10, 11) or request.head_size > 128):
+        return "flash-attn 4 needs a Hopper or data-centre Blackwell GPU and a head size up to 128"
+    if version == 3 and request.head_size > 192 and torch.are_deterministic_algorithms_enabled():
+        return "flash-attn 3 has no deterministic backward at head sizes above 192"
+    if request.softcap and request.dropout:
+        return "flash-attn cannot combine a soft cap with dropout"
+    lacking = [name for name in (*_INPUTS, *_options(request)) if name not in release.parameters]
+    return f"this flash-attn {version} takes no {lacking[0]}" if lacking else None
+
+
+def _chosen(request: Request) -> int:
+    return next(version for version in _installed() if not _why_not_version(version, request))
+
+
+def why_missing() -> str | None:
+    reasons = [release.why_unusable for release in _installed().values()] or [f"flash-attn does not import ({_FIX})"]
+    return reasons[0] if all(reasons) else None
+
+
+def why_not(request: Request) -> str | None:
+    if reason := _fused.why_not(request) or why_missing():
+        return reason
+    reasons = [_why_not_version(version, request) for version in _installed()]
+    return "; ".join(filter(None, reasons)) if all(reasons) else None
+
+
+def why_slower(request: Request) -> str | None:
+    return _fused.why_slower(request) if _chosen(request) == 2 else None
+
+
+def attend(q: Tensor, k: Tensor, v: Tensor, queries: SequenceLayout, keys: SequenceLayout, request: Request) -> Tensor:
+    release = _installed()[_chosen(request)]
+    options = _options(request) | {name: None for name in _UNUSED if name in release.parameters}
+
+    def kernel(*inputs: object) -> Tensor:
+        out = release.function(**dict(zip(_INPUTS, inputs, strict=True)), **options)
+        # Version 4, and version 3 in its first releases, also return the log-sum-exp.
+        result: Tensor = out[0] if isinstance(out, tuple) else out
+        return result
+
+    return _fused.run(kernel, q, k, v, queries, keys)

@@ -8,7 +8,7 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
-from safeops.attention import _request
+from safeops.attention import _fused
 from safeops.attention._request import Request
 from safeops.padding import SequenceLayout
 
@@ -37,7 +37,7 @@ def why_missing() -> str | None:
 
 
 def why_not(request: Request) -> str | None:
-    if reason := _request.why_not_fused(request) or why_missing():
+    if reason := _fused.why_not(request) or why_missing():
         return reason
     if request.dropout:
         return "varlen_attn has no dropout"
@@ -50,6 +50,10 @@ def why_not(request: Request) -> str | None:
     return None
 
 
+def why_slower(request: Request) -> str | None:
+    return _fused.why_slower(request)
+
+
 def attend(q: Tensor, k: Tensor, v: Tensor, queries: SequenceLayout, keys: SequenceLayout, request: Request) -> Tensor:
     function = _function()
     assert function is not None
@@ -58,10 +62,6 @@ def attend(q: Tensor, k: Tensor, v: Tensor, queries: SequenceLayout, keys: Seque
     )
     if request.scale is not None:
         options["scale"] = request.scale
-    if (group := q.shape[1] // k.shape[1]) > 1:
-        if _takes("enable_gqa"):
-            options["enable_gqa"] = True
-        else:
-            k, v = k.repeat_interleave(group, 1), v.repeat_interleave(group, 1)
-    offsets = queries._cu_seqlens_on(q.device), keys._cu_seqlens_on(q.device)
-    return function(q, k, v, *offsets, queries.max_seqlen, keys.max_seqlen, **options)
+    if q.shape[1] != k.shape[1] and _takes("enable_gqa"):  # Before that option, the kernel took groups unasked.
+        options["enable_gqa"] = True
+    return _fused.run(functools.partial(function, **options), q, k, v, queries, keys)
