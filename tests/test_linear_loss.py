@@ -1,3 +1,4 @@
+import contextlib
 import itertools
 from unittest import mock
 
@@ -9,8 +10,9 @@ from hypothesis import strategies as st
 from torch.utils.flop_counter import FlopCounterMode
 
 from safeops import InputError, UnsupportedError
-from safeops.loss import _tiles, linear_cross_entropy
+from safeops.loss import _softmax, _strips, _tiles, linear_cross_entropy
 from tests.support import DEVICE, allocations, assert_near, host_syncs, randn, tensor
+from tools import simcuda
 
 
 def plain(x, w, target, *, linear_bias=None, softcap=None, **options):
@@ -46,18 +48,38 @@ def assert_as_plain(x, w, bias, target, backend="auto", **options):
         assert_near(ours, true, 1e-5)
 
 
-def small_tiles(elements):
-    return mock.patch.object(_tiles, "tile_elements", return_value=elements)
+@contextlib.contextmanager
+def small_tiles(elements, strip_bytes=0):
+    """Tiles of so many logits. A sum goes by strips, of any height, only if `strip_bytes` has room for them."""
+    with (
+        mock.patch.object(_tiles, "tile_elements", return_value=elements),
+        mock.patch.object(_softmax, "tile_elements", return_value=elements),
+        mock.patch.object(_strips, "WORKING_BYTES", strip_bytes),
+        mock.patch.object(_strips, "fewest_rows", return_value=1),
+    ):
+        yield
+
+
+def matmuls(call, tokens, weight):
+    """The matmul work of `call`, in products of `tokens` rows with the weight."""
+    # torch has no formula for the in-place product, nor for the one with a wider output.
+    mapping = dict.fromkeys(
+        (torch.ops.aten.addmm_, torch.ops.aten.addmm), lambda _, a, b, *o, **n: 2 * a.numel() * b[1]
+    )
+    with FlopCounterMode(display=False, custom_mapping=mapping) as counter:
+        call()
+    return counter.get_total_flops() / (2 * tokens * weight.numel())
 
 
 @pytest.mark.parametrize(
     ("reduction", "smoothing", "weighted", "softcap", "biased"),
     list(itertools.product(["mean", "sum", "none"], [0.0, 0.2], [False, True], [None, 5.0], [False, True])),
 )
-def test_every_combination_of_options(reduction, smoothing, weighted, softcap, biased):
+@pytest.mark.parametrize("strip_bytes", [0, 4000], ids=["tiles", "strips"])
+def test_every_combination_of_options(reduction, smoothing, weighted, softcap, biased, strip_bytes):
     x, w, bias, target = problem((2, 5))
     options = {"reduction": reduction, "label_smoothing": smoothing, "softcap": softcap}
-    with small_tiles(16):
+    with small_tiles(16, strip_bytes):
         assert_as_plain(
             x, w, bias if biased else None, target, weight=randn(300).abs() if weighted else None, **options
         )
@@ -85,17 +107,17 @@ def test_any_leading_axes_and_tile_edges(leading, classes, ignore, tile, smoothi
 @pytest.mark.parametrize(
     "options", [{}, {"label_smoothing": 0.2, "weight": randn(2500).abs()}, {"softcap": 5.0}, {"softcap": 500.0}]
 )
-@pytest.mark.parametrize("tile", [2**14, 2**21])
-def test_the_kernel(options, tile, launches):
-    with small_tiles(tile):
-        assert_as_plain(*problem((4,), 2500), backend="kernel", reduction="none", **options)
+@pytest.mark.parametrize(("tile", "reduction"), [(2**14, "none"), (2**21, "none"), (2**21, "sum")])
+def test_the_kernel(options, tile, reduction, launches):
+    with small_tiles(tile, strip_bytes=20_000):
+        assert_as_plain(*problem((4,), 2500), backend="kernel", reduction=reduction, **options)
     assert set(launches) == {"_softmax_tile"}
 
 
 def test_opcheck(launches):
-    from safeops_kernels.softmax_tile import accumulate, gradient
+    from safeops_kernels.softmax_tile import accumulate, gradient, gradient_
 
-    for op in (accumulate, gradient):
+    for op in (accumulate, gradient, gradient_):
         args = (randn(2, 9), tensor([3, 20]), randn(9), randn(2, 4), 2, 5.0)
         assert set(torch.library.opcheck(op, args).values()) == {"SUCCESS"}
 
@@ -110,20 +132,22 @@ def test_kernel_offsets_past_int32(launches):
 
 
 @pytest.mark.parametrize("backend", ["reference", "kernel"])
-def test_huge_logits_and_classes_masked_with_minus_infinity(backend, request):
+@pytest.mark.parametrize("strip_bytes", [0, 4000], ids=["tiles", "strips"])
+def test_huge_logits_and_classes_masked_with_minus_infinity(backend, strip_bytes, request):
     if backend == "kernel":
         request.getfixturevalue("launches")
     x, w, bias, target = problem((3,), dtype=torch.float32)
     x, w, bias = x.round(), w.round(), bias.round() + 1e4  # Whole numbers, so that the logits are exact.
     bias[:128] = -torch.inf
-    with small_tiles(16):
+    with small_tiles(16, strip_bytes):
         assert_as_plain(x, w, bias, target.clamp(min=128), backend=backend)
 
 
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
 @pytest.mark.parametrize("autocast", [False, True])
 @pytest.mark.parametrize("backend", ["reference", "kernel"])
-def test_half_precision_is_as_accurate_as_the_plain_form(dtype, autocast, backend, request):
+@pytest.mark.parametrize("strip_bytes", [0, 1_600_000], ids=["tiles", "strips"])
+def test_half_precision_is_as_accurate_as_the_plain_form(dtype, autocast, backend, strip_bytes, request):
     if backend == "kernel":
         request.getfixturevalue("launches")
         if dtype == torch.bfloat16 and DEVICE.type == "cpu":
@@ -134,7 +158,7 @@ def test_half_precision_is_as_accurate_as_the_plain_form(dtype, autocast, backen
         (12 if backend == "kernel" else 300,), 4000, torch.float32 if autocast else dtype, width=64
     )
     inputs, options = (x, w / 8, bias, target), {"label_smoothing": 0.1, "scale": 1024.0}  # As a GradScaler scales.
-    with torch.autocast(DEVICE.type, dtype, enabled=autocast), small_tiles(2**15):
+    with torch.autocast(DEVICE.type, dtype, enabled=autocast), small_tiles(2**15, strip_bytes):
         ours, theirs = (
             results(linear_cross_entropy, *inputs, backend=backend, **options),
             results(plain, *inputs, **options),
@@ -157,27 +181,75 @@ def test_a_second_derivative_is_refused():
         torch.autograd.grad(linear_cross_entropy(x, w, target), w, create_graph=True)
 
 
-def test_work_follows_what_is_asked_for():
-    x, w, _, target = problem((30,))
+@pytest.mark.parametrize(
+    ("reduction", "strip_bytes", "full"), [("mean", 6000, 3), ("sum", 6000, 3), ("none", 6000, 4), ("mean", 0, 4)]
+)
+def test_work_follows_what_is_asked_for(reduction, strip_bytes, full):
+    x, w, _, target = problem((30,))  # 10 of the 30 tokens are ignored.
 
-    def matmuls(call):
-        # torch has no formula for the in-place product.
-        mapping = {torch.ops.aten.addmm_: lambda total, a, b, **_: 2 * a[0] * a[1] * b[1]}
-        with FlopCounterMode(display=False, custom_mapping=mapping) as counter:
-            call()
-        return counter.get_total_flops() / (2 * 20 * 16 * 300)  # 10 of the 30 tokens are ignored.
+    def loss(weight):
+        return linear_cross_entropy(x, weight, target, reduction=reduction).sum()
 
-    assert matmuls(lambda: linear_cross_entropy(x, w, target).backward()) == 4
-    assert matmuls(lambda: linear_cross_entropy(x, w.detach(), target).backward()) == 3
-    assert matmuls(torch.no_grad()(lambda: linear_cross_entropy(x, w, target))) == 1
+    with small_tiles(2**21, strip_bytes):
+        assert matmuls(lambda: loss(w).backward(), 20, w) == full
+        assert matmuls(lambda: loss(w.detach()).backward(), 20, w) == full - 1
+        assert matmuls(torch.no_grad()(lambda: loss(w)), 20, w) == 1
 
 
-def test_no_tensor_holds_tokens_by_vocabulary_and_one_sync_suffices():
+def test_a_second_backward_gives_the_gradients_again():
+    x, w, bias, target = problem()
+    loss = 3 * linear_cross_entropy(x, w, target, linear_bias=bias)
+    first = torch.autograd.grad(loss, (x, w, bias), retain_graph=True)
+    for once, again in zip(first, torch.autograd.grad(loss, (x, w, bias)), strict=True):
+        assert_near(once, again, 1e-5)
+
+
+def test_a_loss_for_each_time_step_holds_one_gradient_of_the_weight():
+    x, w, _, target = problem((8, 2))
+    with allocations() as sizes:
+        loss = sum(linear_cross_entropy(x[n], w, target[n], reduction="sum") for n in range(8))
+    assert sum(sizes) < 4 * w.nbytes
+    assert_near(torch.autograd.grad(loss, w)[0], torch.autograd.grad(plain(x, w, target, reduction="sum"), w)[0])
+
+
+@pytest.mark.parametrize(("strip_bytes", "largest"), [(0, 4 * 2**14), (2**17, 2**17)], ids=["tiles", "strips"])
+def test_no_tensor_holds_tokens_by_vocabulary_and_one_sync_suffices(strip_bytes, largest):
     x, w, _, target = problem((512,), 4096, width=4)
-    with small_tiles(2**14), allocations() as sizes, host_syncs() as syncs:
+    with small_tiles(2**14, strip_bytes), allocations() as sizes, host_syncs() as syncs:
         linear_cross_entropy(x, w, target, label_smoothing=0.1).backward()
-    assert max(sizes) <= 4 * 2**14
+    assert max(sizes) <= largest
     assert len(syncs) == 1
+
+
+@pytest.mark.simulated
+@pytest.mark.parametrize(
+    ("dtype", "autocast"), [(torch.float32, False), (torch.float32, True), (torch.bfloat16, False), (torch.half, False)]
+)
+@pytest.mark.parametrize("capability", [(9, 0), (7, 5)])
+def test_strips_and_their_copies_of_the_weight_stay_within_the_working_memory(dtype, autocast, capability):
+    x, w, _, target = problem((600,), 4096, dtype, width=32)
+    with small_tiles(2**16, 2**20), simcuda.capability(*capability), simcuda.skip_kernels():
+        before = torch.cuda.memory_allocated()
+        torch.cuda.reset_peak_memory_stats()
+        with torch.autocast("cuda", torch.bfloat16, enabled=autocast):
+            linear_cross_entropy(x, w, target).backward()
+    assert torch.cuda.max_memory_allocated() - before - w.nbytes < 2**20 + 16 * x.numel()
+
+
+@pytest.mark.simulated
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
+def test_half_precision_takes_three_matmuls_a_strip_and_no_casts_or_sums(dtype):
+    def count(tokens):
+        x, w, _, target = problem((tokens,), 1024, dtype, ignore=1)
+        with small_tiles(2**16, 4 * w.numel() + 2 * 1024 * 10), simcuda.counting() as counts:
+            linear_cross_entropy(x, w, target).backward()
+        return counts.events
+
+    count(10)
+    a_strip = count(30) - count(20)
+    assert a_strip["op mm"] + a_strip["op addmm"] == 3
+    assert a_strip["triton _softmax_tile"] == 2
+    assert a_strip["op copy_"] == a_strip["op add"] == a_strip["op add_"] == 0
 
 
 @pytest.mark.parametrize("tokens", [0, 4])

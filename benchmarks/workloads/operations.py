@@ -59,15 +59,15 @@ def guard():
     return Workload({"safeops": lambda: build(True), "unguarded": lambda: build(False)})
 
 
-def loss(classes, tokens=2048, sweep=None):
-    """Tokens x 512 in float32 with smoothing 0.1, forward and backward. Memory includes the gradients."""
+def loss(classes, tokens=2048, dtype=torch.float32, sweep=None):
+    """Tokens x 512 with smoothing 0.1, forward and backward. Memory includes the gradients."""
 
     def build(choose):
         function = choose()
         torch.manual_seed(0)
         count, size = (16, 300) if SMOKE else (tokens, classes)
-        x = torch.randn(count, 512, device=DEVICE, requires_grad=True)
-        weight = torch.randn(size, 512, device=DEVICE).mul_(0.05).requires_grad_()
+        x = torch.randn(count, 512, device=DEVICE).to(dtype).requires_grad_()
+        weight = torch.randn(size, 512, device=DEVICE).mul_(0.05).to(dtype).requires_grad_()
         target = torch.randint(size, (count,), device=DEVICE)
 
         def step():
@@ -77,7 +77,7 @@ def loss(classes, tokens=2048, sweep=None):
         return step
 
     def plain(x, weight, target, **options):
-        return F.cross_entropy(F.linear(x, weight), target, **options)
+        return F.cross_entropy(F.linear(x, weight).float(), target, **options)
 
     def torchs_own():
         if not hasattr(F, "linear_cross_entropy"):
@@ -126,5 +126,7 @@ WORKLOADS = {
 }
 if not QUICK:
     WORKLOADS["loss-500k"] = loss(500_000)
+    # Most CPUs have no bfloat16 matmul, and emulate it slowly.
+    WORKLOADS["loss-bf16"] = loss(32_000, 8192, torch.bfloat16) if CUDA else loss(8000, 256, torch.bfloat16)
     for classes in (1000, 8000, 32_000, 128_000):
         WORKLOADS[f"sweep-vocabulary-{classes}"] = loss(classes, 1024, sweep=("vocabulary", classes))

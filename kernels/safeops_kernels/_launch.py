@@ -2,6 +2,7 @@
 
 import contextlib
 import ctypes
+import functools
 import mmap
 from typing import Any, NoReturn
 
@@ -56,10 +57,31 @@ def copy_tile(width: int, element_size: int) -> tuple[int, int]:
     return min(elements // columns, 256), columns
 
 
-def add_product(total: Tensor, a: Tensor, b: Tensor) -> None:
-    """`total += a @ b`, where `total` may be wider than the factors."""
+def has_wide_product(device: torch.device) -> bool:
+    """Whether a matmul of half-precision factors can add to a float32 total."""
+    is_ampere = device.type == "cuda" and not torch.version.hip and torch.cuda.get_device_capability(device) >= (8, 0)
+    return is_ampere and _addmm_takes_wide_total(device)
+
+
+@functools.cache
+def _addmm_takes_wide_total(device: torch.device) -> bool:
+    """Asked of torch itself, since the first releases with `out_dtype` want the total in the factors' dtype."""
+    total, factor = (torch.empty(8, 8, dtype=dtype, device=device) for dtype in (torch.float32, torch.bfloat16))
+    try:
+        torch.addmm(total, factor, factor, out_dtype=total.dtype, out=total)
+    except (RuntimeError, TypeError):
+        return False
+    return True
+
+
+def add_product(total: Tensor, a: Tensor, b: Tensor, overwrite: bool = False) -> None:
+    """`total += a @ b`, or `total = a @ b`, where `total` may be wider than the factors."""
     if total.dtype == a.dtype:
-        total.addmm_(a, b)
+        total.addmm_(a, b, beta=int(not overwrite))
+    elif has_wide_product(total.device):
+        torch.addmm(total, a, b, out_dtype=total.dtype, beta=int(not overwrite), out=total)
+    elif overwrite:
+        total.copy_(a @ b)
     else:
         total += a @ b
 

@@ -106,6 +106,14 @@ def gradient(
     return out
 
 
+@torch.library.custom_op("safeops::softmax_tile_gradient_", mutates_args=("logits",))
+def gradient_(
+    logits: Tensor, target: Tensor, smoothing: Tensor | None, factors: Tensor, first: int, softcap: float
+) -> None:
+    """The same in place of the logits, which must be contiguous."""
+    _run(logits, logits.view(-1), target, smoothing, factors, first, softcap)
+
+
 @gradient.register_fake
 def _fake(
     logits: Tensor, target: Tensor, smoothing: Tensor | None, factors: Tensor, first: int, softcap: float

@@ -11,8 +11,8 @@ from safeops import _backend
 from safeops._backend import Backend, compute_dtype
 from safeops._checks import Array, fetch, first, on_host, place, require_integers, require_tensor, upload
 from safeops.errors import InputError
+from safeops.loss._function import TiledLoss
 from safeops.loss._softmax import Objective
-from safeops.loss._tiles import TiledLoss
 
 Reduction = Literal["mean", "sum", "none"]
 
@@ -138,12 +138,13 @@ def tiled_loss(
         softcap=float(softcap or 0),
         use_kernel=_backend.use_kernel(backend, device, dtype, obstacle=obstacle),
     )
-    losses: Tensor = TiledLoss.apply(
-        x if rows is None else x.index_select(0, rows), linear_weight, linear_bias, objective, dtype
+    counted_x, is_summed = x if rows is None else x.index_select(0, rows), reduction != "none"
+    loss: Tensor = TiledLoss.apply(
+        counted_x, linear_weight, linear_bias, objective, dtype, is_summed, torch.is_grad_enabled()
     )
     if reduction == "none":
-        return losses if rows is None else losses.new_zeros(len(x)).index_put_((rows,), losses)
+        return loss if rows is None else loss.new_zeros(len(x)).index_put_((rows,), loss)
     if reduction == "sum":
-        return losses.sum()
+        return loss
     total = target_weight.sum()
-    return losses.sum() / torch.where(total == 0, 1, total)
+    return loss / torch.where(total == 0, 1, total)

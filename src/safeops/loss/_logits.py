@@ -7,7 +7,7 @@ from torch import Tensor
 
 from safeops import _backend
 from safeops._checks import Array, upload
-from safeops.loss._softmax import ALL, Objective, spans, tile_elements
+from safeops.loss._softmax import ALL, Objective, row_tiles
 from safeops_kernels._launch import allocate
 
 
@@ -18,7 +18,7 @@ class _CrossEntropy(torch.autograd.Function):
         if objective.use_kernel:
             objective.accumulate(logits, sums, ALL, ALL)
         else:
-            for rows in _row_tiles(logits):
+            for rows in row_tiles(logits):
                 objective.accumulate(logits[rows].to(sums.dtype, copy=True), sums, rows, ALL)
         ctx.objective = objective
         ctx.save_for_backward(logits, sums)
@@ -33,16 +33,11 @@ class _CrossEntropy(torch.autograd.Function):
             return wide.to(logits.dtype), None
         factors = objective.factors(sums, grad)
         if objective.use_kernel:
-            return objective.gradient(logits, factors, ALL, ALL), None
+            return objective.gradient(logits, factors, ALL, ALL, in_place=False), None
         out = allocate(logits, *logits.shape)
-        for rows in _row_tiles(logits):
-            # The copy back is free in float32, where the gradient is made in place.
-            out[rows] = objective.gradient(out[rows].copy_(logits[rows]), factors, rows, ALL)
+        for rows in row_tiles(logits):
+            objective.gradient(out[rows].copy_(logits[rows]), factors[rows], rows, ALL)
         return out, None
-
-
-def _row_tiles(logits: Tensor) -> list[slice]:
-    return spans(len(logits), max(tile_elements(logits.device) // logits.shape[1], 1))
 
 
 def summed_cross_entropy(logits: Tensor, targets: Array, ignore_index: int) -> Tensor:

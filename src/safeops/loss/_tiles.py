@@ -1,14 +1,12 @@
-"""The projection and its loss, tile by tile. The backward makes each tile's logits again."""
+"""The projection and its loss, tile by tile. The backward makes each tile's logits again: a fourth matmul."""
 
 from collections.abc import Iterator
-from contextlib import AbstractContextManager, nullcontext
-from typing import Any
 
 import torch
 from torch import Tensor
 
-from safeops.errors import UnsupportedError
 from safeops.loss._softmax import Objective, spans, tile_elements
+from safeops.loss._strips import Needs
 from safeops_kernels._launch import add_product, allocate
 
 
@@ -41,56 +39,37 @@ class _Tiles:
             )
 
 
-def _without_autocast(device: torch.device) -> AbstractContextManager[Any]:
-    return torch.autocast(device.type, enabled=False) if device.type in ("cpu", "cuda", "xpu") else nullcontext()
+def forward(x: Tensor, weight: Tensor, bias: Tensor | None, objective: Objective, sums: Tensor) -> None:
+    """Fill `sums`. The matmuls run in the dtype of `x`."""
+    tiles = _Tiles(x, weight, bias)
+    for classes in tiles.classes:
+        for rows, _, logits in tiles.across(classes):
+            objective.accumulate(logits, sums, rows, classes)
 
 
-class TiledLoss(torch.autograd.Function):
-    """[T, C] rows to [T] losses. The matmuls run in `dtype`, and every sum in at least float32."""
-
-    @staticmethod
-    def forward(
-        ctx: Any, x: Tensor, weight: Tensor, bias: Tensor | None, objective: Objective, dtype: torch.dtype
-    ) -> Tensor:
-        with _without_autocast(x.device):
-            tiles, sums = _Tiles(x.to(dtype), weight, bias), objective.new_sums()
-            for classes in tiles.classes:
-                for rows, _, logits in tiles.across(classes):
-                    objective.accumulate(logits, sums, rows, classes)
-            ctx.objective, ctx.input_dtype = objective, x.dtype
-            ctx.save_for_backward(tiles.x, weight, bias, sums)
-            return objective.losses(sums)
-
-    @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        if torch.is_grad_enabled():
-            raise UnsupportedError(
-                "The tiled loss has no second derivative. For create_graph=True, use F.cross_entropy."
-            )
-        objective, (x, weight, bias, sums) = ctx.objective, ctx.saved_tensors
-        needs_x, needs_weight, needs_bias = ctx.needs_input_grad[:3]
-        x_grad = sums.new_zeros(x.shape) if needs_x else None
-        weight_grad = allocate(weight, *weight.shape) if needs_weight else None
-        bias_grad = sums.new_zeros(len(weight)) if needs_bias else None
-        with _without_autocast(x.device):
-            tiles, factors = _Tiles(x, weight, bias), objective.factors(sums, grad)
-            for classes in tiles.classes:
-                # In float32 this is the gradient's own memory; in half precision, a wider copy of one part.
-                part = None if weight_grad is None else weight_grad[classes].zero_().to(sums.dtype)
-                for rows, own_weight, logits in tiles.across(classes):
-                    tile = objective.gradient(logits, factors, rows, classes)
-                    if x_grad is not None:
-                        add_product(x_grad[rows], tile, own_weight)
-                    if part is not None:
-                        add_product(part, tile.T, x[rows])
-                    if bias_grad is not None:
-                        bias_grad[classes] += tile.sum(0, dtype=sums.dtype)
-                if weight_grad is not None and part is not None:
-                    weight_grad[classes] = part
-        return (
-            None if x_grad is None else x_grad.to(ctx.input_dtype),
-            weight_grad,
-            None if bias_grad is None else bias_grad.to(bias.dtype),
-            None,
-            None,
-        )
+def backward(
+    x: Tensor, weight: Tensor, bias: Tensor | None, objective: Objective, factors: Tensor, needs: Needs
+) -> tuple[Tensor | None, ...]:
+    """The gradients of x and the bias in the dtype of `factors`, and that of the weight in its own."""
+    x_grad = factors.new_zeros(x.shape) if needs.x else None
+    weight_grad = allocate(weight, *weight.shape) if needs.weight else None
+    bias_grad = factors.new_zeros(len(weight)) if needs.bias else None
+    if len(x) == 0:
+        return x_grad, None if weight_grad is None else weight_grad.zero_(), bias_grad
+    tiles = _Tiles(x, weight, bias)
+    for classes in tiles.classes:
+        # In float32 this is the gradient's own memory; in half precision, wider room for one part.
+        part = None if weight_grad is None else weight_grad[classes]
+        if part is not None and part.dtype != factors.dtype:
+            part = factors.new_empty(part.shape)
+        for rows, own_weight, logits in tiles.across(classes):
+            tile = objective.gradient(logits, factors[rows], rows, classes)
+            if x_grad is not None:
+                add_product(x_grad[rows], tile, own_weight)
+            if part is not None:
+                add_product(part, tile.T, x[rows], overwrite=rows.start == 0)
+            if bias_grad is not None:
+                bias_grad[classes] += tile.sum(0, dtype=factors.dtype)
+        if weight_grad is not None and part is not None:
+            weight_grad[classes] = part
+    return x_grad, weight_grad, bias_grad

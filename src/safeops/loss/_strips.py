@@ -1,0 +1,87 @@
+"""A summed loss and its gradients in one pass, over strips of rows that hold every class.
+
+The gradient of a sum is known up to one factor, so no logits are made twice: three matmuls, as in the plain form.
+"""
+
+import weakref
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from safeops.loss._softmax import Objective, row_tiles, spans
+from safeops_kernels._launch import add_product, allocate, has_wide_product
+
+WORKING_BYTES = 96 * 2**20
+"""For a strip and for the copies of the weight that it needs."""
+
+
+class Needs(NamedTuple):
+    """Which gradients are wanted."""
+
+    x: bool
+    weight: bool
+    bias: bool
+
+
+class Gradients:
+    """Of x, the weight and the bias, in at least float32 and times `scale`. They wait here for the backward."""
+
+    def __init__(self, parts: tuple[Tensor | None, ...], scale: Tensor) -> None:
+        self.parts, self.scale = parts, scale
+
+
+_WAITING: weakref.WeakValueDictionary[tuple[torch.device, torch.Size], Gradients] = weakref.WeakValueDictionary()
+
+
+def fewest_rows(device: torch.device) -> int:
+    """Each strip reads the whole weight and its gradient. With fewer rows that costs more than a fourth matmul."""
+    return 128 if device.type == "cpu" else 256
+
+
+def height(x: Tensor, weight: Tensor, needs: Needs) -> int | None:
+    """The rows in a strip, or None if the gradients should wait for the backward."""
+    size = x.element_size()
+    is_wide = size < 4 and has_wide_product(x.device)
+    if not (any(needs) and len(x)) or (x.dtype == torch.float16 and not is_wide):
+        return None
+    if needs.weight and (weight.device, weight.shape) in _WAITING:
+        return None  # A loss for each time step would otherwise hold a gradient for each.
+    copies = size * (weight.dtype != x.dtype)
+    if needs.weight and size < 4:  # Sums over strips in float32 and, without a wide product, each strip's own.
+        copies += 4 * (weight.element_size() < 4) + size * (not is_wide)
+    fitting = (WORKING_BYTES - copies * weight.numel()) // (size * len(weight))
+    if fitting < min(len(x), fewest_rows(x.device)):
+        return None
+    count = -(-len(x) // (min(fitting, 512) if x.is_cpu else fitting))  # On a CPU, more rows gain nothing.
+    return -(-len(x) // count)
+
+
+def run(
+    x: Tensor, weight: Tensor, bias: Tensor | None, objective: Objective, sums: Tensor, needs: Needs, rows: int
+) -> Gradients:
+    """Fill `sums`. The matmuls run in the dtype of `x`."""
+    weight, bias = weight.to(x.dtype), None if bias is None else bias.to(x.dtype)
+    x_grad = allocate(sums, *x.shape) if needs.x else None
+    weight_grad = allocate(sums, *weight.shape) if needs.weight else None
+    bias_grad = sums.new_zeros(len(weight)) if needs.bias else None
+    scale = sums.new_ones(())
+    if x.dtype == torch.float16:  # A GradScaler's factor comes too late to keep small gradients from underflow.
+        scale = 2**14 / objective.mass().abs().amax().clamp(min=2**-60)
+    buffer = allocate(x, rows, len(weight))
+    for strip in spans(len(x), rows):
+        own = x[strip]
+        tile = buffer[: len(own)]
+        torch.mm(own, weight.T, out=tile) if bias is None else torch.addmm(bias, own, weight.T, out=tile)
+        objective.finish(tile, sums, strip, scale)
+        if x_grad is not None:
+            add_product(x_grad[strip], tile, weight, overwrite=True)
+        if weight_grad is not None:
+            add_product(weight_grad, tile.T, own, overwrite=strip.start == 0)
+        if bias_grad is not None:
+            for part in row_tiles(tile):  # A CPU would copy the whole strip to sum it in float32.
+                bias_grad += tile[part].sum(0, dtype=sums.dtype)
+    gradients = Gradients((x_grad, weight_grad, bias_grad), scale)
+    if needs.weight:
+        _WAITING[weight.device, weight.shape] = gradients
+    return gradients
