@@ -21,6 +21,7 @@ nav:
   - Supported versions: versions.md
   - Architecture: architecture.md
   - Development: development.md
+  - Simulated GPUs: simulator.md
 plugins:
   - search
   - mkdocstrings:

@@ -1,6 +1,5 @@
 """Compiles the simulator's C and C++, and keeps the results on disk."""
 
-import fcntl
 import hashlib
 import importlib.metadata
 import os
@@ -43,6 +42,8 @@ def digest(*parts: str) -> str:
 
 def shared_library(source: str, command: Sequence[str], depends_on: str = "") -> Path:
     """The library that `command` makes of `source` on its standard input. It is built once, by one process."""
+    import fcntl  # Here, so that a system without it still hears why the simulator cannot run.
+
     library = CACHE / f"{digest(source, *command, depends_on)}.so"
     if not library.exists():
         CACHE.mkdir(parents=True, exist_ok=True)

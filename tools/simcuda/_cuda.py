@@ -182,6 +182,9 @@ def install() -> None:
         for module in (torch.cuda, torch.cuda.memory, torch.cuda.random):
             if hasattr(module, name):
                 setattr(module, name, function)
+    for function in (empty_cache, memory_stats, reset_peak_memory_stats):
+        for module in (torch.accelerator, torch.accelerator.memory):
+            setattr(module, function.__name__, function)
     torch.cuda._initialized = True
     torch.cuda.default_generators = (torch.default_generator,) * _native.DEVICES
     Tensor.pin_memory = lambda self, device=None: self.clone()

@@ -2,6 +2,7 @@
 #include <ATen/core/dispatch/Dispatcher.h>
 #include <torch/library.h>
 
+#include <cstring>
 #include <set>
 
 #include "simcuda.h"
@@ -12,8 +13,9 @@ using at::Tensor, c10::IValue;
 
 // The host needs a value from the device: the result itself, or its size.
 static const std::set<std::string> kWaitForDevice = {
-    "_local_scalar_dense", "_unique",           "_unique2",           "bincount",   "equal", "masked_select",
-    "nonzero",             "repeat_interleave", "unique_consecutive", "unique_dim", "unique_dim_consecutive"};
+    "_local_scalar_dense",   "_unique", "_unique2",          "bincount",           "equal",
+    "masked_select",         "nonzero", "repeat_interleave", "unique_consecutive", "unique_dim",
+    "unique_dim_consecutive"};
 static const std::set<std::string> kLaunchNothing = {"_local_scalar_dense", "resize_"};
 static const std::set<std::string> kTakeHostIndices = {"index", "_index_put_impl_"};
 static const std::set<std::string> kRefuseIntegers = {"addmm", "addmm_", "addmv", "baddbmm", "bmm", "dot", "mm"};
@@ -88,6 +90,21 @@ struct Call {
   }
 };
 
+// CUDA's softmax can read float16 and write float32, and its backward the reverse. The CPU's needs a cast beside it.
+// This changes the arguments to suit, and returns whether the result must then be cast to float16.
+static bool widen_softmax(const std::string& name, c10::ArrayRef<c10::Argument> parameters, IValue* arguments) {
+  if (!name.starts_with("_softmax") && !name.starts_with("_log_softmax")) return false;
+  IValue& last = arguments[parameters.size() - 1];
+  if (parameters.back().name() == "half_to_float" && last.toBool()) {
+    arguments[0] = arguments[0].toTensor().to(at::kFloat);
+    last = false;
+  } else if (parameters.back().name() == "input_dtype" && last.toScalarType() == at::kHalf) {
+    last = arguments[0].toTensor().scalar_type();
+    return true;
+  }
+  return false;
+}
+
 static void run_cpu_kernel(const c10::OperatorHandle& op, torch::jit::Stack* stack) {
   const c10::FunctionSchema& schema = op.schema();
   Call call{schema.name().substr(std::strlen("aten::"))};
@@ -108,7 +125,9 @@ static void run_cpu_kernel(const c10::OperatorHandle& op, torch::jit::Stack* sta
   {
     c10::impl::ExcludeDispatchKeyGuard plain(c10::autograd_dispatch_keyset_with_ADInplaceOrView |
                                              c10::autocast_dispatch_keyset | c10::python_ks);
+    const bool narrows = widen_softmax(call.name, schema.arguments(), &*(stack->end() - schema.arguments().size()));
     op.redispatchBoxed(at::DispatchKeySet(at::DispatchKey::CPU), stack);
+    if (narrows) stack->back() = stack->back().toTensor().to(at::kHalf);
   }
 
   for (const Call::Argument& argument : call.arguments) {

@@ -9,9 +9,8 @@ namespace simcuda {
 static int64_t choose_sdpa(const at::Tensor& query, const at::Tensor& key, const at::Tensor& value,
                            const std::optional<at::Tensor>& mask, double dropout, bool is_causal,
                            std::optional<double> scale, bool enable_gqa) {
-  static auto op = c10::Dispatcher::singleton()
-                       .findSchemaOrThrow("simcuda::choose_sdpa", "")
-                       .typed<decltype(choose_sdpa)>();
+  static auto op =
+      c10::Dispatcher::singleton().findSchemaOrThrow("simcuda::choose_sdpa", "").typed<decltype(choose_sdpa)>();
   // Straight to the kernel, so that no tracer records the question.
   return op.redispatch(at::DispatchKeySet(at::DispatchKey::CUDA), query, key, value, mask, dropout, is_causal, scale,
                        enable_gqa);

@@ -11,13 +11,15 @@
 #define OPERAND(n) OPERAND_IN(n, lane)
 
 // The first loop is the usual case, and the compiler can vectorise it.
-#define EACH_LANE(...)                                                         \
-  if (lanes == ALL_LANES) {                                                    \
+#define EACH_LANE(...)                                                             \
+  if (lanes == ALL_LANES) {                                                        \
     _Pragma("GCC ivdep") for (int lane = 0; lane < LANES; lane++) { __VA_ARGS__; } \
-  } else {                                                                     \
-    for (int lane = 0; lane < LANES; lane++) {                                 \
-      if (lanes >> lane & 1) { __VA_ARGS__; }                                  \
-    }                                                                          \
+  } else {                                                                         \
+    for (int lane = 0; lane < LANES; lane++) {                                     \
+      if (lanes >> lane & 1) {                                                     \
+        __VA_ARGS__;                                                               \
+      }                                                                            \
+    }                                                                              \
   }
 
 #define MIN(a, b) ((a) < (b) ? (a) : (b))
@@ -25,7 +27,7 @@
 
 // ---- For each PTX type T, read_T gives the value in a register's bits, and write_T gives the bits of a value.
 
-#define INTEGER_TYPE(name, type)                          \
+#define INTEGER_TYPE(name, type)                            \
   static inline type read_##name(u64 bits) { return bits; } \
   static inline u64 write_##name(type value) { return value; }
 #define INTEGER_TYPES(width)       \
@@ -39,7 +41,12 @@ INTEGER_TYPES(32)
 INTEGER_TYPES(64)
 INTEGER_TYPE(pred, _Bool)
 
-#define REINTERPRET(from, to, value) ((union { from given; to wanted; }){value}.wanted)
+#define REINTERPRET(from, to, value) \
+  ((union {                          \
+     from given;                     \
+     to wanted;                      \
+   }){value}                         \
+       .wanted)
 
 static inline double read_f64(u64 bits) { return REINTERPRET(u64, double, bits); }
 static inline u64 write_f64(double value) { return REINTERPRET(double, u64, value); }
@@ -75,6 +82,8 @@ static inline u64 write_bf16(double value) { return narrow(value, 7, -126); }
 // ---- Arithmetic that C lacks.
 
 static inline float flush_to_zero(float value) { return fabsf(value) < FLT_MIN ? copysignf(0, value) : value; }
+
+static inline double xor_sign(double a, double b) { return copysign(1, a) * copysign(1, b); }
 
 // NaN gives 0.
 static inline long double clamp(long double value, long double low, long double high) {
@@ -124,31 +133,31 @@ static inline u32 permute_bytes(u32 low, u32 high, u32 choices) {
 
 // ---- Memory. After a fault, an access goes to a harmless place until the instruction ends.
 
-static inline u8 *refuse(Launch *launch, Fault fault) {
+static inline u8* refuse(Launch* launch, Fault fault) {
   static u8 harmless[64];
   launch->fault = fault;
   return harmless;
 }
 
-static inline u8 *global_memory(Launch *launch, u64 address, u32 bytes) {
+static inline u8* global_memory(Launch* launch, u64 address, u32 bytes) {
   if (address % bytes) return refuse(launch, MISALIGNED);
-  for (const Span *span = launch->spans; span < launch->spans + launch->span_count; span++) {
-    if (span->start <= address && address < span->end && bytes <= span->end - address) return (u8 *)address;
+  for (const Span* span = launch->spans; span < launch->spans + launch->span_count; span++) {
+    if (span->start <= address && address < span->end && bytes <= span->end - address) return (u8*)address;
   }
   return refuse(launch, OUT_OF_BOUNDS);
 }
 
-static inline u8 *shared_memory(Launch *launch, u32 address, u32 bytes) {
+static inline u8* shared_memory(Launch* launch, u32 address, u32 bytes) {
   if (address % bytes) return refuse(launch, MISALIGNED);
   return (u64)address + bytes <= launch->shared_bytes ? launch->shared + address : refuse(launch, OUT_OF_BOUNDS);
 }
 
-static inline u8 *param_memory(Launch *launch, u64 address, u32 bytes) { return (u8 *)launch->parameters + address; }
+static inline u8* param_memory(Launch* launch, u64 address, u32 bytes) { return (u8*)launch->parameters + address; }
 
-static inline u64 load(const u8 *from, int bytes) {
+static inline u64 load(const u8* from, int bytes) {
   u64 bits = 0;
   memcpy(&bits, from, bytes);
   return bits;
 }
 
-static inline void store(u8 *to, int bytes, u64 bits) { memcpy(to, &bits, bytes); }
+static inline void store(u8* to, int bytes, u64 bits) { memcpy(to, &bits, bytes); }

@@ -103,6 +103,8 @@ FORMULAS = [
     Formula(rf"copysign\.{_FLOAT}", "copysign(b, a)"),
     Formula(rf"(?P<which>min|max)\.{_FLOAT}", "f{which}(a, b)"),
     Formula(rf"(?P<which>min|max)\.NaN\.{_FLOAT}", "a != a || b != b ? NAN : f{which}(a, b)"),
+    Formula(r"(?P<which>min|max)\.f32", "f{which}(f{which}(a, b), c)"),
+    Formula(rf"(?P<which>min|max)\.xorsign\.abs\.{_FLOAT}", "copysign(f{which}(fabs(a), fabs(b)), xor_sign(a, b))"),
     Formula(rf"testp\.(?P<kind>finite|normal)\.{_FLOAT}", "is{kind}(a)", result="pred"),
     Formula(rf"testp\.infinite\.{_FLOAT}", "isinf(a)", result="pred"),
     Formula(rf"testp\.notanumber\.{_FLOAT}", "a != a", result="pred"),

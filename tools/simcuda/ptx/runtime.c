@@ -16,35 +16,35 @@ enum { THREAD, LANE, WARP, THREADS, PROGRAM, GRID = PROGRAM + 3, SPECIAL_ROWS = 
 typedef enum { NEXT, BRANCH, RETURN, WHOLE_WARP, BARRIER } Flow;
 
 typedef struct {
-  Operation *operation;
+  Operation* operation;
   int flow, line, target;
   int guard, guard_is_negated;  // The row of the predicate, or -1.
   int operands[MOST_OPERANDS];
 } Instruction;
 
 typedef struct {
-  Row *rows;
+  Row* rows;
   int next[LANES];  // Each lane's next instruction.
   u64 executed;
 } Warp;
 
-static void fill(u64 *row, u64 value) {
+static void fill(u64* row, u64 value) {
   for (int lane = 0; lane < LANES; lane++) row[lane] = value;
 }
 
-static void send(Warp *warp, u32 lanes, int next) {
+static void send(Warp* warp, u32 lanes, int next) {
   for (int lane = 0; lane < LANES; lane++) {
     if (lanes >> lane & 1) warp->next[lane] = next;
   }
 }
 
-static u32 lanes_at(const Warp *warp, int at) {
+static u32 lanes_at(const Warp* warp, int at) {
   u32 lanes = 0;
   for (int lane = 0; lane < LANES; lane++) lanes |= (u32)(warp->next[lane] == at) << lane;
   return lanes;
 }
 
-static u32 passing_guard(const Warp *warp, const Instruction *instruction) {
+static u32 passing_guard(const Warp* warp, const Instruction* instruction) {
   if (instruction->guard < 0) return ALL_LANES;
   u32 lanes = 0;
   for (int lane = 0; lane < LANES; lane++) lanes |= (u32)(warp->rows[instruction->guard][lane] != 0) << lane;
@@ -52,7 +52,7 @@ static u32 passing_guard(const Warp *warp, const Instruction *instruction) {
 }
 
 // Where the warp goes on. After lanes have parted at a branch, the earliest go first, so that they catch up.
-static int choose_next(Launch *launch, const Instruction *code, const Warp *warp) {
+static int choose_next(Launch* launch, const Instruction* code, const Warp* warp) {
   int earliest = FINISHED, waiting = FINISHED;
   for (int lane = 0; lane < LANES; lane++) {
     int at = warp->next[lane];
@@ -72,12 +72,12 @@ static int choose_next(Launch *launch, const Instruction *code, const Warp *warp
 }
 
 // Returns the barrier that the warp reached, or FINISHED.
-static int run_to_barrier(Launch *launch, const Instruction *code, Warp *warp) {
+static int run_to_barrier(Launch* launch, const Instruction* code, Warp* warp) {
   for (;;) {
     int at = choose_next(launch, code, warp);
     if (at == FINISHED || launch->fault) return FINISHED;
     const u32 lanes = lanes_at(warp, at);
-    const Instruction *instruction;
+    const Instruction* instruction;
     u32 active;
     do {  // A whole warp runs straight on. A part of one takes one step, and may then meet the rest.
       instruction = &code[at++];
@@ -96,11 +96,11 @@ static int run_to_barrier(Launch *launch, const Instruction *code, Warp *warp) {
   }
 }
 
-static void run_program(Launch *launch, const Instruction *code, Warp *warps, u64 program) {
+static void run_program(Launch* launch, const Instruction* code, Warp* warps, u64 program) {
   const u32 *grid = launch->grid, count = launch->warps;
   const u64 place[3] = {program % grid[0], program / grid[0] % grid[1], program / grid[0] / grid[1]};
   memset(launch->shared, 0xFF, launch->shared_bytes);
-  for (Warp *warp = warps; warp < warps + count; warp++) {
+  for (Warp* warp = warps; warp < warps + count; warp++) {
     for (int axis = 0; axis < 3; axis++) fill(warp->rows[PROGRAM + axis], place[axis]);
     send(warp, ALL_LANES, 0);
     warp->executed = 0;
@@ -118,17 +118,17 @@ static void run_program(Launch *launch, const Instruction *code, Warp *warps, u6
     }
   }
 
-  for (Warp *warp = warps; warp < warps + count; warp++) {
+  for (Warp* warp = warps; warp < warps + count; warp++) {
     launch->instructions += warp->executed;
     if (warp->executed > launch->longest_program) launch->longest_program = warp->executed;
   }
 }
 
 // `rows` has room for `row_count` rows for each warp: the special registers, the constants, then the registers.
-void run(Launch *launch, const Instruction *code, const u64 *constants, int constant_count, Row *rows, int row_count) {
+void run(Launch* launch, const Instruction* code, const u64* constants, int constant_count, Row* rows, int row_count) {
   Warp warps[MOST_WARPS];
   for (u32 index = 0; index < launch->warps; index++) {
-    Row *own = warps[index].rows = rows + (u64)index * row_count;
+    Row* own = warps[index].rows = rows + (u64)index * row_count;
     for (int lane = 0; lane < LANES; lane++) {
       own[THREAD][lane] = index * LANES + lane;
       own[LANE][lane] = lane;

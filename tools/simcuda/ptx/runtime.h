@@ -24,9 +24,9 @@ typedef struct {
 
 typedef struct {
   u32 grid[3], warps, shared_bytes, span_count;
-  const Span *spans;  // The tensors passed: all the global memory that the kernel may touch.
-  const u64 *parameters;
-  u8 *shared;
+  const Span* spans;  // The tensors passed: all the global memory that the kernel may touch.
+  const u64* parameters;
+  u8* shared;
   u32 reversed;  // Whether the last program and warp run first.
   // Results.
   u32 fault, fault_line, fault_program;
@@ -34,4 +34,4 @@ typedef struct {
 } Launch;
 
 // Does one instruction in the `lanes` of a warp. `operands` has the row of each operand.
-typedef void Operation(Launch *launch, Row *rows, const int *operands, u32 lanes);
+typedef void Operation(Launch* launch, Row* rows, const int* operands, u32 lanes);
