@@ -16,6 +16,17 @@ def river(nodes):
     return Graph(np.stack((upstream, np.maximum(upstream - np.random.default_rng(0).integers(1, 9, nodes - 1), 0))))
 
 
+def scattered(nodes):
+    """Ten random edges for each node."""
+    return Graph(np.random.default_rng(0).integers(nodes, size=(2, 10 * nodes)), nodes)
+
+
+def star(nodes):
+    """Node 0 sends to every other node and receives from it."""
+    spokes = np.stack((np.arange(1, nodes), np.zeros(nodes - 1, dtype=int)))
+    return Graph(np.concatenate((spokes, spokes[::-1]), axis=1))
+
+
 def metr_la():
     return Graph(np.loadtxt(data_file("graphs/metr_la_edges.csv"), delimiter=",", skiprows=1, usecols=(0, 1)).T)
 
@@ -38,13 +49,16 @@ def dgl_layer(ours, graph, copies):
 
 def pyg_layer(ours, graph, copies):
     _, heads, size = ours.attn.shape
-    layer = peer("torch_geometric.nn").GATv2Conv(size, size, heads, concat=False, add_self_loops=False)
+    options = {"concat": False, "add_self_loops": False, "edge_dim": ours.edge_dim}
+    layer = peer("torch_geometric.nn").GATv2Conv(ours.fc_src.in_features, size, heads, **options)
     with torch.no_grad():
         layer.att.copy_(ours.attn)
     layer.lin_l.load_state_dict(ours.fc_src.state_dict())
     layer.lin_r.load_state_dict(ours.fc_dst.state_dict())
+    if ours.edge_dim:
+        layer.lin_edge.load_state_dict(ours.fc_edge.state_dict())
     edges = repeated(graph, copies)
-    return layer.to(DEVICE), lambda x: layer(x, edges)
+    return layer.to(DEVICE), lambda x, attr=None: layer(x, edges, attr)
 
 
 def encoder(make_graph, batch, steps, features, hidden, last_steps=None, peers=None, sweep=None):
@@ -85,25 +99,28 @@ def encoder(make_graph, batch, steps, features, hidden, last_steps=None, peers=N
     return Workload({"safeops": build} | {side: sides[side] for side in (sides if peers is None else peers)}, sweep)
 
 
-def layer():
-    """The layer alone on 240 snapshots of the river, at hidden 256."""
+def layer(make_graph, snapshots, width, size, edge_dim=None):
+    """The layer alone, from `width` features to the mean of four heads of `size`."""
 
     def build(theirs):
         torch.manual_seed(0)
-        graph, steps, width = river(256), 2 if SMOKE else 240, 4 if SMOKE else 256
-        ours = GATv2(width, width, 4, concat=False).to(DEVICE)
-        x = torch.randn(steps, 256, width, device=DEVICE, requires_grad=True)
+        graph, steps, features = make_graph(), min(snapshots, 2) if SMOKE else snapshots, 4 if SMOKE else width
+        graph = Graph(graph.edge_index, self_loops="keep")  # So that both sides are given the loops' features.
+        ours = GATv2(features, 4 if SMOKE else size, 4, concat=False, edge_dim=edge_dim).to(DEVICE)
+        x = torch.randn(steps, graph.num_nodes, features, device=DEVICE, requires_grad=True)
+        attr = edge_dim and torch.randn(steps, graph.num_edges, edge_dim, device=DEVICE)
         module, attend = pyg_layer(ours, graph, steps) if theirs else (ours, None)
 
         def step():
-            out = attend(x.flatten(0, 1)).view_as(x) if theirs else ours(x, graph)
-            return out.detach(), torch.autograd.grad(out, (x, *module.parameters()), x)[0]
+            if theirs:
+                out = attend(x.flatten(0, 1), attr if attr is None else attr.flatten(0, 1)).unflatten(0, x.shape[:2])
+            else:
+                out = ours(x, graph, edge_attr=attr)
+            return out.detach(), torch.autograd.grad(out, (x, *module.parameters()), out.detach())[0]
 
         return step
 
-    # x and the output in the forward; x and both gradients in the backward.
-    sides = {"safeops": lambda: build(False), "PyG block-diagonal": lambda: build(True)}
-    return Workload(sides, bytes_moved=5 * 240 * 256 * 256 * 4)
+    return {"safeops": lambda: build(False), "PyG block-diagonal": lambda: build(True)}
 
 
 def river_encoder(hidden, nodes=256, steps=240, **options):
@@ -123,4 +140,11 @@ if not QUICK:
         peers = ["PyG loop", "PyG block-diagonal"] if CUDA else ["DGL loop", "DGL block-diagonal"]
         WORKLOADS[f"sweep-steps-{steps}"] = river_encoder(64, steps=steps, peers=peers, sweep=("time steps", steps))
     if CUDA or SMOKE:
-        WORKLOADS["gnn-layer"] = layer()
+        tree, nodes = functools.partial(river, 256), 40 if SMOKE else 50_000
+        WORKLOADS |= {
+            # x and the output in the forward; x and both gradients in the backward.
+            "gnn-layer": Workload(layer(tree, 240, 256, 256), bytes_moved=5 * 240 * 256 * 256 * 4),
+            "gnn-layer-edge-features": Workload(layer(tree, 240, 256, 256, edge_dim=48)),
+            "gnn-layer-one-snapshot": Workload(layer(functools.partial(scattered, nodes), 1, 128, 32)),
+            "gnn-layer-hub": Workload(layer(functools.partial(star, 5 * nodes), 1, 128, 32)),
+        }

@@ -12,6 +12,16 @@ def triton_kernels(monkeypatch, launches):
     return launches
 
 
+@pytest.fixture
+def short_runs(monkeypatch, triton_kernels):
+    """Makes a small graph cross many runs and several levels of the tree that joins them."""
+    from safeops_kernels.gatv2 import _runs
+
+    monkeypatch.setattr(_runs, "RUN", 2)
+    monkeypatch.setattr(_runs, "FAN_IN", 3)
+    return triton_kernels
+
+
 @pytest.fixture(params=["kernel", "reference"])
 def backend(request):
     if request.param == "kernel" and not _backend.HAS_CUSTOM_OPS:

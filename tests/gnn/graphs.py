@@ -7,7 +7,8 @@ import torch
 import torch.nn.functional as F
 from hypothesis import strategies as st
 
-from tests.support import DEVICE, assert_near, tensor
+from safeops.gnn import GATv2, Graph
+from tests.support import DEVICE, assert_near, randn, tensor
 
 # A hub, a duplicate edge, two loops on one node, a node with one edge and an isolated one.
 EDGES = tensor([[1, 2, 3, 1, 0, 2, 2, 3], [0, 0, 0, 0, 1, 2, 2, 2]])
@@ -60,6 +61,24 @@ def by_hand(layer, x, edges, mask=None, edge_mask=None, edge_attr=None):
         weights = (F.leaky_relu(z.view(-1, heads, size), 0.2) * layer.attn).sum(-1, keepdim=True).softmax(0)
         rows.append((weights * src.view(-1, heads, size)).sum(0))
     return torch.stack(rows).flatten(1) if layer.concat else torch.stack(rows).mean(1)
+
+
+def everything(backend, size=3, dtype=torch.float32, snapshots=3, varying=True, concat=True, edges=EDGES):
+    """A layer with every option on, as a function of its inputs and weights."""
+    torch.manual_seed(0)
+    layer = randomised(GATv2(4, size, 2, concat=concat, edge_dim=2, attn_dropout=0.3, backend=backend)).to(dtype)
+    by_edge = *[snapshots] * varying, edges.shape[1]
+    x, attr = randn(snapshots, NODES, 4, dtype=dtype, grad=True), randn(*by_edge, 2, dtype=dtype, grad=True)
+    options = {"edge_mask": randn(*by_edge) > -1, "return_attention": True}
+    names = [name for name, _ in layer.named_parameters()]
+
+    def function(x, attr, *weights):
+        torch.manual_seed(1)
+        arguments = (x, Graph(edges, NODES)), {**options, "edge_attr": attr}
+        out, (_, alpha) = torch.func.functional_call(layer, dict(zip(names, weights, strict=True)), *arguments)
+        return out, alpha
+
+    return function, [x, attr, *layer.parameters()]
 
 
 def with_gradients(outputs, inputs):

@@ -148,7 +148,7 @@ def test_copies_the_meta_device_autocast_and_compile():
 def dense_case():
     torch.manual_seed(0)
     edges = torch.randint(40, (2, 1200))
-    return TemporalGATEncoder(3, 32, 2, edges, DEVICE, dropout=0.0), randn(40, 64, 3)
+    return TemporalGATEncoder(3, 32, 2, edges, DEVICE, dropout=0.0), randn(40, 16, 3)
 
 
 def train_step(model, x):
@@ -158,13 +158,19 @@ def train_step(model, x):
 def test_the_layer_holds_no_tensor_of_edges_by_steps_by_channels(backend, monkeypatch):
     monkeypatch.setattr(_reference, "CHUNK", 2**18)
     monkeypatch.setattr(torch, "get_num_threads", lambda: 1)  # The profiler follows one thread.
-    model, x = dense_case()[0], randn(64, 40, 32, grad=True)
-    model.gnn.backend = backend
-    with torch.profiler.profile(profile_memory=True) as profile:
+    model, x = dense_case()[0], randn(32, 40, 32, grad=True)
+    model.gnn.backend, whole = backend, model.graph.num_edges * 32 * 128 * 4
+    if DEVICE.type == "cuda":
+        model.gnn(x[:1], model.graph).sum().backward()  # cuBLAS allocates its workspace once.
+        torch.cuda.reset_peak_memory_stats()
+        before = torch.cuda.memory_allocated()
         model.gnn(x, model.graph).sum().backward()
-    kind = "self_cpu_memory_usage" if DEVICE.type == "cpu" else "self_device_memory_usage"
-    largest = max(getattr(event, kind) for event in profile.events() if event.name.startswith("aten::"))
-    assert 0 < largest < model.graph.num_edges * 64 * 128 * 4 / 10
+        assert 0 < torch.cuda.max_memory_allocated() - before < whole / 2  # All that is alive at once.
+    else:
+        with torch.profiler.profile(profile_memory=True) as profile:
+            model.gnn(x, model.graph).sum().backward()
+        sizes = [event.self_cpu_memory_usage for event in profile.events() if event.name.startswith("aten::")]
+        assert 0 < max(sizes) < whole / 10
 
 
 def test_the_lstms_blocks_of_rows_do_not_mix():
@@ -205,6 +211,7 @@ def test_forked_data_loader_workers():
     assert_all_near(list(loader), [expected] * 2)
 
 
+@pytest.mark.slow
 @pytest.mark.cpu_only
 def test_ddp_averages_the_ranks_gradients(tmp_path):
     assert all("matched" in output for output in run_ranks("tests.gnn.ddp_worker", 2, tmp_path))

@@ -10,7 +10,17 @@ from torch.nn.utils import prune
 
 from safeops import GraphError, InputError, UnsupportedError, _backend
 from safeops.gnn import GATv2, GATv2Conv, Graph, _reference
-from tests.gnn.graphs import EDGES, NODES, assert_all_near, by_hand, graphs, import_dgl, randomised, with_gradients
+from tests.gnn.graphs import (
+    EDGES,
+    NODES,
+    assert_all_near,
+    by_hand,
+    everything,
+    graphs,
+    import_dgl,
+    randomised,
+    with_gradients,
+)
 from tests.support import DEVICE, assert_near, randn
 
 flags = st.booleans()
@@ -77,60 +87,10 @@ def test_masks_and_features_over_leading_axes(backend, graph, concat, with_attr,
         assert_all_near(with_gradients([out.flatten(0, 1)], inputs), with_gradients([expected], inputs), 1e-4)
 
 
-def everything(backend, size=3, dtype=torch.float32, snapshots=3, varying=True, concat=True):
-    """A layer with every option on, as a function of its inputs and weights."""
-    torch.manual_seed(0)
-    layer = randomised(GATv2(4, size, 2, concat=concat, edge_dim=2, attn_dropout=0.3, backend=backend)).to(dtype)
-    x, attr = (
-        randn(snapshots, NODES, 4, dtype=dtype, grad=True),
-        randn(*[snapshots] * varying, 8, 2, dtype=dtype, grad=True),
-    )
-    options = {"edge_mask": randn(*[snapshots] * varying, 8) > -1, "return_attention": True}
-    names = [name for name, _ in layer.named_parameters()]
-
-    def function(x, attr, *weights):
-        torch.manual_seed(1)
-        arguments = (x, Graph(EDGES, NODES)), {**options, "edge_attr": attr}
-        out, (_, alpha) = torch.func.functional_call(layer, dict(zip(names, weights, strict=True)), *arguments)
-        return out, alpha
-
-    return function, [x, attr, *layer.parameters()]
-
-
-def results(*args, **options):
-    function, inputs = everything(*args, **options)
-    return with_gradients(function(*inputs), inputs)
-
-
 def test_gradcheck(backend):
     if backend == "kernel" and DEVICE.type == "cuda":
         pytest.skip("the GPU kernel takes no float64")
     assert torch.autograd.gradcheck(*everything(backend, dtype=torch.float64, snapshots=2), nondet_tol=1e-12)
-
-
-@pytest.mark.parametrize(
-    "options",
-    [
-        {},
-        {"size": 1, "concat": False, "varying": False},
-        {"size": 300, "snapshots": 5, "concat": False},
-        {"dtype": torch.float16},
-    ],
-    ids=str,
-)
-def test_the_triton_kernels_with_every_option(options, triton_kernels):
-    tolerance = 2**-8 if "dtype" in options else 1e-4
-    assert_all_near(results("kernel", **options), results("reference", **options), tolerance)
-    assert triton_kernels == ["_gatv2_forward", "_gatv2_backward_by_target", "_gatv2_backward_by_source"]
-
-
-@pytest.mark.parametrize("edges", [EDGES, EDGES[:, :0]], ids=["edges", "none"])
-def test_the_triton_kernels_with_no_option(edges, triton_kernels):
-    layer, x, graph = randomised(GATv2(4, 8, 2)), randn(NODES, 4, grad=True), Graph(edges, NODES, self_loops="keep")
-    actual = with_gradients([layer(x, graph)], [x, *layer.parameters()])
-    layer.backend = "reference"
-    assert_all_near(actual, with_gradients([layer(x, graph)], [x, *layer.parameters()]))
-    assert not actual[0][4].any()  # No incoming edge, no message.
 
 
 def test_attention_dropout_drops_what_it_reports(backend):

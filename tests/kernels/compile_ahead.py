@@ -17,10 +17,17 @@ from safeops_kernels import _launch
 from safeops_kernels.gather_qkv import gather_qkv
 from safeops_kernels.gather_rows import gather_rows
 from safeops_kernels.gatv2 import _tiles
+from safeops_kernels.gatv2.node_sums import node_sums
 from safeops_kernels.rotary import rotate
 from safeops_kernels.softmax_tile import accumulate, gradient
 
-TARGETS = {"sm_80": ("cuda", 80, 32), "sm_90": ("cuda", 90, 32), "gfx942": ("hip", "gfx942", 64)}
+TARGETS = {
+    "sm_75": ("cuda", 75, 32),
+    "sm_80": ("cuda", 80, 32),
+    "sm_90": ("cuda", 90, 32),
+    "gfx942": ("hip", "gfx942", 64),
+}
+HEADS = 4
 TYPES = {
     torch.int8: "i8",
     torch.int16: "i16",
@@ -48,14 +55,13 @@ def cases():
 
     def gatv2(size, dtype, everything):
         options = {"edge_dim": 3, "attn_dropout": 0.1, "concat": False} if everything else {}
-        layer = GATv2(16, size, 4, **options, backend="kernel").to(dtype)
-        edges = (
-            {"edge_attr": torch.ones(2, 3, requires_grad=True), "edge_mask": torch.ones(2) > 0} if everything else {}
-        )
+        layer = GATv2(16, size, HEADS, **options, backend="kernel").to(dtype)
+        attr = torch.ones(20, 3, requires_grad=True)
+        edges = {"edge_attr": attr, "edge_mask": torch.ones(20) > 0} if everything else {}
 
         def call():
             out, (_, weights) = layer(
-                torch.ones(2, 3, 16, dtype=dtype), [[0, 1], [1, 2]], **edges, return_attention=True
+                torch.ones(2, 3, 16, dtype=dtype), [[0, 1] * 10, [1, 2] * 10], **edges, return_attention=True
             )
             (out.sum() + weights.sum() if everything else out.sum()).backward()
 
@@ -65,6 +71,7 @@ def cases():
         "gatv2 fp32": gatv2(64, torch.float32, False),
         "gatv2 bf16, all options": gatv2(256, half, True),
         "gatv2 odd": gatv2(300, torch.float16, True),
+        "node sums": lambda: node_sums(torch.ones(2, 20, 48), torch.zeros(20, dtype=torch.int32), 3),
         "softmax sums": softmax(accumulate, half, None, 0.0),
         "softmax sums, all options": softmax(accumulate, torch.float32, torch.empty(4096), 30.0),
         "softmax gradient": softmax(gradient, half, None, 0.0),
@@ -110,18 +117,25 @@ def inspect(compiled):
 
 
 def main():
-    report, launched = {}, []
+    report, launched, seen = [], [], set()
     _tiles.uses_triton = lambda device: True
     _launch.launch = lambda kernel, programs, device, *args, **constants: launched.append((kernel, args, constants))
     for name, call in cases().items():
         launched.clear()
         call()
         for (kernel, args, constants), (label, target) in itertools.product(launched, TARGETS.items()):
+            if label == "sm_75" and any(getattr(arg, "dtype", None) == torch.bfloat16 for arg in args):
+                continue  # It depends on Triton's version, and the choice of kernel knows that.
             fixed, options = dict(constants), {"num_warps": _launch.THREADS // target[2]}
             if (registers := fixed.pop("maxnreg", None)) and target[0] == "cuda":
                 options["maxnreg"] = registers
             compiled = triton.compile(source_of(kernel, args, fixed), GPUTarget(*target), options)
-            report[f"{name} {kernel.fn.__name__} {label}"] = inspect(compiled)
+            if compiled.hash not in seen:
+                seen.add(compiled.hash)
+                # GATv2's softmax has one value for each head, not rows of channels.
+                streams = "odd" not in name and not ("gatv2" in name and fixed["D"] == HEADS)
+                found = {"name": f"{name} {kernel.fn.__name__}", "target": label, "streams_rows": streams}
+                report.append(found | inspect(compiled))
     print(json.dumps(report))
 
 

@@ -8,8 +8,6 @@ from torch import Tensor
 from safeops_kernels._numba import Array, njit
 from safeops_kernels.gatv2.problem import Gradients, Problem
 
-SKIPS_SINGLE_EDGES = True
-
 _SUMS = ("reassoc", "nsz")  # Reassociation lets sums vectorise.
 
 
@@ -95,6 +93,7 @@ def _backward(
     for s in range(snapshots):
         masked, t = len(live) > 0, s if len(live) > 1 else 0
         src_grad[s], dst_grad[s], own_att[:] = zero, zero, zero
+        attr_row = s if len(attr_grad) > 1 else 0
         for i in range(nodes):
             first, last, m = np.uint32(into[i]), np.uint32(into[i + 1]), slot[i]
             for h in range(heads):
@@ -138,7 +137,7 @@ def _backward(
                             weight_grad[f, h, d] += value * push[h, d]
                             dot += weight[f, h, d] * push[h, d]
                     if len(attr_grad):
-                        attr_grad[s, e, f] += dot
+                        attr_grad[attr_row, e, f] += dot
         att_grad += own_att
 
 

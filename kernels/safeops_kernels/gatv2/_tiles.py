@@ -1,5 +1,6 @@
 """The loop over tiles of snapshots. Projections exist for one tile at a time, and are made again for the backward."""
 
+import functools
 import importlib
 import itertools
 from typing import Any, NamedTuple
@@ -9,6 +10,9 @@ from torch import Tensor
 
 from safeops_kernels import _launch, _threads
 from safeops_kernels.gatv2.problem import Gradients, Problem
+
+GPU_TILE = 2**26
+"""Elements in a tile's largest tensor, unless a single snapshot has more."""
 
 
 class Projections(NamedTuple):
@@ -30,14 +34,19 @@ class _Tiles:
         self.kernel: Any = importlib.import_module(f"safeops_kernels.gatv2.{'_gpu' if on_gpu else '_cpu'}")
         self.wide = torch.promote_types(x.dtype, torch.float32)
         self.dtype = x.dtype if on_gpu else self.wide  # Numba has no half precision.
-        self.x, self.problem = x, problem
+        weight, attr = (
+            part if part is None else part.to(self.dtype) for part in (problem.edge_weight, problem.edge_attr)
+        )
+        self.x, self.problem = x, problem._replace(edge_weight=weight, edge_attr=attr)
         self.projections = Projections(*(part.to(self.dtype) for part in projections))
         graph = problem.graph
-        skips = self.kernel.SKIPS_SINGLE_EDGES and len(graph.scored) < x.shape[1]
+        skips = len(graph.scored) < x.shape[1]
+        if on_gpu:  # Picking rows copies them, which must cost less than the projections that it spares.
+            skips = (x.shape[1] - len(graph.scored)) * problem.att.numel() > len(graph.scored) * x.shape[2]
         self.scored = graph.scored.long() if skips else None
 
         # On a CPU: rows enough for an efficient matmul, few enough to stay in cache. On a GPU: to fill it.
-        elements = 2**26 if on_gpu else max(2**19, 512 * problem.att.numel())
+        elements = GPU_TILE if on_gpu else max(2**19, 512 * problem.att.numel())
         widest = max(x.shape[1] * max(problem.att.numel(), x.shape[2]), len(graph.source) * len(problem.att), 1)
         workers = 1 if on_gpu else max(min(torch.get_num_threads(), len(x), len(x) * widest // 2**15), 1)
         self.height = max(min(elements // widest, -(-len(x) // workers)), 1)
@@ -62,6 +71,17 @@ class _Tiles:
         torch.addmm(weights.dst_bias, rows[1], weights.dst_weight.T, out=_matrix(dst))
         return *rows, src, dst
 
+    def project_back(self, src_grad: Tensor, dst_grad: Tensor, out: Tensor) -> None:
+        """From the gradients of a tile's projections to that of its rows of x."""
+        weights, own = self.projections, out.to(self.dtype)
+        torch.mm(_matrix(src_grad), weights.src_weight, out=own.flatten(0, 1))
+        if self.scored is None:
+            own.flatten(0, 1).addmm_(_matrix(dst_grad), weights.dst_weight)
+        else:
+            own.index_add_(1, self.scored, dst_grad.flatten(2) @ weights.dst_weight)
+        if own.dtype != out.dtype:
+            out.copy_(own)
+
 
 def _matrix(x: Tensor) -> Tensor:
     return x.flatten(2).flatten(0, 1)
@@ -77,7 +97,7 @@ def forward(x: Tensor, projections: Projections, problem: Problem) -> tuple[Tens
         for tile in tiles.of(share):
             _, _, src, dst = tiles.project(tile, buffers)
             own = out[tile].to(tiles.dtype)
-            tiles.kernel.forward(src, dst, problem.part(tile), alpha[tile], own)
+            tiles.kernel.forward(src, dst, tiles.problem.part(tile), alpha[tile], own)
             if own.dtype != out.dtype:
                 out[tile] = own
 
@@ -92,43 +112,37 @@ def backward(
     alpha: Tensor,
     grad: Tensor,
     alpha_grad: Tensor | None,
+    needs_x: bool,
     needs_attr: bool,
 ) -> list[Tensor]:
     """Gradients of x, the projections, att, the edge weight and the edge features; empty where there is none."""
     tiles, attr = _Tiles(x, projections, problem), problem.edge_attr if needs_attr else None
-    x_grad = _launch.allocate(x, *x.shape)
+    x_grad = _launch.allocate(x, *x.shape) if needs_x else x.new_empty(0)
     # Features that vary have a gradient for each snapshot; features that do not are summed like a weight.
-    varying = attr.new_zeros(attr.shape) if attr is not None and len(attr) != 1 else None
+    varying = attr.new_zeros(attr.shape, dtype=tiles.dtype) if attr is not None and len(attr) == len(x) else None
     shared = (*projections, problem.att, problem.edge_weight, attr if varying is None else None)
+    totals = [
+        [x.new_zeros(0 if like is None else like.shape, dtype=tiles.wide) for like in shared] for _ in tiles.shares
+    ]
 
-    def work(share: range) -> list[Tensor]:
-        sums = [x.new_zeros(0 if like is None else like.shape, dtype=tiles.wide) for like in shared]
-        buffers, grad_buffers = tiles.buffers(), tiles.buffers()
+    def work(job: tuple[range, list[Tensor]]) -> None:
+        (share, sums), buffers, grad_buffers = job, tiles.buffers(), tiles.buffers()
         for tile in tiles.of(share):
             src_rows, dst_rows, src, dst = tiles.project(tile, buffers)
-            attr_grad = None
-            if attr is not None:
-                attr_grad = attr.new_zeros(len(src), *attr.shape[1:]) if varying is None else varying[tile]
+            attr_grad = None if attr is None else sums[6] if varying is None else varying[tile]
             weight_grad = None if problem.edge_weight is None else sums[5]
             into = Gradients(grad_buffers[0][: len(src)], grad_buffers[1][: len(src)], sums[4], weight_grad, attr_grad)
             own_alpha_grad = None if alpha_grad is None else alpha_grad[tile].contiguous()
             own_grad = grad[tile].to(tiles.dtype).contiguous()
-            tiles.kernel.backward(src, dst, problem.part(tile), alpha[tile], own_grad, own_alpha_grad, into)
-            if attr_grad is not None and varying is None:
-                sums[6] += attr_grad.sum(0)
-            src_grad, dst_grad = _matrix(into.src), _matrix(into.dst)
-            for at, own, rows in ((0, src_grad, src_rows), (2, dst_grad, dst_rows)):
+            tiles.kernel.backward(src, dst, tiles.problem.part(tile), alpha[tile], own_grad, own_alpha_grad, into)
+            for at, own, rows in ((0, _matrix(into.src), src_rows), (2, _matrix(into.dst), dst_rows)):
                 _launch.add_product(sums[at], own.T, rows)
                 sums[at + 1] += own.sum(0, dtype=tiles.wide)
-            rows_grad = (src_grad @ tiles.projections.src_weight).view(len(src), *x.shape[1:])
-            if tiles.scored is None:
-                rows_grad.view_as(src_rows).addmm_(dst_grad, tiles.projections.dst_weight)
-            else:
-                own = (dst_grad @ tiles.projections.dst_weight).view(len(src), len(tiles.scored), x.shape[2])
-                rows_grad.index_add_(1, tiles.scored, own)
-            x_grad[tile] = rows_grad
-        return sums
+            if needs_x:
+                tiles.project_back(into.src, into.dst, x_grad[tile])
 
-    totals = [torch.stack(parts).sum(0) for parts in zip(*_threads.run(work, tiles.shares), strict=True)]
-    weights = (total.to(x.dtype) for total in totals[:4])
-    return [x_grad, *weights, *totals[4:6], totals[6] if varying is None else varying]
+    _threads.run(work, list(zip(tiles.shares, totals, strict=True)))
+    sums = [functools.reduce(Tensor.add_, parts) for parts in zip(*totals, strict=True)]
+    *weights, att, edge_weight, fixed = sums
+    edges = edge_weight, fixed if varying is None else varying
+    return [x_grad, *(grad.to(x.dtype) for grad in weights), att, *(grad.to(x.dtype) for grad in edges)]

@@ -43,8 +43,8 @@ def gatv2(
 ) -> tuple[Tensor, Tensor]:
     """[S, N, C] to [S, N, H or 1, D] messages and the [S, E, H] weights before dropout.
 
-    `weights` are the four of `Projections`, in the dtype of `x`, and then `att`. That and the edge tensors
-    are at least float32. The rest is as in `Problem`.
+    `weights` are the four of `Projections`, and then `att`. That is at least float32; the other weights and the edge
+    features have the dtype of `x`. The rest is as in `Problem`.
     """
     with torch.autocast(x.device.type, enabled=False):
         return _tiles.forward(*_unpack(x, weights, edge_weight, edge_attr, live, keep, graph, keep_scale, slope, mean))
@@ -55,6 +55,7 @@ def _gatv2_backward(
     alpha: Tensor,
     grad: Tensor,
     alpha_grad: Tensor | None,
+    needs_x: bool,
     needs_attr: bool,
     x: Tensor,
     weights: list[Tensor],
@@ -68,10 +69,9 @@ def _gatv2_backward(
     mean: bool,
 ) -> list[Tensor]:
     arguments = _unpack(x, weights, edge_weight, edge_attr, live, keep, graph, keep_scale, slope, mean)
+    alpha_grad = None if alpha_grad is None else alpha_grad.detach()
     with torch.autocast(x.device.type, enabled=False):
-        return _tiles.backward(
-            *arguments, alpha.detach(), grad.detach(), None if alpha_grad is None else alpha_grad.detach(), needs_attr
-        )
+        return _tiles.backward(*arguments, alpha.detach(), grad.detach(), alpha_grad, needs_x, needs_attr)
 
 
 @gatv2.register_fake
@@ -83,17 +83,17 @@ def _fake(x: Tensor, weights: list[Tensor], *rest: Any) -> tuple[Tensor, Tensor]
 
 @_gatv2_backward.register_fake
 def _fake_backward(
-    alpha: Tensor, grad: Tensor, alpha_grad: Tensor | None, needs_attr: bool, *inputs: Any
+    alpha: Tensor, grad: Tensor, alpha_grad: Tensor | None, needs_x: bool, needs_attr: bool, *inputs: Any
 ) -> list[Tensor]:
     x, weights, edge_weight, edge_attr = inputs[:4]
-    likes = (x, *weights, edge_weight, edge_attr if needs_attr else None)
-    return [alpha.new_empty(0) if like is None else like.new_empty(like.shape) for like in likes]
+    likes = (x if needs_x else None, *weights, edge_weight, edge_attr if needs_attr else None)
+    return [x.new_empty(0) if like is None else like.new_empty(like.shape) for like in likes]
 
 
 def _save(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tensor]) -> None:
     x, weights, *edges, graph = inputs[:7]
     ctx.options, ctx.out_shape = inputs[7:], output[0].shape
-    ctx.needs_attr = edges[1] is not None and edges[1].requires_grad
+    ctx.needs = x.requires_grad, edges[1] is not None and edges[1].requires_grad
     ctx.set_materialize_grads(False)
     ctx.save_for_backward(output[1], x, *weights, *edges, *graph)
 
@@ -102,9 +102,10 @@ def _backward(ctx: Any, grad: Tensor | None, alpha_grad: Tensor | None) -> tuple
     alpha, x, *saved = ctx.saved_tensors
     weights, edges, graph = saved[:5], saved[5:9], saved[9:]
     grad = x.new_zeros(()).expand(ctx.out_shape) if grad is None else grad
-    grads = _gatv2_backward(alpha, grad, alpha_grad, ctx.needs_attr, x, weights, *edges, graph, *ctx.options)
-    edge_grads = None if edges[0] is None else grads[6], grads[7] if ctx.needs_attr else None
-    return grads[0], grads[1:6], *edge_grads, None, None, [None] * len(graph), None, None, None
+    needs_x, needs_attr = ctx.needs
+    grads = _gatv2_backward(alpha, grad, alpha_grad, needs_x, needs_attr, x, weights, *edges, graph, *ctx.options)
+    edge_grads = None if edges[0] is None else grads[6], grads[7] if needs_attr else None
+    return grads[0] if needs_x else None, grads[1:6], *edge_grads, None, None, [None] * len(graph), None, None, None
 
 
 _gatv2_backward.register_autograd(_launch.no_second_derivative)

@@ -14,10 +14,10 @@ class Topology(NamedTuple):
     """[E]"""
     target: Tensor
     """[E]"""
-    out_of: Tensor
-    """[N + 1]: where each node's outgoing edges start in `outgoing`."""
     outgoing: Tensor
     """[E]: the edges, sorted by source."""
+    sorted_source: Tensor
+    """[E]: the source of each edge of `outgoing`."""
     scored: Tensor
     """[M]: the nodes with several incoming edges. A single edge has weight 1 whatever its score."""
     slot: Tensor
@@ -57,4 +57,4 @@ class Gradients(NamedTuple):
     att: Tensor
     edge_weight: Tensor | None
     edge_attr: Tensor | None
-    """[S, E, F]"""
+    """[S or 1, E, F], as the features are."""

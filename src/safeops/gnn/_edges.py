@@ -1,5 +1,7 @@
 """Checking masks and edge features, and putting them in the graph's own order."""
 
+import math
+
 import torch
 import torch.nn.functional as F
 from torch import Tensor
@@ -77,7 +79,7 @@ def live_edges(graph: Placed, mask: Tensor | None, edge_mask: Tensor | None) -> 
     return live
 
 
-def edge_features(graph: Placed, edge_attr: Tensor, live: Tensor | None) -> Tensor:
+def edge_features(graph: Placed, edge_attr: Tensor, live: Tensor | None, by_kernel: bool) -> Tensor:
     """[..., E, F]: zeros on masked edges, and on an added loop the mean of its node's other live edges."""
     attr = F.pad(edge_attr, (0, 0, 0, 1)).index_select(-2, graph.given)
     counted = graph.given < edge_attr.shape[-2]
@@ -85,10 +87,22 @@ def edge_features(graph: Placed, edge_attr: Tensor, live: Tensor | None) -> Tens
         attr, counted = torch.where(live[..., None], attr, 0), counted & live
     if graph.added.shape[0] == 0:
         return attr
-    target = graph.topology.target.long()
-    both = torch.cat((attr, counted[..., None].expand(*attr.shape[:-1], 1).to(attr.dtype)), -1).movedim(-2, 0)
+    looped = graph.topology.target.index_select(0, graph.added)
+    counts = _node_sums(graph, counted[..., None].to(attr.dtype), by_kernel).clamp(min=1)
+    means = (_node_sums(graph, attr, by_kernel) / counts).to(attr.dtype).index_select(-2, looped)
+    return attr.index_add_(-2, graph.added, means)  # Those rows are zeros so far.
+
+
+def _node_sums(graph: Placed, values: Tensor, by_kernel: bool) -> Tensor:
+    """[..., E, C] to [..., N, C] in float32 or wider, with the same bits on every run."""
+    target, nodes, leading = graph.topology.target, graph.topology.slot.shape[0], values.shape[:-2]
+    if by_kernel and values.is_cuda:
+        from safeops_kernels.gatv2.node_sums import node_sums
+
+        sums: Tensor = node_sums(values.reshape(math.prod(leading), *values.shape[-2:]), target, nodes)
+        return sums.view(*leading, *sums.shape[1:])
+    values = values.movedim(-2, 0).to(torch.promote_types(values.dtype, torch.float32))
+    sums, index = values.new_zeros(nodes, *values.shape[1:]), target.long()
     # On a GPU, index_put adds in a fixed order and index_add does not; on a CPU it is the other way round.
-    sums = both.new_zeros(graph.topology.slot.shape[0], *both.shape[1:])
-    sums = sums.index_put((target,), both, accumulate=True) if both.is_cuda else sums.index_add(0, target, both)
-    sums = sums.index_select(0, target[graph.added]).movedim(0, -2)
-    return attr.index_copy(-2, graph.added, sums[..., :-1] / sums[..., -1:].clamp(min=1))
+    sums = sums.index_put((index,), values, accumulate=True) if values.is_cuda else sums.index_add(0, index, values)
+    return sums.movedim(0, -2)

@@ -80,13 +80,13 @@ class Graph:
         order = np.argsort(edges[1], kind="stable")
         source, target = edges[:, order]
         degree = np.bincount(target, minlength=count)
-        is_scored = degree > 1
+        is_scored, outgoing = degree > 1, np.argsort(source, kind="stable")
         topology = (
             np.append(0, degree.cumsum()),
             source,
             target,
-            np.append(0, np.bincount(source, minlength=count).cumsum()),
-            np.argsort(source, kind="stable"),
+            outgoing,
+            source[outgoing],
             np.flatnonzero(is_scored),
             np.where(is_scored, is_scored.cumsum() - 1, -1),
         )

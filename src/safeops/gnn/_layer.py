@@ -201,6 +201,11 @@ class GATv2(nn.Module):
     def _activate(self, out: Tensor) -> Tensor:
         return out if self.activation is None else self.activation(out)
 
+    def _uses_kernel(self, x: Tensor) -> bool:
+        dtype = compute_dtype(x.device, x.dtype)
+        obstacle = "on a GPU it takes no float64" if x.is_cuda and dtype == torch.float64 else None
+        return _backend.use_kernel(self.backend, x.device, dtype, obstacle=obstacle, has_cpu_kernel=True)
+
     def _problem(self, x: Tensor, graph: Placed, live: Tensor | None, edge_attr: Tensor | None) -> Problem:
         leading, att = x.shape[:-2], self.attn[0].to(torch.promote_types(self.attn.dtype, torch.float32))
 
@@ -213,10 +218,11 @@ class GATv2(nn.Module):
             )
 
         weight = keep = None
+        dtype = compute_dtype(x.device, x.dtype)
         if self.fc_edge is not None and edge_attr is not None:
             _refresh(self.fc_edge)
-            weight = self.fc_edge.weight.T.unflatten(1, att.shape).to(att.dtype)
-            edge_attr = by_snapshot(_edges.edge_features(graph, edge_attr.to(att.dtype), live))
+            weight = self.fc_edge.weight.T.unflatten(1, att.shape).to(dtype)
+            edge_attr = by_snapshot(_edges.edge_features(graph, edge_attr.to(dtype), live, self._uses_kernel(x)))
         rate = self.attn_dropout if self.training else 0.0
         if rate:
             shape = (math.prod(leading), graph.given.shape[0], att.shape[0])
@@ -234,8 +240,7 @@ class GATv2(nn.Module):
             _refresh(layer)
             bias = x.new_zeros(layer.out_features) if layer.bias is None else layer.bias.to(x.dtype)
             projections += [layer.weight.to(x.dtype), bias]
-        obstacle = "on a GPU it takes no float64" if x.is_cuda and x.dtype == torch.float64 else None
-        if not _backend.use_kernel(self.backend, x.device, x.dtype, obstacle=obstacle, has_cpu_kernel=True):
+        if not self._uses_kernel(x):
             return _reference.gatv2(x, projections, problem)
         from safeops_kernels.gatv2.op import gatv2
 

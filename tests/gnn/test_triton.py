@@ -1,0 +1,97 @@
+"""The GPU kernels against the reference."""
+
+import pytest
+import torch
+
+from safeops.gnn import GATv2, Graph
+from tests.gnn.graphs import EDGES, NODES, assert_all_near, everything, randomised, with_gradients
+from tests.support import DEVICE, assert_near, randn, tensor
+
+# Node 1 receives nine edges and node 2 sends nine.
+HUBS = tensor([[0, 3, 2, 2, 2, 2, 2, 4, 0, 2, 2, 2, 2], [1, 1, 1, 1, 1, 1, 1, 1, 1, 0, 3, 3, 0]])
+
+
+def results(*args, **options):
+    function, inputs = everything(*args, **options)
+    return with_gradients(function(*inputs), inputs)
+
+
+def on_both_backends(layer, call, inputs):
+    for layer.backend in ("kernel", "reference"):
+        yield with_gradients(call(), [*inputs, *layer.parameters()])
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        {},
+        {"size": 1, "concat": False, "varying": False},
+        pytest.param({"size": 300, "snapshots": 5, "concat": False}, marks=pytest.mark.slow),
+        {"dtype": torch.float16},
+    ],
+    ids=str,
+)
+def test_every_option(options, short_runs):
+    tolerance = 2**-8 if "dtype" in options else 1e-4
+    assert_all_near(results("kernel", **options), results("reference", **options), tolerance)
+    assert {"_gatv2_score", "_gatv2_send", "_gatv2_join", "_gatv2_target_grad", "_gatv2_source_grad"} <= set(short_runs)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("varying", [False, True])
+def test_hubs_that_cross_tiles_of_edges_and_of_snapshots(varying, short_runs, monkeypatch):
+    from safeops_kernels.gatv2 import _gpu, _tiles
+
+    monkeypatch.setattr(_tiles, "GPU_TILE", 2 * 18 * 2)
+    monkeypatch.setattr(_gpu, "EDGE_TILE", 2 * 4 * 6)
+    assert_all_near(*(results(backend, edges=HUBS, varying=varying) for backend in ("kernel", "reference")), 1e-4)
+    assert short_runs.count("_gatv2_score") == 5 + 3  # Two snapshots in tiles of 4 edges, and one in tiles of 8.
+    assert short_runs.count("_gatv2_send") == 3 + 2
+
+
+@pytest.mark.parametrize("edges", [EDGES, EDGES[:, 4:5], EDGES[:, :0]], ids=["edges", "one", "none"])
+def test_no_option(edges, short_runs):
+    layer, x, graph = randomised(GATv2(4, 8, 2)), randn(NODES, 4, grad=True), Graph(edges, NODES, self_loops="keep")
+    actual, expected = on_both_backends(layer, lambda: [layer(x, graph)], [x])
+    assert_all_near(actual, expected)
+    assert not actual[0][4].any()  # No incoming edge, no message.
+
+
+def test_an_input_without_a_gradient_and_wider_than_the_heads(short_runs):
+    layer, x, graph = randomised(GATv2(40, 2, 2)), randn(NODES, 40), Graph(EDGES, NODES)
+    assert_all_near(*on_both_backends(layer, lambda: [layer(x, graph)], []), 1e-4)
+
+
+def test_masked_edges_pass_on_no_nan(short_runs):
+    layer, x, graph = randomised(GATv2(4, 3, 2)), randn(NODES, 4), Graph(EDGES, NODES, self_loops="keep")
+    edge_mask, found = EDGES[0] != 3, []
+    for layer.backend, filler in (("kernel", torch.nan), ("reference", 0.0)):
+        own = x.index_fill(0, tensor([3]), filler).requires_grad_()
+        out, (_, weights) = layer(own, graph, edge_mask=edge_mask, return_attention=True)
+        upstream = torch.ones_like(out), torch.where(edge_mask[:, None], weights.detach(), filler)
+        found.append((out, weights, *torch.autograd.grad((out, weights), (own, layer.attn), upstream)))
+    assert_all_near(*found, 1e-4)
+
+
+def test_huge_scores_still_give_weights_that_sum_to_one(short_runs):
+    layer, graph = randomised(GATv2(4, 3, 2, backend="kernel")), Graph(HUBS, NODES)
+    (_, target), weights = layer(1e8 * randn(NODES, 4), graph, return_attention=True)[1]
+    assert_near(weights.new_zeros(NODES, 2).index_add(0, target, weights), weights.new_ones(NODES, 2), 1e-6)
+
+
+@pytest.mark.parametrize("degrees", [[1], [40], [0, 2, 0, 19, 1, 7, 0], [1, 36, 3], [18, 18], [3] * 9], ids=str)
+def test_sums_by_node_take_each_edge_once(degrees, short_runs):
+    from safeops_kernels.gatv2.node_sums import node_sums
+
+    target = torch.arange(len(degrees)).repeat_interleave(torch.tensor(degrees)).to(DEVICE)
+    values = (100 * randn(2, len(target), 3)).round()  # Whole numbers add exactly.
+    expected = values.new_zeros(2, len(degrees), 3).index_add(1, target, values)
+    assert torch.equal(node_sums(values, target.int(), len(degrees)), expected)
+
+
+@pytest.mark.slow
+def test_the_operator_for_sums_by_node(short_runs):
+    from safeops_kernels.gatv2.node_sums import node_sums
+
+    arguments = randn(2, 2, 3, grad=True), tensor([1, 1], torch.int32), 3
+    assert set(torch.library.opcheck(node_sums, arguments).values()) == {"SUCCESS"}
