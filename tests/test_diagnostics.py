@@ -1,4 +1,5 @@
 import copy
+import gc
 import json
 
 import pytest
@@ -6,11 +7,13 @@ import torch
 import transformers
 from click.testing import CliRunner
 from torch import nn
+from torch.torch_version import TorchVersion
 
-from safeops import InputError, InsufficientMemoryError, UnsupportedError, _checks
+from safeops import InputError, InsufficientMemoryError, UnsupportedError, _backend
 from safeops.cli import main
-from safeops.diagnostics import _devices, _doctor, _models, estimate_memory
+from safeops.diagnostics import _devices, _models, estimate_memory
 from tests.support import DEVICE, run_python
+from tools import simcuda
 
 GIB = 2**30
 
@@ -104,17 +107,14 @@ def test_each_saving_is_what_that_change_saves(monkeypatch):
 
 
 @pytest.fixture
-def gpus(monkeypatch):
-    """Three 16 GiB cards behind torch's own queries. Someone else holds 9 GiB of the second."""
-    monkeypatch.setattr(_devices, "gpus", lambda: [torch.device("cuda", n) for n in range(3)])
-    monkeypatch.setattr(torch.cuda, "mem_get_info", lambda device: ((6 if device.index == 1 else 15) * GIB, 16 * GIB))
-    monkeypatch.setattr(torch.cuda, "memory_reserved", lambda device: GIB)
-    monkeypatch.setattr(torch.cuda, "memory_allocated", lambda device: GIB // 2)
-    monkeypatch.setattr(torch.cuda, "get_device_name", lambda device: "Test card")
-    monkeypatch.setattr(torch.cuda, "get_device_capability", lambda device: (7, 0))
+def shared_card():
+    """Two 16 GiB cards. Someone else holds 9 GiB of the second, and this process half a GiB."""
+    with simcuda.memory_limit(16 * GIB), simcuda.memory_held_elsewhere(9 * GIB, device=1):
+        yield torch.empty(GIB // 2, dtype=torch.uint8, device="cuda:1")
 
 
-@pytest.mark.usefixtures("gpus")
+@pytest.mark.simulated
+@pytest.mark.usefixtures("shared_card")
 def test_require_names_the_other_user_and_the_remedies():
     report = estimate_memory(failure_five(), ema=True)
     report.require("cuda:0")
@@ -123,9 +123,29 @@ def test_require_names_the_other_user_and_the_remedies():
     )
     with pytest.raises(InsufficientMemoryError, match=message):
         report.require(1)
-    for device, error in (("cuda:3", InputError), ("gpu", InputError), ("meta", UnsupportedError)):
+    for device, error in (("cuda:2", InputError), ("gpu", InputError), ("meta", UnsupportedError)):
         with pytest.raises(error):
             report.require(device)
+
+
+@pytest.mark.simulated
+def test_require_agrees_with_what_a_training_step_can_allocate():
+    def step(layer):
+        layer.cuda().weight.sum().backward()
+        torch.optim.SGD(layer.parameters(), lr=0.1, momentum=0.9).step()
+
+    report = estimate_memory(nn.Linear(500, 500, bias=False), optimizer="sgd_momentum")
+    gc.collect()
+    enough = torch.cuda.memory_allocated() + report.total_bytes
+    with simcuda.memory_limit(enough):
+        report.require("cuda")
+        step(nn.Linear(500, 500, bias=False))
+    gc.collect()
+    with simcuda.memory_limit(enough - 1):
+        with pytest.raises(InsufficientMemoryError):
+            report.require("cuda")
+        with pytest.raises(torch.cuda.OutOfMemoryError):
+            step(nn.Linear(500, 500, bias=False))
 
 
 def test_weights_that_are_there_are_not_asked_for_twice(monkeypatch):
@@ -209,18 +229,63 @@ def test_doctor_runs_each_kernel_and_notices_a_wrong_one(launches, monkeypatch):
     assert {line.split()[1] for line in result.output.splitlines() if "failed" in line} == {"rotary"}
 
 
-@pytest.mark.usefixtures("gpus")
-def test_doctor_reports_a_shared_card_and_a_faulty_link(monkeypatch):
-    monkeypatch.setattr(_doctor, "_kernel_checks", lambda device: [])
-    source = []
-    monkeypatch.setattr(_checks, "upload", lambda array, device: source.append(device.index) or torch.tensor(array))
-    monkeypatch.setattr(_checks, "_copy", lambda x, device: x * ((source[-1], device.index) != (2, 0)))
-    result = command("doctor")
-    assert result.exit_code == 1
+def statuses():
+    return {check["name"]: check for check in json.loads(command("doctor --json").stdout)["checks"]}
+
+
+@pytest.mark.simulated
+def test_doctor_notices_a_kernel_that_is_wrong_only_in_half_precision(monkeypatch):
+    from safeops_kernels import _launch
+
+    launch = _launch.launch
+
+    def without_bfloat16_rotation(kernel, programs, device, first, *args, **constants):
+        if (kernel.fn.__name__, first.dtype) != ("_rotate", torch.bfloat16):
+            launch(kernel, programs, device, first, *args, **constants)
+
+    monkeypatch.setattr(_launch, "launch", without_bfloat16_rotation)
+    checks = statuses()
+    assert {name: check["status"] for name, check in checks.items() if check["status"] != "passed"} == {
+        "rotary kernel in bfloat16 on cuda:0": "failed",
+        "rotary kernel in bfloat16 on cuda:1": "failed",
+    }
+    assert {"GATv2 kernel in float16 on cuda:1", "varlen attention in bfloat16 on cuda:0"} <= checks.keys()
+
+
+@pytest.mark.simulated
+def test_doctor_says_why_it_skips_bfloat16_on_a_t4_with_an_old_triton(monkeypatch):
+    monkeypatch.setattr(_backend, "_triton_version", lambda: TorchVersion("3.2.0"))
+    with simcuda.capability(7, 5):
+        result = command("doctor")
+    assert result.exit_code == 0, result.output
     for finding in (
-        "cuda:1  Test card: 6.5 GiB of 16.0 GiB free; other processes hold 9.0 GiB (56%)",
+        "skipped  rotary kernel in bfloat16 on cuda:0: bfloat16 on a GPU before Ampere needs Triton 3.3",
+        "passed   rotary kernel in float16 on cuda:0",
+        "passed   row gather and pad kernel in bfloat16 on cuda:0",
+        "passed   sdpa attention in float16 on cuda:0",
+        "rope in bfloat16       reference",
         "not varlen: it needs an Ampere or newer GPU",
-        "passed   copies between cuda:0 and cuda:1",
-        "failed   copies between cuda:0 and cuda:2: SafeOpsError: A test copy from cuda:2 to cuda:0",
     ):
         assert finding in result.output
+
+
+@pytest.mark.simulated
+@pytest.mark.usefixtures("shared_card")
+def test_doctor_reports_a_shared_card_and_a_faulty_link():
+    assert "passed   copies between cuda:0 and cuda:1" in command("doctor").output
+    with simcuda.faulty_link():
+        result = command("doctor")
+    assert result.exit_code == 1
+    for finding in (
+        "cuda:1  simulated GPU: 6.5 GiB of 16.0 GiB free; other processes hold 9.0 GiB (56%)",
+        "failed   copies between cuda:0 and cuda:1: SafeOpsError: A test copy from cuda:0 to cuda:1",
+    ):
+        assert finding in result.output
+
+
+@pytest.mark.simulated
+def test_doctor_reports_a_full_card_and_goes_on():
+    with simcuda.memory_limit(GIB), simcuda.memory_held_elsewhere(GIB, device=0):
+        checks = statuses()
+    assert "out of memory" in checks["loss kernel in float32 on cuda:0"]["detail"]
+    assert checks["loss kernel in float32 on cuda:1"]["status"] == "passed"

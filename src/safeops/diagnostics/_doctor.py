@@ -35,6 +35,8 @@ _PACKAGES = (
     "numba",
     "numpy",
 )
+_DTYPES = {"float32": torch.float32, "float16": torch.float16, "bfloat16": torch.bfloat16}
+_TOLERANCES = {torch.float32: 1e-4, torch.float16: 5e-3, torch.bfloat16: 2e-2}
 _REAL = np.arange(9) < np.array([[9], [4]])
 
 _Operation = Callable[..., Sequence[Tensor]]
@@ -79,18 +81,27 @@ def _attention_choice(device: torch.device, dtype: torch.dtype) -> tuple[str, di
     return _dispatch.choose("auto", Request(device=device, dtype=dtype, head_size=64))
 
 
+def _kernel_choice(device: torch.device, has_cpu_kernel: bool, *dtypes: torch.dtype) -> tuple[str, dict[str, str]]:
+    if _backend.use_kernel("auto", device, *dtypes, has_cpu_kernel=has_cpu_kernel):
+        return "kernel", {}
+    reason = _backend.why_no_kernel(device, *dtypes) or "on a CPU, Triton's interpreter is for testing only"
+    return "reference", {"kernel": reason}
+
+
 def _backends(device: torch.device) -> dict[str, dict[str, Any]]:
-    choices = {
-        f"attention in {name}": _attention_choice(device, getattr(torch, name)) for name in ("bfloat16", "float32")
-    }
-    reason = _backend.why_no_kernel(device) or "on a CPU, Triton's interpreter is for testing only"
-    default = ("kernel", {}) if _backend.kernel_is_default(device) else ("reference", {"kernel": reason})
-    choices |= dict.fromkeys(("padding", "rope", "loss"), default)
-    choices["gnn"] = ("kernel", {}) if _backend.use_kernel("auto", device, has_cpu_kernel=True) else default
+    choices = {f"attention in {name}": _attention_choice(device, dtype) for name, dtype in _DTYPES.items()}
+    choices["padding"] = _kernel_choice(device, False)
+    for operation in ("rope", "loss", "gnn"):
+        choices[operation] = _kernel_choice(device, operation == "gnn")
+        for name, dtype in _DTYPES.items():
+            if (choice := _kernel_choice(device, operation == "gnn", dtype)) != choices[operation]:
+                choices[f"{operation} in {name}"] = choice
     return {operation: {"backend": name, "passed_over": why} for operation, (name, why) in choices.items()}
 
 
-def _attempt(name: str, check: Callable[[], None]) -> dict[str, str]:
+def _attempt(name: str, check: Callable[[], None], why_not: str | None = None) -> dict[str, str]:
+    if why_not:
+        return {"name": name, "status": "skipped", "detail": why_not}
     try:
         check()
     except Exception as error:  # Whatever went wrong is the finding.
@@ -139,18 +150,29 @@ _KERNELS: dict[str, tuple[_Operation, list[tuple[int, ...]]]] = {
 }
 
 
+def _why_no_kernel(operation: _Operation, device: torch.device, dtype: torch.dtype) -> str | None:
+    computes_on = () if operation in (_rows, _qkv) else (dtype,)  # Those two only copy bits.
+    return _backend.why_not(device, operation is _gatv2, *computes_on)
+
+
+def _why_no_attention(device: torch.device, dtype: torch.dtype) -> str | None:
+    if dtype != torch.float32 and device.type != "cuda":
+        return "half precision is checked on GPUs"
+    if dtype == torch.bfloat16 and not torch.version.hip and torch.cuda.get_device_capability(device) < (8, 0):
+        return "no attention kernel takes bfloat16 on a GPU before Ampere"
+    return None
+
+
 def _kernel_checks(device: torch.device) -> list[dict[str, str]]:
     checks = []
-    for kernel, (operation, shapes) in _KERNELS.items():
-        reason = _backend.why_not(device, has_cpu_kernel=operation is _gatv2)
-        name, compare = f"{kernel} on {device}", functools.partial(_compare, operation, shapes, device, torch.float32)
-        checks.append({"name": name, "status": "skipped", "detail": reason} if reason else _attempt(name, compare))
-    shapes = [(13, 4, 64), (13, 2, 64), (13, 2, 64)]
-    backend = _attention_choice(device, torch.bfloat16)[0]
-    compare = functools.partial(
-        _compare, _attention, shapes, device, torch.float32 if backend == "sdpa" else torch.bfloat16
-    )
-    return [*checks, _attempt(f"{backend} attention on {device}", compare)]
+    for (kernel, (operation, shapes)), (name, dtype) in itertools.product(_KERNELS.items(), _DTYPES.items()):
+        compare = functools.partial(_compare, operation, shapes, device, dtype)
+        checks.append(_attempt(f"{kernel} in {name} on {device}", compare, _why_no_kernel(operation, device, dtype)))
+    for name, dtype in _DTYPES.items():
+        compare = functools.partial(_compare, _attention, [(13, 4, 64), (13, 2, 64), (13, 2, 64)], device, dtype)
+        backend = _attention_choice(device, dtype)[0]
+        checks.append(_attempt(f"{backend} attention in {name} on {device}", compare, _why_no_attention(device, dtype)))
+    return checks
 
 
 def _compare(operation: _Operation, shapes: list[tuple[int, ...]], device: torch.device, dtype: torch.dtype) -> None:
@@ -165,5 +187,5 @@ def _compare(operation: _Operation, shapes: list[tuple[int, ...]], device: torch
         results.append([x.detach().cpu().double() for x in (*outputs, *(x.grad for x in own if x.grad is not None))])
     for actual, expected in zip(*results, strict=True):
         error = float((actual - expected).norm() / expected.norm())
-        if not error < (1e-4 if dtype == torch.float32 else 2e-2):
+        if not error < _TOLERANCES[dtype]:
             raise ArithmeticError(f"the result is off by {error:.2g} of the reference's")
