@@ -8,6 +8,7 @@ import transformers
 from safeops import InputError, PositionError, SafeOpsError
 from safeops.guard import guard_indices
 from tests.support import DEVICE, tensor
+from tools import simcuda
 
 GPT = {"vocab_size": 50, "n_positions": 12, "n_embd": 32, "n_layer": 2, "n_head": 4, "eos_token_id": 2}
 BERT = {
@@ -138,6 +139,19 @@ def test_a_faulty_copy_between_devices(two_devices):
     model(IDS)
     model(IDS)
     assert two_devices.copies == 2
+
+
+@pytest.mark.simulated
+def test_a_faulty_link_between_the_gpus_that_hold_a_model():
+    model = torch.nn.Sequential(torch.nn.Embedding(10, 4, device="cuda:0"), torch.nn.Linear(4, 4, device="cuda:1"))
+    model[1].register_forward_pre_hook(lambda _, args: args[0].to("cuda:1"))
+    guard_indices(model)
+    with simcuda.faulty_link(), pytest.raises(SafeOpsError, match="from cuda:0 to cuda:1"):
+        model(IDS)
+    with simcuda.counting() as counts:
+        model(IDS)
+        model(IDS)
+    assert counts.events["peer copy"] == 2 + 2  # The test each way, once, and each call's activations.
 
 
 @pytest.mark.hub

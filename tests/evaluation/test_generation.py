@@ -1,3 +1,4 @@
+import gc
 import sys
 
 import numpy as np
@@ -10,6 +11,7 @@ from safeops._calls import transformers_version
 from safeops.evaluation import _tasks, evaluate
 from tests.evaluation.models import FAMILIES, alone, build, sentences, tokenizer, watch_batches
 from tests.support import DEVICE, data_file, run_python
+from tools import simcuda
 
 TEXTS = sentences()
 OPTIONS = [
@@ -193,6 +195,41 @@ def test_out_of_memory_splits_the_batch_and_the_budget_grows_back(error):
     assert failures[0] == 120
     assert sizes[0] <= 2
     assert max(sizes) > 5
+
+
+@pytest.mark.simulated
+@pytest.mark.parametrize("options", [{}, {"num_beams": 2}])
+def test_a_gpu_that_runs_out_of_memory_gives_the_same_text_and_keeps_nothing(options):
+    model, texts, options = build(), sentences(40), {"max_new_tokens": 3, **options}
+    gc.collect()
+    held = torch.cuda.memory_allocated()
+    torch.cuda.reset_peak_memory_stats()
+    expected = run(model, texts, **options).predictions
+    sizes = watch_batches(model)
+    with simcuda.memory_limit(held + (torch.cuda.max_memory_allocated() - held) // 5):
+        assert run(model, texts, **options).predictions == expected
+    assert sizes[0] == 40 > 4 * sizes[-1]
+    assert torch.cuda.memory_allocated() == held
+
+
+@pytest.mark.skipif(torch.cuda.device_count() < 2, reason="needs two GPUs")
+@pytest.mark.parametrize("family", ["t5", "llama"])
+@pytest.mark.parametrize("options", [{}, {"num_beams": 2}, {"do_sample": True}])
+def test_a_model_on_a_gpu_that_is_not_the_current_one(family, options):
+    options = {"references": TEXTS, "metrics": "loss,chrf", "max_new_tokens": 4, **options}
+    assert run(build(family).to("cuda:1"), **options) == run(build(family), **options)
+
+
+@pytest.mark.simulated
+@pytest.mark.parametrize("family", ["t5", "llama"])
+def test_the_host_waits_no_more_often_for_more_rows(family):
+    model, syncs = build(family), []
+    model.generation_config.eos_token_id = None
+    for count in (4, 40):
+        with simcuda.counting() as counts:
+            run(model, sentences(count), max_new_tokens=5)
+        syncs.append(counts.syncs)
+    assert syncs[0] == syncs[1]
 
 
 def test_one_row_that_cannot_fit_is_named_and_the_rest_are_kept():

@@ -5,6 +5,7 @@ import torch
 from safeops.padding import index_first_axis, pad_input, unpad_input
 from safeops.padding._rows import RowIndex, gather_qkv
 from tests.support import DEVICE, randn, tensor
+from tools import simcuda
 
 pytestmark = pytest.mark.usefixtures("launches")
 FLOATS = [torch.float16, torch.bfloat16, torch.float32, torch.float64]
@@ -94,13 +95,13 @@ def test_opcheck():
         assert set(torch.library.opcheck(op, args).values()) == {"SUCCESS"}
 
 
-@pytest.mark.skipif(DEVICE.type == "cuda", reason="on a GPU, compute-sanitizer does this")
+@pytest.mark.skipif(DEVICE.type == "cuda" and not simcuda.is_active(), reason="on a GPU, compute-sanitizer does this")
 def test_the_harness_catches_a_read_out_of_bounds():
     from safeops_kernels import _launch
     from safeops_kernels.gather_rows import _gather_rows
 
     x, out = randn(8, 4), randn(1, 4)
-    with pytest.raises(Exception, match="out of bounds"):
+    with pytest.raises(Exception, match=r"out of bounds|illegal memory access"):
         _launch.launch(_gather_rows, 1, DEVICE, x[:2], tensor([5]), out, 8, 1, 4, 4, ROWS=2, COLUMNS=4)
 
 
