@@ -24,8 +24,12 @@ def cache_of(arguments: Mapping[str, Any]) -> Any:
     return arguments.get("past_key_values") if cache is None else cache
 
 
-def cached_tokens(cache: Any) -> int:
-    """The length of a cache object, or of the tuples that came before those."""
+def cache_length(cache: Any) -> Any:
+    """The length of a cache object, or of the tuples that came before those. A static cache gives a tensor."""
     if hasattr(cache, "get_seq_length"):
-        return int(cache.get_seq_length())
-    return int(cache[0][0].shape[-2]) if isinstance(cache, tuple | list) and cache and cache[0] is not None else 0
+        return cache.get_seq_length()
+    return cache[0][0].shape[-2] if isinstance(cache, tuple | list) and cache and cache[0] is not None else 0
+
+
+def cached_tokens(cache: Any) -> int:
+    return int(cache_length(cache))

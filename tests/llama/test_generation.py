@@ -6,12 +6,13 @@ from safeops import MaskError
 from safeops._calls import cached_tokens
 from safeops.llama import _compat, patch_info
 from tests.llama.models import CACHE, LEFT, PACKED, RIGHT, Batch, alone, causal_lm, modern, pair
-from tests.support import assert_near, tensor
+from tests.support import DEVICE, assert_near, tensor
+from tools import simcuda
 
 MODES = {
     "greedy": {},
     "beam": {"num_beams": 3},
-    "static": {"cache_implementation": "static", "disable_compile": True},
+    "static": {"cache_implementation": "static"},
     "no cache": {"use_cache": False},
     "chunked": {"prefill_chunk_size": 2},
 }
@@ -21,6 +22,9 @@ def generate(model, batch, **options):
     options = {"max_new_tokens": 6, "do_sample": False, "output_scores": True, **options}
     if _compat.IS_LEGACY and options.keys() & {"cache_implementation", "prefill_chunk_size"}:
         pytest.skip("needs transformers 4.53 or later")
+    if "cache_implementation" in options and DEVICE.type == "cuda":  # There transformers compiles the step.
+        torch.compiler.reset()
+        options["compile_config"] = transformers.CompileConfig(**{"backend": "eager"} if simcuda.is_active() else {})
     return model.eval().generate(batch.ids, attention_mask=batch.mask, return_dict_in_generate=True, **options)
 
 

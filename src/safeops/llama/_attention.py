@@ -8,6 +8,7 @@ from torch import Tensor, nn
 
 from safeops._backend import is_compiling
 from safeops._checks import fetch, on_host, upload
+from safeops.attention import _dispatch
 from safeops.errors import MaskError, UnsupportedError
 from safeops.llama import _compat, _compiled
 from safeops.llama._inputs import offsets_wanted, read_document_offsets
@@ -79,6 +80,11 @@ def attention(
         weights = bool(kwargs.get("output_attentions") or getattr(config, "output_attentions", False))
         sizes = Sizes(query.shape[0], query.shape[1], query.shape[2], key.shape[2], query.device)
         plan = plan_from_arguments(state, sizes, attention_mask, kwargs, weights)
+    if is_compiling() and plan.decode_step is not None:
+        request = _dispatch.make_request(
+            query, None, None, causal=causal, scale=scaling, dropout=dropout, window=sliding_window, softcap=softcap
+        )
+        return plan.decode_step.attend(query, key, value, request), None
     if is_compiling() and plan.is_compilable:
         return _compiled.attend(plan, backend, query, key, value, options), None
     return attend(state, backend, plan, query, key, value, options)

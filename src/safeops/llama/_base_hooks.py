@@ -15,6 +15,7 @@ from safeops.attention import _dispatch
 from safeops.errors import InputError, UnsupportedError
 from safeops.llama import _compat, _inputs, _layers, _rotary
 from safeops.llama._attention import PLAN, PLANNED
+from safeops.llama._decode_step import DecodeStep
 from safeops.llama._inputs import PACKED_FROM, Inputs
 from safeops.llama._plan import Plan
 from safeops.llama._state import Call, Seen, State
@@ -63,7 +64,16 @@ def before_base(
     state.path = "whole_stack" if plan.packed else "per_layer"
     state.reason = why_padded or "nothing in the call needs the padded layout"
     state.flight.call, state.chosen = call, None  # A compiled layer records no back end.
+    if is_stock and plan.is_compilable and plan.reads_cache_in_place(state.backend) and plan.real.all():
+        _prepare_decode_step(state, base, call, arguments)
     return tuple(arguments.pop(name) for name in named), arguments
+
+
+def _prepare_decode_step(state: State, base: Any, call: Call, arguments: Arguments) -> None:
+    plan = call.plan
+    if capacity := _compat.static_capacity(cache_of(arguments), call.batch.past, base.config.num_hidden_layers):
+        plan.decode_step = DecodeStep(plan.mask, capacity, arguments["inputs_embeds"].device)
+        state.chosen = "sdpa", dict.fromkeys(("flash_attn", "varlen"), str(plan.why_dense(state.backend)))
 
 
 def _setting(base: nn.Module, arguments: Arguments, name: str) -> Any:

@@ -106,15 +106,17 @@ def cache_position(family: Family, arguments: dict[str, Any]) -> torch.Tensor | 
     return slots if is_heeded else None
 
 
-def cached_tokens(cache: Any, slots: torch.Tensor | None) -> int:
+def cached_tokens(cache: Any, slots: torch.Tensor | None) -> int | torch.Tensor:
+    """A tensor where the count is on the device, so that it can be fetched with the rest."""
     if IS_LEGACY and is_cache(cache) and type(cache) is not transformers.DynamicCache:
         raise UnsupportedError(
             f"A {type(cache).__name__} needs the rotary table that the patch replaces.\nPass a DynamicCache, or none."
         )
     # Such a static cache is written where it is told, and guesses its length from keys that are not 0.
     if slots is not None and slots.numel() and is_cache(cache) and cache.is_compileable:
-        return int(slots[0])
-    return _calls.cached_tokens(cache)
+        return slots[0]
+    length: int | torch.Tensor = _calls.cache_length(cache)
+    return length
 
 
 def mask_widths(cache: Any, past: int, length: int, layers: int) -> set[int]:
@@ -124,6 +126,18 @@ def mask_widths(cache: Any, past: int, length: int, layers: int) -> set[int]:
     by_slots = "cache_position" in parameter_names(type(cache).get_mask_sizes)
     new = torch.arange(past, past + length) if by_slots else length
     return {int(cache.get_mask_sizes(new, layer)[0]) for layer in range(layers)}
+
+
+def static_capacity(cache: Any, past: int, layers: int) -> int | None:
+    """The most keys that a layer will get in a decode step, if the cache is preallocated."""
+    if not getattr(cache, "is_compileable", False) or type(cache) is transformers.DynamicCache:
+        return None
+    return max(mask_widths(cache, past, 1, layers), default=None)
+
+
+def has_own_rotation(attention: nn.Module) -> bool:
+    """Whether the `kernels` package has given this attention module another rotation."""
+    return any("forward" in function.__dict__ for function in attention.__dict__.get("_kernel_funcs", {}).values())
 
 
 def stock_causal_loss() -> Callable[..., Any]:

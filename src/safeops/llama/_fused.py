@@ -54,13 +54,19 @@ class _NoLogitsError(UnsupportedError, AttributeError):
 class NoLogits:
     """Stands where the logits would be, and says why they are not."""
 
+    def __init__(self, gathered: object = None) -> None:
+        """DataParallel joins outputs as `type(part)(map(join, zip(*parts)))`, which reads nothing until asked."""
+
+    def __iter__(self) -> "NoLogits":
+        return self
+
     def _refuse(*args: object, **kwargs: object) -> NoReturn:
         raise _NoLogitsError(
             "There are no logits: the model was patched with fused_loss=True and given labels in training.\n"
             "To get them, call it without labels or in eval mode, or patch it with fused_loss=False."
         )
 
-    __getattr__ = __getitem__ = __len__ = __iter__ = __array__ = __neg__ = __matmul__ = _refuse
+    __getattr__ = __getitem__ = __len__ = __next__ = __array__ = __neg__ = __matmul__ = _refuse
     __add__ = __radd__ = __sub__ = __rsub__ = __mul__ = __rmul__ = __truediv__ = __rtruediv__ = _refuse
     __lt__ = __le__ = __gt__ = __ge__ = __pow__ = _refuse
     __torch_function__: Any = classmethod(_refuse)

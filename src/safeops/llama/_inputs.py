@@ -62,23 +62,26 @@ def read_inputs(state: State, base: nn.Module, arguments: dict[str, Any], vocabu
     tokens, cache, outer = tokens_of(arguments), cache_of(arguments), state.flight.outer
     rows, length = tokens.shape[:2]
     slots = _compat.cache_position(state.family, arguments)
-    cached = _compat.cached_tokens(cache, slots)
-    reader = _mask_reader(arguments.get("attention_mask"), rows, length, cache, cached, base)
     position_ids = arguments.get("position_ids")
     if position_ids is None and slots is not None:
         position_ids = slots[None]  # transformers 4 takes these for the ids.
     if position_ids is not None:
         require_position_ids(position_ids, rows, length)
     for_head = _loss.wanted(outer)
-    host = fetch(
-        {
-            **reader.wanted,
-            **offsets_wanted(arguments),
-            **for_head,
-            "position_ids": position_ids,
-            "input_ids": tokens if vocabulary is not None and tokens.ndim == 2 else None,
-        }
-    )
+    wanted = {
+        **offsets_wanted(arguments),
+        **for_head,
+        "position_ids": position_ids,
+        "input_ids": tokens if vocabulary is not None and tokens.ndim == 2 else None,
+    }
+    given_mask, cached, host = arguments.get("attention_mask"), _compat.cached_tokens(cache, slots), {}
+    if isinstance(cached, Tensor):
+        # Reading the mask takes this count. A 2-D one comes along, and only a 4-D one costs a second sync.
+        is_flat = isinstance(given_mask, Tensor) and require_tensor("attention_mask", given_mask, MaskError).ndim == 2
+        host = fetch({**wanted, "cached": cached, "attention_mask": given_mask if is_flat else None})
+        cached = int(host["cached"])
+    reader = _mask_reader(given_mask, rows, length, cache, cached, base)
+    host |= fetch({name: x for name, x in {**reader.wanted, **wanted}.items() if name not in host})
 
     mask = reader.read(host)
     real = mask.keys[:, reader.past :]

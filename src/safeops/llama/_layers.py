@@ -48,7 +48,9 @@ def attach(state: State, base: Any) -> bool:
 
     This runs before every call, because layers are added, replaced and patched after a model is.
     """
-    for module in attention_modules(state.family, base):
+    modules = attention_modules(state.family, base)
+    state.has_own_rotation = any(map(_compat.has_own_rotation, modules))  # train() and eval() swap kernels too.
+    for module in modules:
         config = module.config
         if _compat.IS_LEGACY:
             _legacy.rebind(module)

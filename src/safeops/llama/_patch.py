@@ -10,7 +10,7 @@ from torch import nn
 from safeops.attention import _dispatch
 from safeops.attention._dispatch import AttentionBackend
 from safeops.errors import UnsupportedError
-from safeops.llama import _base_hooks, _compat, _head_hooks, _hooks, _layers, _legacy, _rotary
+from safeops.llama import _base_hooks, _compat, _generate, _head_hooks, _hooks, _layers, _legacy, _rotary
 from safeops.llama._families import FAMILIES, LLAMA, Family, family_of
 from safeops.llama._loss import CausalLoss
 from safeops.llama._state import PatchInfo, State
@@ -101,6 +101,7 @@ def unpatch(model: nn.Module | None = None) -> None:
                 base.rotary_emb = rotary.stock
     for module in _modules(model):
         _hooks.remove(module)
+        _generate.detach(module)
 
 
 def patch_info(model: nn.Module) -> PatchInfo:
@@ -175,6 +176,8 @@ def _attach_outer(model: nn.Module, base: nn.Module, state: State) -> None:
                 _legacy.rebind(outer)
             own = outer.__dict__.get("_loss_function")
             outer._loss_function = CausalLoss(state, own, _compat.has_stock_forward(outer))  # type: ignore[assignment]
+            if _compat.has_stock_forward(outer) and _compat.has_stock_stack(base):
+                _generate.attach(outer)
             _hooks.remove(projection)
             _head_hooks.attach_projection(state, projection)
         elif isinstance(outer, state.family.cls("ForSequenceClassification")):

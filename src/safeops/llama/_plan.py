@@ -13,6 +13,7 @@ from safeops._checks import Array, upload
 from safeops.attention import _dense, _dispatch
 from safeops.attention._request import Request
 from safeops.errors import MaskError
+from safeops.llama._decode_step import DecodeStep
 from safeops.padding import SequenceLayout
 from safeops.padding._masks import Mask, visible
 from safeops.padding._rows import gather_qkv
@@ -57,6 +58,8 @@ class Plan:
         self.rope_lengths: Array | None = None
         """The length of each of those tokens' documents, where the rotary scaling follows it."""
         self.angles: dict[object, tuple[Tensor, Tensor]] = {}
+        self.decode_step: DecodeStep | None = None
+        """What a compiled layer reads in place of this plan, if the cache is preallocated."""
         self.is_compilable = mask.dense is None and not weights
         self.code = self._encode()
 
@@ -91,13 +94,16 @@ class Plan:
             self._key_layouts[width] = SequenceLayout._from_host(self.mask.keys[:, -width:], None, self.device)
         return self._key_layouts[width]
 
+    def reads_cache_in_place(self, backend: str) -> bool:
+        return self.real.shape[1] == 1 and not self.packed and backend in ("auto", "sdpa")
+
     def why_dense(self, backend: str) -> str | None:
         """Why attention runs on the padded batch under an explicit mask, if it does."""
         if self.weights:
             reason = "output_attentions needs the full weights"
         elif self.mask.dense is not None:
             reason = "the 4-D mask is not causal plus padding"
-        elif self.real.shape[1] == 1 and not self.packed and backend in ("auto", "sdpa"):
+        elif self.reads_cache_in_place(backend):
             reason = "a decode step reads the cache in place"
         else:
             return None
@@ -122,8 +128,8 @@ class Plan:
         why_dense = self.why_dense(backend)
         if self.mask.is_4d:  # As in stock attention, a 4-D mask has the last word.
             options = options._replace(causal=True, window=None)
-        keys = None if why_dense or options.window is None else self._keys(self.mask.keys.shape[1])
-        request = _dispatch.make_request(q, keys, **options._asdict())
+        layouts = (None, None) if why_dense else (self.queries, self._keys(self.mask.keys.shape[1]))
+        request = _dispatch.make_request(q, *layouts, **options._asdict())
         if why_dense:
             return request, True, "sdpa", {"flash_attn": why_dense, "varlen": why_dense}
         return request, False, *_dispatch.choose(backend, request)

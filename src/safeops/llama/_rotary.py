@@ -37,7 +37,7 @@ class PatchedRotary(nn.Module):
             return self.rope.forward(x, position_ids, mask=upload(call.batch.real, x.device) if call and fits else None)
         lengths = None if call.plan.rope_lengths is None else upload(call.plan.rope_lengths, x.device)
         cos, sin = self.rope._angles(position_ids.to(x.device), lengths, x.dtype)
-        if call.is_stock and _route(self.state.family.module):
+        if call.is_stock and not self.state.has_own_rotation and _route(self.state.family.module):
             if _backend.kernel_is_default(x.device, x.dtype):
                 return cos[:, None], sin[:, None]
             first, second = sin.chunk(2, -1)

@@ -134,6 +134,7 @@ class State:
         self.reason = "the model has not been called yet"
         self.chosen: tuple[str, dict[str, str]] | None = None
         self.copies_verified = False
+        self.has_own_rotation = False
         self.fused_loss = False
         self.why_unfused: str | None = None
         self.was_fused = False

@@ -58,7 +58,7 @@ class MaskReader:
                 "Pass a bool mask in which True means attend, or an additive float mask."
             )
         if self.mask.ndim == 2:
-            self.wanted[name] = self.mask[:, : past + length]
+            self.wanted[name] = self.mask
         else:
             self.wanted = _summarize_4d(self.mask, length, past)
 
@@ -91,7 +91,7 @@ class MaskReader:
             return Mask(keys=np.ones((self.batch, self.past + self.length), dtype=bool))
         if self.mask.ndim == 4:
             return self._read_4d(self.mask, host)
-        values = host[self.name]
+        values = host[self.name][:, : self.past + self.length]
         if values.dtype == bool or values.size == 0:
             return Mask(keys=values.astype(bool, copy=False))
         if self.mask.is_floating_point():
