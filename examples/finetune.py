@@ -86,8 +86,11 @@ def train(options: argparse.Namespace, batches: list[list[str]], patched: bool) 
 
     resident = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
     peak = torch.cuda.max_memory_allocated() if device == "cuda" else resident
+    name = torch.cuda.get_device_name() if device == "cuda" else "CPU"
     return report | {
-        "median step, s": f"{statistics.median(seconds):.2f}",
+        "device": name,
+        # Under tools/simcuda, the clock would time the simulator.
+        "median step, s": "not timed" if "simulated" in name else f"{statistics.median(seconds):.2f}",
         f"peak {device} memory, MiB": f"{peak / 2**20:.0f}",
         "padding": f"{1 - real / slots:.0%}",
         "attention": patch_info(model).backend or model.config._attn_implementation,
@@ -103,9 +106,10 @@ def main() -> None:
         # A process for each side, so that each peak is its own.
         with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
             reports.append(pool.submit(train, options, batches, patched).result())
-    print(f"\n{'':24}{'stock':>12}{'patched':>12}")
+    width = max(len(reports[0]["device"]) + 2, 12)
+    print(f"\n{'':24}{'stock':>{width}}{'patched':>{width}}")
     for name in reports[0]:
-        print(f"{name:24}{reports[0][name]:>12}{reports[1][name]:>12}")
+        print(f"{name:24}{reports[0][name]:>{width}}{reports[1][name]:>{width}}")
 
 
 if __name__ == "__main__":
