@@ -90,7 +90,7 @@ def edge_features(graph: Placed, edge_attr: Tensor, live: Tensor | None, by_kern
     looped = graph.topology.target.index_select(0, graph.added)
     counts = _node_sums(graph, counted[..., None].to(attr.dtype), by_kernel).clamp(min=1)
     means = (_node_sums(graph, attr, by_kernel) / counts).to(attr.dtype).index_select(-2, looped)
-    return attr.index_add_(-2, graph.added, means)  # Those rows are zeros so far.
+    return attr.index_add(-2, graph.added, means)  # Those rows are zeros so far.
 
 
 def _node_sums(graph: Placed, values: Tensor, by_kernel: bool) -> Tensor:
