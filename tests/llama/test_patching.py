@@ -106,6 +106,7 @@ def test_a_wrapper_with_two_models():
         assert_as_alone(stock, model, batch, model(**batch.inputs()))
 
 
+@pytest.mark.real_dtypes
 def test_the_back_end_is_logged_once_and_reported(caplog):
     with caplog.at_level(logging.INFO, "safeops"):
         patched = pair()[1]
@@ -209,6 +210,7 @@ def test_someone_elses_patch_applied_later(monkeypatch):
         patched(**Batch(RIGHT).inputs())
 
 
+@pytest.mark.real_dtypes
 def test_what_cannot_be_served(monkeypatch):
     gpt2 = transformers.GPT2Model(transformers.GPT2Config(n_layer=1, n_embd=8, n_head=2))
     for model in (gpt2, "a name"):
