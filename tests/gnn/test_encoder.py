@@ -128,6 +128,7 @@ def test_bad_input(options, error, message):
         encoder()(**{"x": randn(NODES, STEPS, 3)} | options)
 
 
+@pytest.mark.slow
 def test_copies_the_meta_device_autocast_and_compile():
     model, x = encoder(), randn(NODES, STEPS, 3)
     expected = model(x)
@@ -217,6 +218,7 @@ def test_ddp_averages_the_ranks_gradients(tmp_path):
     assert all("matched" in output for output in run_ranks("tests.gnn.ddp_worker", 2, tmp_path))
 
 
+@pytest.mark.slow
 def test_a_star_with_100_000_leaves(backend):
     leaves = torch.arange(1, 100_001)
     model = TemporalGATEncoder(2, 4, 1, torch.stack((leaves, 0 * leaves)), DEVICE, dropout=0.0, backend=backend)

@@ -70,6 +70,7 @@ def test_as_pyg(backend, graph, size, options):
     assert_all_near(with_gradients([out, weights], [*inputs, *layer.parameters()]), expected, 1e-4)
 
 
+@pytest.mark.slow
 @given(graphs(), flags, flags, st.sampled_from([(), (3,), (2, 1), (2, 3)]), st.sampled_from([12, 2**22]))
 def test_masks_and_features_over_leading_axes(backend, graph, concat, with_attr, varying, chunk):
     edges, nodes = graph
@@ -125,6 +126,21 @@ def test_autocast_and_copies(backend):
         assert_all_near(with_gradients([out], [x]), expected, 2**-4)
 
 
+@pytest.mark.parametrize("varying", [(), (3,)])
+def test_edge_features_under_autocast(backend, varying):
+    # A slope of 1 has no kink at which rounding could change a gradient.
+    layer = randomised(GATv2(4, 3, 2, edge_dim=2, negative_slope=1, backend=backend))
+    x, attr, graph = randn(3, NODES, 4), randn(*varying, 8, 2, grad=True), Graph(EDGES, NODES)
+    with torch.autocast(DEVICE.type, torch.bfloat16):
+        out = layer(x, graph, edge_attr=attr)
+    assert out.dtype == torch.bfloat16
+    for wanted in (attr, layer.fc_edge.weight):
+        exact = layer(x, graph, edge_attr=attr)
+        grads = (torch.autograd.grad(own.sum(), wanted, retain_graph=True)[0] for own in (out, exact))
+        assert_all_near((out, next(grads)), (exact, next(grads)), 2**-4)
+
+
+@pytest.mark.slow
 @needs_kernels
 def test_one_compiled_graph_serves_each_graph(backend):
     layer = randomised(GATv2(4, 3, 2, edge_dim=2, self_loops="replace", backend=backend))

@@ -104,6 +104,7 @@ def test_the_encoder_takes_the_kernel_with_masks_and_state():
     assert_all_near(*found, 1e-4)
 
 
+@pytest.mark.slow
 def test_the_encoder_compiles_with_the_kernel():
     model, x = encoders()[0], torch.randn(NODES, 5, 3)
     compiled = torch.compile(model, backend="aot_eager")
