@@ -33,12 +33,14 @@ def test_finetune_on_a_file_saved_by_windows(tmp_path):
     assert second < first
 
 
+@pytest.mark.slow
 def test_device_side_assert():
     output = example("device_side_assert")
     assert (output.count("IndexError"), output.count("InputError"), output.count("PositionError")) == (3, 1, 3)
     assert output.count("computed angles: no error") == 2
 
 
+@pytest.mark.slow
 def test_large_vocabulary():
     losses = re.findall(r"loss ([\d.]+)", example("large_vocabulary", "--vocab", 5000, "--tokens", 64))
     assert float(losses[-1]) < float(losses[0])

@@ -34,6 +34,7 @@ def test_trainer(tmp_path, extra, fused_loss):
     assert seen == [(None, False), ("whole_stack", fused_loss)]  # Stock, then patched.
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("fused_loss", [False, True])
 def test_a_resumed_run_ends_as_an_unbroken_stock_run(tmp_path, fused_loss):
     stock, first, second = build(), *(patch_flash_attn(build(), fused_loss=fused_loss) for _ in range(2))
