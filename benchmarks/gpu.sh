@@ -26,7 +26,7 @@ sanitizer() {
         "$python" -m pytest -q -m "kernel and not slow and $on_a_gpu" ${smoke:+--first 3} "${kernel_tests[@]}" || status=1
     # This tool is far slower, so it gets each kernel's forward and backward at the smallest size.
     "${sanitize[@]}" --tool racecheck \
-        "$python" -m benchmarks --smoke --check unpad pad rotary-both-ways loss-100k loss-bf16 gnn-layer || status=1
+        "$python" -m benchmarks --smoke --check unpad pad rotary-both-ways loss-100k loss-bf16 "gnn-layer*" || status=1
     return $status
 }
 
@@ -35,7 +35,8 @@ models() { run_tests "${model_tests[@]}"; }
 other-tests() { run_tests tests "${kernel_tests[@]/#/--ignore=}" "${model_tests[@]/#/--ignore=}"; }
 
 other-benchmarks() {
-    run_benchmarks train-unpadded train-16x853 decode guard "loss-*" "gnn-river-64*" "gnn-river-256-*" gnn-traffic
+    run_benchmarks train-unpadded train-16x853 decode guard "loss-*" \
+        "gnn-layer-*" "gnn-river-64*" "gnn-river-256-*" gnn-traffic
 }
 
 run_tests() {
