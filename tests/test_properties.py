@@ -61,7 +61,7 @@ TENSOR_FAULTS = {
     "transposed": lambda x: x.transpose(0, -1),
     "reversed": lambda x: x.flip(-1),
     "zeros": torch.zeros_like,
-    "sparse": lambda x: x.to_sparse(),
+    "sparse": lambda x: x.cpu().to_sparse(),  # Simulated GPUs have no sparse tensors.
     "a list": lambda x: x.tolist(),
     "an array": lambda x: x.cpu().numpy(),
     "a string": lambda x: "x",
