@@ -205,6 +205,7 @@ def test_a_bad_config_gives_one_line_of_plain_text(tmp_path):
     assert "\x1b" not in result.output
 
 
+@pytest.mark.slow
 def test_doctor_as_a_user_runs_it():
     findings = json.loads(run_python("-m", "safeops", "doctor", "--json", TRITON_INTERPRET="0"))
     assert findings["ok"]
@@ -213,6 +214,7 @@ def test_doctor_as_a_user_runs_it():
     assert choice["backend"] == "kernel" if DEVICE.type == "cuda" else choice["passed_over"]["kernel"]
 
 
+@pytest.mark.slow
 def test_doctor_runs_each_kernel_and_notices_a_wrong_one(launches, monkeypatch):
     result = command("doctor")
     assert result.exit_code == 0, result.output

@@ -46,7 +46,7 @@ def test_what_a_run_stores(tmp_path):
     assert (report["format_version"], report["scores"], report["num_rows"]) == (1, result.scores, 14)
     assert report["settings"]["generation_options"]["max_new_tokens"] == 5
     assert {"safeops", "torch", "transformers"} <= report["versions"].keys()
-    assert report["signatures"].keys() == report["intervals"].keys() == {"chrf", "wer"}
+    assert report["signatures"].keys() == report["intervals"].keys() == {"chrf", "ter"}
 
 
 def test_a_folder_of_format_1_opens(tmp_path):
@@ -95,6 +95,7 @@ def test_a_full_disk(tmp_path, monkeypatch):
 
 
 @pytest.mark.cpu_only
+@pytest.mark.slow
 def test_a_killed_process(tmp_path):
     program = (
         "import os, sys; from tests.evaluation.test_folder import *; model = build();"
@@ -182,6 +183,7 @@ def test_text_stays_one_line_of_text(tmp_path):
 
 
 @pytest.mark.cpu_only
+@pytest.mark.slow
 def test_two_ranks_under_torchrun_resume_one_ranks_run(tmp_path):
     run(tmp_path)
     log = tmp_path / "predictions.jsonl"

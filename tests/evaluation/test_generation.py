@@ -255,6 +255,7 @@ def test_other_errors_are_not_swallowed():
 
 @pytest.mark.cpu_only
 @pytest.mark.skipif(sys.platform != "linux", reason="needs an address-space limit that is enforced")
+@pytest.mark.slow
 def test_under_a_real_address_space_limit():
     assert "survived" in run_python(
         "-m", "tests.evaluation.limited_worker", CUDA_VISIBLE_DEVICES="", OMP_NUM_THREADS="1"

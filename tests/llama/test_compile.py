@@ -10,7 +10,7 @@ from safeops.padding._masks import Mask
 from tests.llama.models import LEFT, PACKED, Batch, assert_as_alone, causal_lm, modern, pair
 from tests.support import DEVICE, assert_near, randn
 
-pytestmark = [modern, pytest.mark.skipif(not _backend.HAS_CUSTOM_OPS, reason="needs torch 2.4")]
+pytestmark = [modern, pytest.mark.slow, pytest.mark.skipif(not _backend.HAS_CUSTOM_OPS, reason="needs torch 2.4")]
 
 # The first four vary the tokens, the rows, and whether there is padding. The others add only new lengths.
 GRIDS = [PACKED, LEFT, [[1] * 7 + [2] * 4, [1, 1] + [0] * 9, [1] * 11], [[1, 2, 2, 3, 3]] * 4]

@@ -78,6 +78,7 @@ def test_a_deep_copy_is_patched_and_independent():
     assert hooks(twin) == 0
 
 
+@pytest.mark.slow
 def test_pickle_into_a_fresh_process(tmp_path):
     cloudpickle = pytest.importorskip("cloudpickle")
     (stock, patched), batch = pair(), Batch(PACKED)

@@ -14,7 +14,11 @@ from tests.llama.test_families import FAMILIES
 from tests.support import DEVICE, assert_near, host_syncs, tensor
 from tools import simcuda
 
-pytestmark = [modern, pytest.mark.skipif(torch.__version__ < "2.6", reason="transformers compiles from torch 2.6")]
+pytestmark = [
+    modern,
+    pytest.mark.slow,
+    pytest.mark.skipif(torch.__version__ < "2.6", reason="transformers compiles from torch 2.6"),
+]
 
 GRAPHS = []
 

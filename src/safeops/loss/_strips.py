@@ -53,7 +53,7 @@ def height(x: Tensor, weight: Tensor, needs: Needs) -> int | None:
     fitting = (WORKING_BYTES - copies * weight.numel()) // (size * len(weight))
     if fitting < min(len(x), fewest_rows(x.device)):
         return None
-    count = -(-len(x) // (min(fitting, 512) if x.is_cpu else fitting))  # On a CPU, more rows gain nothing.
+    count = -(-len(x) // fitting)
     return -(-len(x) // count)
 
 
