@@ -60,7 +60,7 @@ class RotaryEmbedding(nn.Module):
 
         `max_position_embeddings` sets no limit: the angles past it are well defined.
         """
-        return cls(**(read_config(config, layer_type) | overrides))
+        return cls(**read_config(config, layer_type, overrides))
 
     @property
     def inv_freq(self) -> Tensor:
