@@ -30,9 +30,9 @@ def train_step(layer, x, graph, attr):
     torch.autograd.grad(out, [x, *layer.parameters(), *[attr] * (attr is not None)], out.detach())
 
 
-def case(edges, nodes, snapshots=1, edge_dim=None, dtype=torch.float32):
+def case(edges, nodes, snapshots=1, edge_dim=None, dtype=torch.float32, size=SIZE):
     """The arguments of `train_step`, with the graph already on the device."""
-    layer, graph = GATv2(FEATURES, SIZE, HEADS, edge_dim=edge_dim).to(DEVICE, dtype), Graph(edges, nodes)
+    layer, graph = GATv2(FEATURES, size, HEADS, edge_dim=edge_dim).to(DEVICE, dtype), Graph(edges, nodes)
     graph._on(DEVICE)
     attr = edge_dim and randn(snapshots, edges.shape[1], edge_dim, dtype=dtype, grad=True)
     return layer, randn(snapshots, nodes, FEATURES, dtype=dtype, grad=True), graph, attr
@@ -86,20 +86,23 @@ def test_matmul_work_is_linear_in_edge_dim(monkeypatch):
 def peak_memory(*arguments):
     torch.cuda.reset_peak_memory_stats()
     before = torch.cuda.memory_allocated()
-    with simcuda.skip_kernels():
+    # Autograd's own thread would free the gradients late, in the midst of the next measurement.
+    with simcuda.skip_kernels(), torch.autograd.set_multithreading_enabled(False):
         train_step(*arguments)
     return torch.cuda.max_memory_allocated() - before
 
 
-@pytest.mark.parametrize("edge_dim", [None, 3, 48])
+@pytest.mark.parametrize(
+    ("size", "edge_dim"), [(SIZE, None), (SIZE, 3), (SIZE, 48), (4, 16), (4, 17), (4, 48), (4, 512)]
+)
 @pytest.mark.parametrize(
     ("degree", "snapshots", "dtype"),
     [(1, 1, torch.float32), (1, 16, torch.float32), (8, 1, torch.float32), (1, 1, torch.bfloat16)],
 )
-def test_peak_memory_is_at_most_pygs(degree, snapshots, dtype, edge_dim):
+def test_peak_memory_is_at_most_pygs(degree, snapshots, dtype, size, edge_dim):
     edges = random_edges(256, 256 * degree)
-    layer, x, graph, attr = case(edges, 256, snapshots, edge_dim, dtype)
-    theirs = pytest.importorskip("torch_geometric.nn").GATv2Conv(FEATURES, SIZE, HEADS, edge_dim=edge_dim)
+    layer, x, graph, attr = case(edges, 256, snapshots, edge_dim, dtype, size)
+    theirs = pytest.importorskip("torch_geometric.nn").GATv2Conv(FEATURES, size, HEADS, edge_dim=edge_dim)
     side_by_side = (edges[:, None] + 256 * torch.arange(snapshots)[:, None]).flatten(1).to(DEVICE)
     flat = x.flatten(0, 1), side_by_side, attr if attr is None else attr.flatten(0, 1)
     assert peak_memory(layer, x, graph, attr) <= peak_memory(theirs.to(DEVICE, dtype), *flat)

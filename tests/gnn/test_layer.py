@@ -52,7 +52,7 @@ def test_as_dgl(backend, graph, size, options):
     sizes,
     st.fixed_dictionaries(
         dict.fromkeys(("concat", "residual", "bias", "share_weights", "add_self_loops"), flags)
-        | {"edge_dim": st.sampled_from([None, 1, 3])}
+        | {"edge_dim": st.sampled_from([None, 1, 3, 7])}
     ),
 )
 def test_as_pyg(backend, graph, size, options):
@@ -86,6 +86,19 @@ def test_masks_and_features_over_leading_axes(backend, graph, concat, with_attr,
     with mock.patch.object(_reference, "CHUNK", chunk):
         out = layer(x, Graph(edges, nodes), mask=mask, edge_mask=edge_mask, edge_attr=attr if with_attr else None)
         assert_all_near(with_gradients([out.flatten(0, 1)], inputs), with_gradients([expected], inputs), 1e-4)
+
+
+@pytest.mark.parametrize("varying", [None, (), (2,)])
+def test_features_wider_than_the_heads_may_hold_nan_on_unused_edges(backend, varying):
+    layer = randomised(GATv2(4, 3, 2, edge_dim=7, backend=backend))
+    edge_mask = None if varying is None else randn(*varying, 8) > -0.5
+    masks = (torch.ones_like(EDGES[0], dtype=torch.bool) if edge_mask is None else edge_mask).expand(2, 8)
+    x, attr = randn(2, NODES, 4, grad=True), randn(8, 7).masked_fill(~masks.any(0)[:, None], torch.nan)
+    attr[6] = torch.nan  # A node's second loop is dropped.
+    inputs = [x, attr.requires_grad_(), *layer.parameters()]
+    expected = torch.stack([by_hand(layer, x[s], EDGES, None, masks[s], attr) for s in range(2)])
+    out = layer(x, Graph(EDGES, NODES), edge_mask=edge_mask, edge_attr=attr)
+    assert_all_near(with_gradients([out], inputs), with_gradients([expected], inputs), 1e-4)
 
 
 def test_gradcheck(backend):
@@ -142,9 +155,10 @@ def test_edge_features_under_autocast(backend, varying):
 
 @pytest.mark.slow
 @needs_kernels
-def test_one_compiled_graph_serves_each_graph(backend):
-    layer = randomised(GATv2(4, 3, 2, edge_dim=2, self_loops="replace", backend=backend))
-    x, options = randn(3, NODES, 4, grad=True), {"mask": randn(3, NODES) > -1, "edge_attr": randn(8, 2)}
+@pytest.mark.parametrize("edge_dim", [2, 7])
+def test_one_compiled_graph_serves_each_graph(backend, edge_dim):
+    layer = randomised(GATv2(4, 3, 2, edge_dim=edge_dim, self_loops="replace", backend=backend))
+    x, options = randn(3, NODES, 4, grad=True), {"mask": randn(3, NODES) > -1, "edge_attr": randn(8, edge_dim)}
     torch.compiler.reset()
     compiled = torch.compile(layer, fullgraph=True, backend="aot_eager")
     for graph in (Graph(EDGES, NODES), Graph(EDGES.flip(0), NODES)):

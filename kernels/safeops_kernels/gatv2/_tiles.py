@@ -117,7 +117,15 @@ def backward(
 ) -> list[Tensor]:
     """Gradients of x, the projections, att, the edge weight and the edge features; empty where there is none."""
     tiles, attr = _Tiles(x, projections, problem), problem.edge_attr if needs_attr else None
-    x_grad = _launch.allocate(x, *x.shape) if needs_x else x.new_empty(0)
+
+    @functools.cache
+    def x_grad() -> Tensor:
+        """Made at first use, once a tile's edges have given back their room."""
+        with torch.inference_mode(False):  # The work runs in that mode, but autograd must be able to add to this.
+            return _launch.allocate(x, *x.shape) if needs_x else x.new_empty(0)
+
+    if len(tiles.shares) > 1:  # Threads would each make their own.
+        x_grad()
     # Features that vary have a gradient for each snapshot; features that do not are summed like a weight.
     varying = attr.new_zeros(attr.shape, dtype=tiles.dtype) if attr is not None and len(attr) == len(x) else None
     shared = (*projections, problem.att, problem.edge_weight, attr if varying is None else None)
@@ -139,10 +147,10 @@ def backward(
                 _launch.add_product(sums[at], own.T, rows)
                 sums[at + 1] += own.sum(0, dtype=tiles.wide)
             if needs_x:
-                tiles.project_back(into.src, into.dst, x_grad[tile])
+                tiles.project_back(into.src, into.dst, x_grad()[tile])
 
     _threads.run(work, list(zip(tiles.shares, totals, strict=True)))
     sums = [functools.reduce(Tensor.add_, parts) for parts in zip(*totals, strict=True)]
     *weights, att, edge_weight, fixed = sums
     edges = edge_weight, fixed if varying is None else varying
-    return [x_grad, *(grad.to(x.dtype) for grad in weights), att, *(grad.to(x.dtype) for grad in edges)]
+    return [x_grad(), *(grad.to(x.dtype) for grad in weights), att, *(grad.to(x.dtype) for grad in edges)]

@@ -79,6 +79,16 @@ def live_edges(graph: Placed, mask: Tensor | None, edge_mask: Tensor | None) -> 
     return live
 
 
+def project_edges(graph: Placed, edge_attr: Tensor, live: Tensor | None, weight: Tensor) -> Tensor:
+    """`edge_attr @ weight`, still in the user's order. A masked or dropped edge passes no NaN to a gradient."""
+    edges = edge_attr.shape[-2]
+    if live is not None or graph.given.shape[0] - graph.added.shape[0] < edges:
+        live = torch.ones_like(graph.given, dtype=torch.bool) if live is None else live
+        used = live.new_zeros(*live.shape[:-1], edges + 1).index_copy(-1, graph.given, live)
+        edge_attr = torch.where(used[..., :edges, None], edge_attr, 0)
+    return edge_attr @ weight
+
+
 def edge_features(graph: Placed, edge_attr: Tensor, live: Tensor | None, by_kernel: bool) -> Tensor:
     """[..., E, F]: zeros on masked edges, and on an added loop the mean of its node's other live edges."""
     attr = F.pad(edge_attr, (0, 0, 0, 1)).index_select(-2, graph.given)
@@ -90,7 +100,8 @@ def edge_features(graph: Placed, edge_attr: Tensor, live: Tensor | None, by_kern
     looped = graph.topology.target.index_select(0, graph.added)
     counts = _node_sums(graph, counted[..., None].to(attr.dtype), by_kernel).clamp(min=1)
     means = (_node_sums(graph, attr, by_kernel) / counts).to(attr.dtype).index_select(-2, looped)
-    return attr.index_add(-2, graph.added, means)  # Those rows are zeros so far.
+    # Those rows are zeros so far. Unlike index_add, this does not keep `means` for the backward.
+    return attr.scatter_add(-2, graph.added[:, None].expand_as(means), means)
 
 
 def _node_sums(graph: Placed, values: Tensor, by_kernel: bool) -> Tensor:

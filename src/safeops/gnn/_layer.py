@@ -221,8 +221,13 @@ class GATv2(nn.Module):
         dtype = compute_dtype(x.device, x.dtype)
         if self.fc_edge is not None and edge_attr is not None:
             _refresh(self.fc_edge)
-            weight = self.fc_edge.weight.T.unflatten(1, att.shape).to(dtype)
-            edge_attr = by_snapshot(_edges.edge_features(graph, edge_attr.to(dtype), live, self._uses_kernel(x)))
+            weight, edge_attr = self.fc_edge.weight.T.to(dtype), edge_attr.to(dtype)
+            if weight.shape[0] > weight.shape[1]:
+                # Sorting and the loops' means copy the features, and are linear, so they can take the narrower form.
+                edge_attr = _edges.project_edges(graph, edge_attr, live, weight)
+                weight = torch.eye(weight.shape[1], dtype=dtype, device=x.device)
+            weight = weight.unflatten(1, att.shape)
+            edge_attr = by_snapshot(_edges.edge_features(graph, edge_attr, live, self._uses_kernel(x)))
         rate = self.attn_dropout if self.training else 0.0
         if rate:
             shape = (math.prod(leading), graph.given.shape[0], att.shape[0])
