@@ -48,16 +48,16 @@ def launches(monkeypatch):
 @pytest.fixture
 def kernels_by_default(monkeypatch, launches):
     """Choose kernels as a CUDA machine does."""
-    from safeops import _backend
+    from safeops._core import backends
 
-    monkeypatch.setattr(_backend, "kernel_is_default", lambda *on: _backend.why_no_kernel(*on) is None)
+    monkeypatch.setattr(backends, "kernel_is_default", lambda *on: backends.why_no_kernel(*on) is None)
     return launches
 
 
 @pytest.fixture
 def two_devices(monkeypatch):
     """Makes every model span two devices, with a link between them that can be made `faulty`."""
-    from safeops import _checks
+    from safeops._core import checks
 
     link = types.SimpleNamespace(faulty=False, copies=0)
 
@@ -67,6 +67,6 @@ def two_devices(monkeypatch):
         arrived[1000] ^= int(link.faulty)
         return arrived
 
-    monkeypatch.setattr(_checks, "devices_of", lambda model: [torch.device("cpu", n) for n in range(2)])
-    monkeypatch.setattr(_checks, "_copy", copy)
+    monkeypatch.setattr(checks, "devices_of", lambda model: [torch.device("cpu", n) for n in range(2)])
+    monkeypatch.setattr(checks, "_copy", copy)
     return link

@@ -7,7 +7,8 @@ import pytest
 import torch
 from torch.torch_version import TorchVersion
 
-from safeops import UnsupportedError, _backend
+from safeops import UnsupportedError
+from safeops._core import backends
 from safeops.gnn import GATv2
 from safeops.loss import linear_cross_entropy
 from safeops.rope import apply_rotary_pos_emb
@@ -42,7 +43,7 @@ operations = pytest.mark.parametrize("operation", [rotation, loss, graph_layer])
 def test_bfloat16_on_a_t4_takes_the_reference_until_triton_compiles_it(operation, monkeypatch):
     with simcuda.capability(7, 5):
         assert kernel_launches(operation, torch.bfloat16)
-        monkeypatch.setattr(_backend, "_triton_version", lambda: TorchVersion("3.2.0"))
+        monkeypatch.setattr(backends, "_triton_version", lambda: TorchVersion("3.2.0"))
         assert not kernel_launches(operation, torch.bfloat16)
         assert kernel_launches(operation, torch.float16)
         with pytest.raises(UnsupportedError, match=r"Triton 3\.3\.1"):
@@ -53,10 +54,10 @@ def test_bfloat16_on_a_t4_takes_the_reference_until_triton_compiles_it(operation
 @operations
 @pytest.mark.parametrize("missing", ["Python.h", "C compiler"])
 def test_the_reference_runs_where_triton_cannot_build_its_launcher(operation, missing, monkeypatch, tmp_path):
-    monkeypatch.setattr(_backend, "_why_no_launcher", _backend._why_no_launcher.__wrapped__)
+    monkeypatch.setattr(backends, "_why_no_launcher", backends._why_no_launcher.__wrapped__)
     if missing == "Python.h":
         monkeypatch.setattr(sysconfig, "get_path", lambda *names: str(tmp_path))
-        for name in _backend._INCLUDE_PATHS:
+        for name in backends._INCLUDE_PATHS:
             monkeypatch.delenv(name, raising=False)
     else:
         monkeypatch.setenv("CC", str(tmp_path / "cc"))
@@ -80,10 +81,10 @@ def autocast_flags(kind, dtype):
 @pytest.mark.parametrize("kind", ["cpu", "cuda", "mps", "xpu"])
 def test_autocast_counts_on_every_kind_of_device(kind):
     device = torch.device(kind)
-    assert _backend.compute_dtype(device, torch.float32) == torch.float32
+    assert backends.compute_dtype(device, torch.float32) == torch.float32
     with autocast_flags(kind, torch.float16):
-        assert _backend.compute_dtype(device, torch.float32) == torch.float16
-        assert _backend.compute_dtype(device, torch.float64) == torch.float64
-        assert _backend.compute_dtype(torch.device("meta"), torch.float32) == torch.float32
-        with _backend.without_autocast(device):
-            assert _backend.compute_dtype(device, torch.float32) == torch.float32
+        assert backends.compute_dtype(device, torch.float32) == torch.float16
+        assert backends.compute_dtype(device, torch.float64) == torch.float64
+        assert backends.compute_dtype(torch.device("meta"), torch.float32) == torch.float32
+        with backends.without_autocast(device):
+            assert backends.compute_dtype(device, torch.float32) == torch.float32

@@ -7,10 +7,7 @@ import sys
 
 import pytest
 
-from safeops.llama import _compat
 from tests.support import ROOT, run_python
-
-pytestmark = pytest.mark.skipif(not _compat.IS_SUPPORTED, reason="needs a transformers that the patch serves")
 
 WITH_A_WRONG_SIDE = """
 import runpy, sys, torch

@@ -9,7 +9,8 @@ from click.testing import CliRunner
 from torch import nn
 from torch.torch_version import TorchVersion
 
-from safeops import InputError, InsufficientMemoryError, UnsupportedError, _backend
+from safeops import InputError, InsufficientMemoryError, UnsupportedError
+from safeops._core import backends
 from safeops.cli import main
 from safeops.diagnostics import _devices, _models, estimate_memory
 from tests.support import DEVICE, run_python
@@ -256,7 +257,7 @@ def test_doctor_notices_a_kernel_that_is_wrong_only_in_half_precision(monkeypatc
 
 @pytest.mark.simulated
 def test_doctor_says_why_it_skips_bfloat16_on_a_t4_with_an_old_triton(monkeypatch):
-    monkeypatch.setattr(_backend, "_triton_version", lambda: TorchVersion("3.2.0"))
+    monkeypatch.setattr(backends, "_triton_version", lambda: TorchVersion("3.2.0"))
     with simcuda.capability(7, 5):
         result = command("doctor")
     assert result.exit_code == 0, result.output

@@ -8,11 +8,9 @@ import re
 import pytest
 
 import safeops
-from safeops.llama import _compat
 from tests.support import ROOT, data_file, run_python
 
 pytestmark = pytest.mark.cpu_only
-needs_the_patch = pytest.mark.skipif(not _compat.IS_SUPPORTED, reason="needs a transformers that the patch serves")
 
 
 def example(name, *args):
@@ -24,7 +22,6 @@ def figures(label, output):
 
 
 @pytest.mark.hub
-@needs_the_patch
 def test_finetune_on_a_file_saved_by_windows(tmp_path):
     (tmp_path / "a.txt").write_bytes("\ufeffThe river rose\r\nall night.\r\n \r\nIt fell.\r\n".encode())
     output = example("finetune", "--text", tmp_path / "a.txt", "--steps", 2)

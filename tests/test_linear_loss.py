@@ -62,10 +62,8 @@ def small_tiles(elements, strip_bytes=0):
 
 def matmuls(call, tokens, weight):
     """The matmul work of `call`, in products of `tokens` rows with the weight."""
-    # torch has no formula for the in-place product, nor for the one with a wider output.
-    mapping = dict.fromkeys(
-        (torch.ops.aten.addmm_, torch.ops.aten.addmm), lambda _, a, b, *o, **n: 2 * a.numel() * b[1]
-    )
+    # torch has no formula for the in-place product.
+    mapping = {torch.ops.aten.addmm_: lambda total, a, b, **_: 2 * a[0] * a[1] * b[1]}
     with FlopCounterMode(display=False, custom_mapping=mapping) as counter:
         call()
     return counter.get_total_flops() / (2 * tokens * weight.numel())
@@ -146,7 +144,7 @@ def test_huge_logits_and_classes_masked_with_minus_infinity(backend, strip_bytes
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
 @pytest.mark.parametrize("autocast", [False, True])
 @pytest.mark.parametrize("backend", ["reference", "kernel"])
-@pytest.mark.parametrize("strip_bytes", [0, 1_600_000], ids=["tiles", "strips"])
+@pytest.mark.parametrize("strip_bytes", [0, 1_600_000, 2**23], ids=["tiles", "strips", "one strip"])
 def test_half_precision_is_as_accurate_as_the_plain_form(dtype, autocast, backend, strip_bytes, request):
     if backend == "kernel":
         request.getfixturevalue("launches")
@@ -250,6 +248,15 @@ def test_half_precision_takes_three_matmuls_a_strip_and_no_casts_or_sums(dtype):
     assert a_strip["op mm"] + a_strip["op addmm"] == 3
     assert a_strip["triton _softmax_tile"] == 2
     assert a_strip["op copy_"] == a_strip["op add"] == a_strip["op add_"] == 0
+
+
+@pytest.mark.simulated
+def test_half_precision_where_torch_cannot_take_a_wider_output(monkeypatch):
+    x, w, _, target = problem((30,), dtype=torch.bfloat16)
+    assert matmuls(lambda: linear_cross_entropy(x, w, target).backward(), 20, w) == 3
+    assert _strips.has_wide_product(x.half())
+    monkeypatch.setattr(torch.backends.cuda.matmul, "allow_fp16_accumulation", True)
+    assert not _strips.has_wide_product(x.half())
 
 
 @pytest.mark.parametrize("tokens", [0, 4])

@@ -20,7 +20,6 @@ from safeops.diagnostics import estimate_memory
 from safeops.evaluation import evaluate
 from safeops.gnn import GATv2, GATv2Conv, Graph, TemporalGATEncoder
 from safeops.guard import guard_indices
-from safeops.llama import _compat
 from safeops.loss import linear_cross_entropy
 from safeops.padding import SequenceLayout, index_first_axis, pad_input, unpad_input
 from safeops.rope import RotaryEmbedding, apply_rotary_pos_emb, check_position_ids
@@ -277,8 +276,6 @@ def encoder():
 
 @case
 def patched_model():
-    if not _compat.IS_SUPPORTED:
-        pytest.skip("needs a transformers that the patch serves")
     stock, patched = llamas.pair()
 
     def function(**arguments):

@@ -6,7 +6,7 @@ import torch
 import transformers
 
 from benchmarks.workloads.setting import CUDA, DEVICE, QUICK, SMOKE, Workload, peer, ragged_mask
-from safeops._calls import transformers_version
+from safeops._core.calls import transformers_version
 from safeops.llama import patch_flash_attn
 
 ONE_BILLION = {"hidden_size": 2048, "intermediate_size": 8192, "num_hidden_layers": 16, "vocab_size": 128256}

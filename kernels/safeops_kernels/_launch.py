@@ -9,6 +9,8 @@ from typing import Any, NoReturn
 import torch
 from torch import Tensor
 
+from safeops_kernels import _torch_private
+
 _BITS = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 
 THREADS = 128
@@ -27,7 +29,7 @@ def launch(kernel: Any, programs: int, device: torch.device, *args: object, **co
 def _is_large_host_memory(x: Tensor) -> bool:
     if not (x.is_cpu and hasattr(mmap, "MADV_HUGEPAGE")) or getattr(torch.compiler, "is_compiling", bool)():
         return False
-    return type(x) is Tensor and x.numel() * x.element_size() >= 2**22 and torch._C._has_storage(x)
+    return type(x) is Tensor and x.numel() * x.element_size() >= 2**22 and _torch_private.has_storage(x)
 
 
 def allocate(like: Tensor, *shape: int, dtype: torch.dtype | None = None) -> Tensor:
@@ -57,10 +59,14 @@ def copy_tile(width: int, element_size: int) -> tuple[int, int]:
     return min(elements // columns, 256), columns
 
 
-def has_wide_product(device: torch.device) -> bool:
-    """Whether a matmul of half-precision factors can add to a float32 total."""
-    is_ampere = device.type == "cuda" and not torch.version.hip and torch.cuda.get_device_capability(device) >= (8, 0)
-    return is_ampere and _addmm_takes_wide_total(device)
+def has_wide_product(factor: Tensor) -> bool:
+    """Whether a matmul of such half-precision factors can add to a float32 total."""
+    if not factor.is_cuda or torch.version.hip or torch.cuda.get_device_capability(factor.device) < (8, 0):
+        return False
+    if factor.dtype == torch.float16 and getattr(torch.backends.cuda.matmul, "allow_fp16_accumulation", False):
+        return False  # cuBLAS then refuses it.
+    # FlopCounterMode cannot read such a call.
+    return not _torch_private.has_dispatch_mode() and _addmm_takes_wide_total(factor.device)
 
 
 @functools.cache
@@ -78,7 +84,7 @@ def add_product(total: Tensor, a: Tensor, b: Tensor, overwrite: bool = False) ->
     """`total += a @ b`, or `total = a @ b`, where `total` may be wider than the factors."""
     if total.dtype == a.dtype:
         total.addmm_(a, b, beta=int(not overwrite))
-    elif has_wide_product(total.device):
+    elif has_wide_product(a):
         torch.addmm(total, a, b, out_dtype=total.dtype, beta=int(not overwrite), out=total)
     elif overwrite:
         total.copy_(a @ b)

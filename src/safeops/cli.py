@@ -91,17 +91,17 @@ def evaluate(
             "Pass either --data with --input-column and --reference-column, or --inputs and --references."
         )
     from safeops import evaluation
-    from safeops.evaluation import _files, _load, _metrics
+    from safeops.evaluation.internal import load_model, read_aligned, read_table, resolve_metrics
 
-    if options["metrics"] is not None and _metrics.resolve(options["metrics"]) and not (references or reference_column):
+    if options["metrics"] is not None and resolve_metrics(options["metrics"]) and not (references or reference_column):
         raise safeops.InputError("--metrics needs references. Pass --reference-column or --references.")
     if data and input_column:
-        rows = _files.read_table(data, [input_column, *reference_column], limit)
+        rows = read_table(data, [input_column, *reference_column], limit)
     else:
-        rows = _files.read_aligned([path for path in (inputs, *references, *more_references) if path], limit)
+        rows = read_aligned([path for path in (inputs, *references, *more_references) if path], limit)
     answers = [[text for cell in cells for text in (cell if isinstance(cell, list) else [cell])] for _, *cells in rows]
     given = {name: value for name, value in options.items() if value is not None}
-    loaded = _load.load(model, tokenizer, device, dtype)
+    loaded = load_model(model, tokenizer, device, dtype)
     result = evaluation.evaluate(*loaded, [row[0] for row in rows], answers if answers[0] else None, **given)
     if os.environ.get("RANK", "0") != "0":
         return
@@ -150,12 +150,13 @@ def memory(
         raise click.UsageError("Pass either --model, or --vocab, --width and --layers.")
     import torch
 
-    from safeops.diagnostics import _models, estimate_memory
+    from safeops.diagnostics import estimate_memory
+    from safeops.diagnostics.internal import model_from_config, translation_model
 
     if vocab and width and layers:
-        module = _models.translation_model(vocab, width, layers, ffn, tied, getattr(torch, dtype))
+        module = translation_model(vocab, width, layers, ffn, tied, getattr(torch, dtype))
     else:
-        module = _models.from_config(str(model), getattr(torch, dtype))
+        module = model_from_config(str(model), getattr(torch, dtype))
     report = estimate_memory(module, **training)
     if as_json:
         fields = ("total_bytes", "parameters", "parts", "largest", "savings")
@@ -170,16 +171,16 @@ def memory(
 @click.option("--json", "as_json", is_flag=True, help="Print the findings as JSON.")
 def doctor(as_json: bool) -> None:
     """Check this machine's back ends, kernels and GPUs. Exits with 1 if a check fails."""
-    from safeops.diagnostics import _doctor
+    from safeops.diagnostics.internal import examine
 
-    findings = _doctor.examine()
+    findings = examine()
     click.echo(json.dumps(findings, indent=2) if as_json else _printable("\n".join(_describe(findings))))
     if not findings["ok"]:
         raise SystemExit(1)
 
 
 def _describe(findings: dict[str, Any]) -> list[str]:
-    from safeops.diagnostics._memory import readable
+    from safeops.diagnostics.internal import readable
 
     lines = ["Versions", *(f"  {name:14}{version or 'absent'}" for name, version in findings["versions"].items())]
     for device, operations in findings["backends"].items():

@@ -13,12 +13,13 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
-from safeops import _checks
-from safeops._calls import cache_of, cached_tokens, parameter_names
-from safeops._checks import as_index, check_token_ids, fetch, in_range, on_host, require_integers, require_tensor
+from safeops._core import checks
+from safeops._core.calls import cache_of, cached_tokens, parameter_names
+from safeops._core.checks import as_index, check_token_ids, fetch, in_range, require_integers, require_tensor
+from safeops._core.torch_private import never_compiled
 from safeops.errors import InputError, PositionError
-from safeops.padding._documents import require_position_ids
-from safeops.rope._positions import OnInvalid, PositionCheck
+from safeops.padding.internal import require_position_ids
+from safeops.rope.internal import OnInvalid, PositionCheck
 
 __all__ = ["Guard", "guard_indices"]
 
@@ -112,14 +113,14 @@ class Guard:
         return as_index(ids)
 
 
-@on_host
+@never_compiled
 def _verify_copies(guard: Guard, *_: object) -> None:
     if not guard._copies_verified:
-        _checks.verify_copies(_checks.devices_of(guard._model))
+        checks.verify_copies(checks.devices_of(guard._model))
         guard._copies_verified = True
 
 
-@on_host
+@never_compiled
 def _check_lookup(
     guard: Guard,
     label: str,
@@ -144,13 +145,13 @@ class _CheckEmbeddings(TorchFunctionMode):
         return func(*args, **(kwargs or {}))
 
 
-@on_host
+@never_compiled
 def _watch_lookups(guard: Guard, label: str, is_positions: bool, table: nn.Module, *_: object) -> None:
     mode = _CheckEmbeddings(functools.partial(guard._checked, label, is_positions))
     guard._lookups.modes[id(table)] = mode.__enter__()
 
 
-@on_host
+@never_compiled
 def _stop_watching(guard: Guard, table: nn.Module, *_: object) -> None:
     if mode := guard._lookups.modes.pop(id(table), None):
         mode.__exit__(None, None, None)
@@ -196,7 +197,7 @@ def _position_owners(model: nn.Module) -> dict[nn.Module, _Table]:
     return owners
 
 
-@on_host
+@never_compiled
 def _check_positions(
     guard: Guard, place: _Table, owner: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]
 ) -> tuple[tuple[Any, ...], dict[str, Any]] | None:

@@ -20,7 +20,7 @@ def oracle(q, k, v, q_lengths, k_lengths, *, causal=True, scale=None, window=Non
         scores = torch.einsum("qhd,khd->hqk", query, key) * (scale or q.shape[2] ** -0.5)
         if softcap:
             scores = softcap * torch.tanh(scores / softcap)
-        behind = at[len(key) - len(query) :, None] - at
+        behind = (at[len(key) - len(query) :, None] if causal or window else at.new_zeros(len(query), 1)) - at
         hidden = ((behind < 0) & causal) | (behind.abs() >= (window or 2**30))
         outputs.append(torch.einsum("hqk,khd->qhd", scores.masked_fill(hidden, -torch.inf).softmax(-1), value))
     return torch.cat(outputs)

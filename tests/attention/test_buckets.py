@@ -38,6 +38,20 @@ def test_each_sequence_as_if_alone(pairs, options, calls, block):
         assert_matches(out, oracle(*qkv, q_lengths, k_lengths, **options), qkv)
 
 
+@given(
+    st.lists(st.tuples(st.integers(0, 7), st.integers(0, 7)), min_size=1, max_size=6),
+    st.sampled_from([None, 1.5]),
+    st.sampled_from([None, 1, 2]),
+    st.sampled_from([3, 512]),
+)
+def test_cross_attention_takes_more_queries_than_keys(pairs, softcap, calls, block):
+    q_lengths, k_lengths = map(list, zip(*pairs, strict=True))
+    qkv, options = inputs(sum(q_lengths), sum(k_lengths)), {"causal": False, "softcap": softcap}
+    with padded(calls, block):
+        out = varlen_attention(*qkv, layout_of(q_lengths), key_layout=layout_of(k_lengths), **options)
+        assert_matches(out, oracle(*qkv, q_lengths, k_lengths, **options), qkv)
+
+
 @given(st.integers(0, 99), options, st.sampled_from([2, 512]))
 def test_a_window_counts_holes(seed, options, block):
     mask = (torch.rand(6, 9, generator=torch.Generator().manual_seed(seed)) < 0.7).to(DEVICE)

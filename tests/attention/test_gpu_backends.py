@@ -59,6 +59,12 @@ def test_more_sequences_than_a_grid_has_room_for(backend, lengths):
     assert_matches(varlen_attention(*qkv, layout, backend=backend), expected, qkv, 2**-6)
 
 
+@backends
+def test_cross_attention_with_more_queries_than_keys(backend):
+    skip_unless_it_runs(backend)
+    assert_matches(*run(backend, [4, 0, 3, 5], [3, 2, 0, 7], causal=False), tolerance=2**-6)
+
+
 def counted(lengths, backend="auto", **options):
     qkv, layout = inputs(sum(lengths), sum(lengths), size=64, dtype=torch.bfloat16), layout_of(lengths)
     with simcuda.counting() as counts:
@@ -96,6 +102,21 @@ def test_buckets_cost_no_cudnn_plans_and_leave_its_switch_as_it_was():
     counts = counted([3, 9, 4, 1, 7, 2], dropout=0.1)
     assert set(counts.sdpa_problems) == {"flash"}
     assert torch.backends.cuda.cudnn_sdp_enabled()
+
+
+@pytest.mark.simulated
+def test_grouped_heads_reach_the_memory_efficient_kernel_where_flash_is_off():
+    attention = torch.nn.attention
+    with attention.sdpa_kernel([attention.SDPBackend.EFFICIENT_ATTENTION, attention.SDPBackend.MATH]):
+        assert set(counted([6, 6]).sdpa_problems) == {"efficient"}
+
+
+@pytest.mark.simulated
+@pytest.mark.parametrize("options", [{"window": 16}, {"causal": False}], ids=str)
+def test_long_rows_under_a_mask_take_one_call_a_bucket(options):
+    with simcuda.capability(7, 5):
+        counts = counted([900, 3, 700, 40], **options)
+    assert sum(count for name, count in counts.events.items() if name.startswith("sdpa ")) == 2
 
 
 @pytest.mark.simulated

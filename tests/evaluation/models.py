@@ -7,7 +7,7 @@ import tokenizers
 import torch
 import transformers
 
-from safeops._calls import transformers_version
+from safeops._core.calls import transformers_version
 from tests.support import DEVICE
 
 WORDS = ["<pad>", "</s>", "<unk>", *(f"w{n}" for n in range(27))]

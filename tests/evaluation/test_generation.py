@@ -7,7 +7,7 @@ import torch
 import transformers
 
 from safeops import InputError, InsufficientMemoryError
-from safeops._calls import transformers_version
+from safeops._core.calls import transformers_version
 from safeops.evaluation import _tasks, evaluate
 from tests.evaluation.models import FAMILIES, alone, build, sentences, tokenizer, watch_batches
 from tests.support import DEVICE, data_file, run_python

@@ -1,6 +1,6 @@
 import pytest
 
-from safeops import _backend
+from safeops._core import backends
 
 
 @pytest.fixture
@@ -24,6 +24,6 @@ def short_runs(monkeypatch, triton_kernels):
 
 @pytest.fixture(params=["kernel", "reference"])
 def backend(request):
-    if request.param == "kernel" and not _backend.HAS_CUSTOM_OPS:
+    if request.param == "kernel" and not backends.HAS_CUSTOM_OPS:
         pytest.skip("kernels need torch 2.4")
     return request.param

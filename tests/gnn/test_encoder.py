@@ -6,7 +6,8 @@ import pytest
 import torch
 from torch import nn
 
-from safeops import GraphError, InputError, _backend
+from safeops import GraphError, InputError
+from safeops._core import backends
 from safeops.gnn import Graph, TemporalGATEncoder, _reference
 from tests.gnn.graphs import EDGES, NODES, assert_all_near, by_hand, import_dgl, randomised, with_gradients
 from tests.support import DEVICE, assert_near, host_syncs, randn, run_ranks, tensor
@@ -139,7 +140,7 @@ def test_copies_the_meta_device_autocast_and_compile():
         empty,
         copy.deepcopy(model),
         pickle.loads(pickle.dumps(model)),
-        torch.compile(model, backend="aot_eager") if _backend.HAS_CUSTOM_OPS else model,
+        torch.compile(model, backend="aot_eager") if backends.HAS_CUSTOM_OPS else model,
     ):
         assert_all_near(twin(x), expected)
     with torch.autocast(DEVICE.type, torch.bfloat16):

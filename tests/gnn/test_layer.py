@@ -8,7 +8,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 from torch.nn.utils import prune
 
-from safeops import GraphError, InputError, UnsupportedError, _backend
+from safeops import GraphError, InputError, UnsupportedError
+from safeops._core import backends
 from safeops.gnn import GATv2, GATv2Conv, Graph, _reference
 from tests.gnn.graphs import (
     EDGES,
@@ -25,7 +26,7 @@ from tests.support import DEVICE, assert_near, randn
 
 flags = st.booleans()
 sizes = st.tuples(st.sampled_from([3, 6]), st.sampled_from([1, 3, 40]), st.integers(1, 2))
-needs_kernels = pytest.mark.skipif(not _backend.HAS_CUSTOM_OPS, reason="needs torch 2.4")
+needs_kernels = pytest.mark.skipif(not backends.HAS_CUSTOM_OPS, reason="needs torch 2.4")
 
 
 @given(graphs(), sizes, st.fixed_dictionaries({"residual": flags, "bias": flags, "share_weights": flags}))

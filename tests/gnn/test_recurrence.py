@@ -7,12 +7,12 @@ import pytest
 import torch
 from torch import nn
 
-from safeops import _backend
+from safeops._core import backends
 from safeops.gnn import Graph, TemporalGATEncoder, _recurrence
 from tests.gnn.graphs import EDGES, NODES, assert_all_near, with_gradients
 from tests.support import assert_near
 
-pytestmark = [pytest.mark.cpu_only, pytest.mark.skipif(not _backend.HAS_CUSTOM_OPS, reason="needs torch 2.4")]
+pytestmark = [pytest.mark.cpu_only, pytest.mark.skipif(not backends.HAS_CUSTOM_OPS, reason="needs torch 2.4")]
 
 
 @pytest.fixture(autouse=True)

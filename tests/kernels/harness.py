@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 import torch
 
-from safeops import _backend
+from safeops._core import backends
 from tests.support import DEVICE
 from tools import simcuda
 
@@ -15,7 +15,7 @@ def _span(x):
 
 
 def watch(monkeypatch):
-    if reason := _backend.why_no_kernel(DEVICE):
+    if reason := backends.why_no_kernel(DEVICE):
         pytest.skip(reason)
     from triton.runtime.interpreter import InterpreterBuilder
 

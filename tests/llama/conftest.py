@@ -1,11 +1,12 @@
 import pytest
 import torch
+import transformers
 
 from safeops.attention import _fused
-from safeops.llama import _compat
 from tools import simcuda
 
-collect_ignore_glob = [] if _compat.IS_SUPPORTED else ["test_*.py"]
+# One of 4.48's warnings is malformed, which pytest's log capture would turn into an error.
+transformers.logging.get_logger("transformers.generation.configuration_utils").setLevel("ERROR")
 
 
 @pytest.fixture(autouse=True)

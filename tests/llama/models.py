@@ -11,14 +11,15 @@ from torch.utils.checkpoint import checkpoint
 from transformers import LlamaForCausalLM, LlamaModel
 from transformers.modeling_outputs import BaseModelOutputWithPast, CausalLMOutputWithPast
 
-from safeops._calls import parameter_names
-from safeops.llama import _compat, patch_flash_attn
+from safeops._core.calls import parameter_names
+from safeops.llama import patch_flash_attn
 from tests.support import DEVICE, assert_near, tensor
+from tests.versions import VERSION, since
 
 VOCABULARY = 61
 CACHE = "cache" if "cache" in parameter_names(LlamaModel.forward) else "past_key_values"
 PATHS = {"whole_stack": {"use_cache": False}, "per_layer": {"use_cache": True}}
-modern = pytest.mark.skipif(_compat.IS_LEGACY, reason="needs transformers 4.53 or later")
+modern = since(4, 48)
 
 
 def config(family="Llama", **changes):
@@ -36,6 +37,8 @@ def config(family="Llama", **changes):
         "eos_token_id": None,
         "attn_implementation": "eager",
     }
+    if VERSION < (4, 45):  # Its attention does not read this, though from 4.43 its rotary module does.
+        del settings["head_dim"]
     return getattr(transformers, f"{family}Config")(**settings | changes)
 
 
@@ -44,9 +47,12 @@ def build(cls=LlamaForCausalLM, **changes):
     return cls(config(cls.config_class.__name__.removesuffix("Config"), **changes)).to(DEVICE)
 
 
+UNCOMPILED = {"disable_compile": True} if hasattr(transformers.GenerationConfig(), "disable_compile") else {}
+
+
 def causal_lm(family):
-    if _compat.IS_LEGACY and family != "Llama":
-        pytest.skip("needs transformers 4.53 or later")
+    if family != "Llama" and (VERSION < (4, 48) or not hasattr(transformers, f"{family}Model")):
+        pytest.skip(f"the patch does not serve {family} on this transformers")
     return getattr(transformers, f"{family}ForCausalLM")
 
 
@@ -107,8 +113,8 @@ def alone(stock, batch, fresh=False):
 
 
 def freely(stock, ids, mask, position_ids=None, **arguments):
-    """Stock's result for any ids and additive 4-D mask, which up to 4.37 only its layers take."""
-    if not _compat.IS_LEGACY:
+    """Stock's result for any ids and additive 4-D mask, which up to 4.40 only its layers take."""
+    if VERSION >= (4, 41):
         return stock(ids, mask, position_ids, **arguments)
 
     def with_mask(module, args, kwargs):
@@ -116,13 +122,27 @@ def freely(stock, ids, mask, position_ids=None, **arguments):
 
     with contextlib.ExitStack() as hooks:
         for attention in (layer.self_attn for layer in stock.model.layers):
-            rotary = attention.rotary_emb
-            hooks.enter_context(
-                rotary.register_forward_pre_hook(lambda _, a, k: (a, {"seq_len": 6000}), with_kwargs=True)
-            )
+            if VERSION < (4, 38):
+                longer = attention.rotary_emb.register_forward_pre_hook
+                hooks.enter_context(longer(lambda _, a, k: (a, {"seq_len": 6000}), with_kwargs=True))
             if mask.ndim == 4:
                 hooks.enter_context(attention.register_forward_pre_hook(with_mask, with_kwargs=True))
         return stock(ids, mask if mask.ndim == 2 else None, position_ids, **arguments)
+
+
+@contextlib.contextmanager
+def projected_rows():
+    """Collect how many rows each linear layer is given. A hook would itself bring the padded layout."""
+    rows = []
+
+    class Spy(torch.overrides.TorchFunctionMode):
+        def __torch_function__(self, function, types, args=(), kwargs=None):
+            if function is F.linear:
+                rows.append(args[0].shape[:-1].numel())
+            return function(*args, **(kwargs or {}))
+
+    with Spy():
+        yield rows
 
 
 def gradients(model, loss):
@@ -164,7 +184,7 @@ class OwnLoop(LlamaModel):
         mask = additive(torch.ones(len(x), 1, length, length, device=x.device).tril())
         if attention_mask is not None:
             mask = mask + additive(attention_mask)[:, None, None]  # Overflows to -inf where both hide a key.
-        angles = {} if _compat.IS_LEGACY else {"position_embeddings": self.rotary_emb(x, position_ids)}
+        angles = {} if VERSION < (4, 43) else {"position_embeddings": self.rotary_emb(x, position_ids)}
 
         def step(layer, x, mask, ids):
             out = layer(

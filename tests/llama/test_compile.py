@@ -3,14 +3,16 @@
 import pytest
 import torch
 
-from safeops import InputError, _backend
-from safeops.llama import _compiled, patch_info
-from safeops.llama._plan import Options, Plan
+from safeops import InputError
+from safeops._core import backends
+from safeops.attention import _compiled
+from safeops.attention._plan import LayerOptions, Plan
+from safeops.llama import patch_info
 from safeops.padding._masks import Mask
 from tests.llama.models import LEFT, PACKED, Batch, assert_as_alone, causal_lm, modern, pair
 from tests.support import DEVICE, assert_near, randn
 
-pytestmark = [modern, pytest.mark.slow, pytest.mark.skipif(not _backend.HAS_CUSTOM_OPS, reason="needs torch 2.4")]
+pytestmark = [modern, pytest.mark.slow, pytest.mark.skipif(not backends.HAS_CUSTOM_OPS, reason="needs torch 2.4")]
 
 # The first four vary the tokens, the rows, and whether there is padding. The others add only new lengths.
 GRIDS = [PACKED, LEFT, [[1] * 7 + [2] * 4, [1, 1] + [0] * 9, [1] * 11], [[1, 2, 2, 3, 3]] * 4]
@@ -81,7 +83,7 @@ def operands(dropout=0.0):
     splits = (batch.positions == 0) & (batch.segments > 1)
     plan = Plan(Mask(keys=batch.real.cpu().numpy()), splits.cpu().numpy(), DEVICE)
     q, k, v = (randn(2, 6, heads, 8).transpose(1, 2).requires_grad_() for heads in (4, 2, 2))
-    return plan, q, k, v, Options(True, None, dropout, 2, None)
+    return plan, q, k, v, LayerOptions(True, None, dropout, 2, None)
 
 
 def test_the_operator():

@@ -8,7 +8,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from transformers import LlamaForCausalLM, LlamaModel
 
-from safeops.llama import _compat, patch_info
+from safeops.llama import patch_info
 from tests.llama.models import (
     LEFT,
     PACKED,
@@ -24,8 +24,10 @@ from tests.llama.models import (
     gradients,
     modern,
     pair,
+    projected_rows,
 )
 from tests.support import DEVICE, assert_near, host_syncs, tensor
+from tests.versions import IS_LEGACY, VERSION
 
 
 @st.composite
@@ -41,7 +43,7 @@ def grids(draw, documents):
 
 
 def enable_checkpointing(model, reentrant):
-    if _compat.VERSION >= (4, 35):
+    if VERSION >= (4, 35):
         model.gradient_checkpointing_enable({"use_reentrant": reentrant})
     else:
         model.gradient_checkpointing_enable()
@@ -76,7 +78,7 @@ MARKS = {
         "position_ids": batch.positions,
     },
 }
-if _compat.IS_LEGACY:  # Its models take no cu_seq_lens.
+if VERSION < (4, 48):  # Its models take no cu_seq_lens.
     MARKS = {name: MARKS[name] for name in ("segments", "position_ids")}
     MARKS["all"] = lambda batch: {"attention_mask": batch.segments, "position_ids": batch.positions}
 
@@ -137,7 +139,7 @@ def test_bf16_autocast_is_as_close_to_fp32_as_stock_is(path):
     with torch.autocast(DEVICE.type, torch.bfloat16):
         stock_logits, stock_loss = alone(stock, batch)
         out = patched(batch.ids, batch.segments, labels=batch.labels, **PATHS[path])
-    assert out.logits.dtype == (torch.float32 if _compat.IS_LEGACY else torch.bfloat16)
+    assert out.logits.dtype == (torch.float32 if VERSION < (4, 46) else torch.bfloat16)
     assert (out.logits - true_logits).norm() < 1.5 * (stock_logits - true_logits).norm()
     truth = flat(stock, true_loss)
     assert (flat(patched, out.loss) - truth).norm() < 1.5 * (flat(stock, stock_loss) - truth).norm()
@@ -185,7 +187,7 @@ def custom_masks():
         "prefix": prefix,
         "tree": tree,
         "tree additive": additive(tree, -torch.inf),
-        "bias": additive(causal) + torch.randn(2, 1 if _compat.IS_LEGACY else 4, 6, 6).to(DEVICE) * causal,
+        "bias": additive(causal) + torch.randn(2, 1 if IS_LEGACY else 4, 6, 6).to(DEVICE).clamp(max=0) * causal,
         "all zero": torch.zeros(1, 1, 6, 6, device=DEVICE),
         "keys only": Batch(RIGHT).real[:, None, None],
     }
@@ -276,7 +278,7 @@ def test_bidirectional_attention_is_not_dropped():
     assert_near(patched(batch.ids, batch.mask).logits[batch.real], expected[batch.real])
 
 
-@pytest.mark.skipif(_compat.VERSION < (4, 36), reason="no attention dropout yet")
+@pytest.mark.skipif(VERSION < (4, 36), reason="no attention dropout yet")
 def test_attention_dropout_applies_in_training_only():
     (stock, patched), batch = pair(attention_dropout=0.5), Batch(RIGHT)
     assert not torch.allclose(patched(**batch.inputs()).loss, patched(**batch.inputs()).loss)
@@ -284,12 +286,9 @@ def test_attention_dropout_applies_in_training_only():
 
 
 def test_every_projection_sees_real_tokens_only():
-    patched, batch, rows = pair()[1], Batch(RIGHT), set()
-    for module in patched.modules():
-        if isinstance(module, torch.nn.Linear):
-            module.register_forward_pre_hook(lambda _, args: rows.add(args[0].shape[:-1].numel()))
-    patched(**batch.inputs())
-    assert rows == {9}
+    with projected_rows() as rows:
+        pair()[1](**Batch(RIGHT).inputs())
+    assert set(rows) == {9}
 
 
 @pytest.mark.parametrize("layers", [1, 6])
@@ -313,3 +312,13 @@ def test_the_layers_of_a_custom_loop_share_one_sync():
             patched(**inputs)
         counts.append(len(syncs))
     assert counts[0] == counts[1]
+
+
+@pytest.mark.parametrize("fill", [-1e4, -1e9])
+def test_a_padded_prefix_mask_means_the_same_whatever_it_is_filled_with(fill):
+    patched, batch = pair()[1], Batch([[0, 0, 1, 1, 1, 1]])
+    sees = batch.causal_4d()
+    sees[..., :4, :4] = True
+    sees &= batch.real[:, None, None] & batch.real[:, None, :, None]
+    ids = batch.mask.cumsum(1) - 1
+    assert_near(*(patched(batch.ids, additive(sees, low), ids).logits for low in (fill, -torch.inf)))

@@ -8,12 +8,13 @@ import torch.nn.functional as F
 import transformers
 
 from safeops import InputError, MaskError
-from safeops.llama import _compat, patch_flash_attn, patch_info, unpatch
+from safeops.llama import patch_flash_attn, patch_info, unpatch
 from tests.llama.models import (
     LEFT,
     PACKED,
     PATHS,
     RIGHT,
+    UNCOMPILED,
     VOCABULARY,
     Batch,
     alone,
@@ -26,10 +27,12 @@ from tests.llama.models import (
     pair,
 )
 from tests.support import DEVICE, assert_near, host_syncs, randn
+from tests.versions import VERSION
 
 pytestmark = modern
 
-WINDOWS = {"use_sliding_window": True, "sliding_window": 3, "max_window_layers": 1}
+# Before 4.53 stock's eager attention gives every layer the window, whatever the config says.
+WINDOWS = {"use_sliding_window": True, "sliding_window": 3, "max_window_layers": int(VERSION >= (4, 53))}
 FAMILIES = {
     "Mistral": {"sliding_window": 3},
     "Qwen2": WINDOWS,
@@ -42,11 +45,15 @@ FAMILIES = {
     },
     "Phi3": {"sliding_window": 4, "partial_rotary_factor": 0.5, "bos_token_id": 1},
 }
+if VERSION < (4, 50):  # Stock's eager Qwen2 has no window there, and its Phi-3 rotates whole heads.
+    FAMILIES["Qwen2"] = {}
+    del FAMILIES["Phi3"]["partial_rotary_factor"]
 LONG = [[1] * 7 + [2] * 2, [0] * 3 + [1] * 6, [1, 2, 2, 2, 2, 2, 0, 0, 0]]
 families = pytest.mark.parametrize("family", FAMILIES)
 
 
 def models(family, head="ForCausalLM", **changes):
+    causal_lm(family)  # Skips what this transformers lacks.
     return pair(getattr(transformers, family + head), **FAMILIES.get(family, {}), **changes)
 
 
@@ -89,20 +96,20 @@ def scores(model, batch, **options):
 @pytest.mark.parametrize("grid", [LEFT, [[1, 1], [0, 1]], [[1] * 5]], ids=["left", "short", "one"])
 def test_generate(family, cache, grid):
     stock, patched = models(family)
-    options = {"cache_implementation": "static", "disable_compile": True} if cache == "static" else {}
+    options = {"cache_implementation": "static", **UNCOMPILED} if cache == "static" else {}
     assert_near(scores(patched, Batch(grid), **options), scores(stock, Batch(grid), use_cache=False))
 
 
-def test_phi3_generates_across_the_length_at_which_its_scaling_switches():
+@pytest.mark.parametrize("cache", [{}, {"use_cache": False}], ids=str)
+def test_phi3_switches_its_scaling_for_each_row_as_if_alone(cache):
     scaling = {"type": "longrope", "short_factor": [1.0] * 4, "long_factor": [3.0] * 4}
     stock, patched = pair(causal_lm("Phi3"), original_max_position_embeddings=7, rope_scaling=scaling)
-    expected = scores(stock, Batch(LEFT), use_cache=False)
-    if _compat.VERSION >= (5, 0) and not torch.allclose(scores(stock, Batch(LEFT)), expected, atol=1e-3):
-        # As in 5.17, generate() drops the cache and then sends only the last token.
-        with pytest.raises(MaskError, match="2 rows of 1 tokens"):
-            scores(patched, Batch(LEFT))
-    else:
-        assert_near(scores(patched, Batch(LEFT)), expected)
+    batch = Batch([[1] * 8, [0] * 2 + [1] * 6, [0] * 3 + [1] * 5, [0] * 6 + [1] * 2])
+    actual = scores(patched, batch, **cache)
+    for row, columns in batch.documents:
+        alone_batch = Batch([[1] * len(columns)])
+        alone_batch.ids = batch.ids[row, columns][None]
+        assert_near(actual[:, row], scores(copy.deepcopy(stock), alone_batch, use_cache=False)[:, 0])
 
 
 @families
@@ -162,9 +169,9 @@ def test_llava_trains_as_if_alone_and_its_tower_is_untouched(how, grid, request)
     for name, grad in gradients(stock, total).items():
         if grad is not None:
             assert_near(actual[name], grad, name=name, scale=1e-3)
-    tower = patched.model.vision_tower
-    assert not any("_safeops_hooks" in vars(module) for module in tower.modules())
-    assert tower.config._attn_implementation == stock.model.vision_tower.config._attn_implementation
+    tower, stock_tower = (getattr(model, "model", model).vision_tower for model in (patched, stock))
+    assert not any("_safeops" in vars(module) or module._forward_pre_hooks for module in tower.modules())
+    assert tower.config._attn_implementation == stock_tower.config._attn_implementation
 
 
 def test_llava_generates_and_refuses_right_padding():

@@ -4,7 +4,19 @@ import torch.nn.functional as F
 
 from safeops import UnsupportedError
 from safeops.llama import patch_flash_attn, patch_info
-from tests.llama.models import LEFT, PACKED, PATHS, VOCABULARY, Batch, alone, assert_as_alone, build, gradients, modern
+from tests.llama.models import (
+    LEFT,
+    PACKED,
+    PATHS,
+    VOCABULARY,
+    Batch,
+    alone,
+    assert_as_alone,
+    build,
+    gradients,
+    modern,
+    projected_rows,
+)
 from tests.support import assert_near, host_syncs, tensor
 
 
@@ -12,12 +24,11 @@ from tests.support import assert_near, host_syncs, tensor
 @pytest.mark.parametrize("grid", [LEFT, PACKED, [[1] * 4], [[0] * 4]])
 @pytest.mark.parametrize("tied", [False, True])
 def test_same_loss_and_gradients_with_no_logits(path, grid, tied):
-    stock, batch, rows = build(tie_word_embeddings=tied), Batch(grid), []
+    stock, batch = build(tie_word_embeddings=tied), Batch(grid)
     patched = patch_flash_attn(build(tie_word_embeddings=tied), fused_loss=True)
-    patched.lm_head.register_forward_pre_hook(lambda _, args: rows.append(len(args[0])))
-    with host_syncs() as syncs:
+    with host_syncs() as syncs, projected_rows() as rows:
         loss = patched(batch.ids, batch.segments, labels=batch.labels, **PATHS[path]).loss
-    assert (rows, len(syncs), patch_info(patched).fused_loss) == ([0], 1, True)
+    assert (rows[-1], len(syncs), patch_info(patched).fused_loss) == (0, 1, True)
     expected = alone(stock, batch)[1]
     assert_near(loss, expected)
     actual = gradients(patched, loss)

@@ -10,7 +10,7 @@ from transformers import LlamaForCausalLM
 from transformers.models.llama import modeling_llama
 
 from safeops import PositionError, UnsupportedError
-from safeops.llama import _compat, patch_flash_attn, patch_info
+from safeops.llama import patch_flash_attn, patch_info
 from tests.llama.models import (
     LEFT,
     PACKED,
@@ -25,8 +25,9 @@ from tests.llama.models import (
     pair,
 )
 from tests.support import allocations, assert_near, randn, tensor
+from tests.versions import IS_LEGACY, VERSION
 
-pytestmark = pytest.mark.skipif(not _compat.IS_LEGACY, reason="needs transformers 4.31 to 4.37")
+pytestmark = pytest.mark.skipif(not IS_LEGACY, reason="needs transformers 4.31 to 4.37")
 
 
 @pytest.mark.cpu_only
@@ -126,7 +127,7 @@ def test_a_forward_that_was_bound_before_safeops_was_imported():
     assert_as_alone(stock, model, batch, patch_flash_attn(model)(batch.ids, batch.segments, labels=batch.labels))
 
 
-@pytest.mark.skipif(_compat.VERSION >= (4, 35), reason="the method is gone")
+@pytest.mark.skipif(VERSION >= (4, 35), reason="the method is gone")
 def test_a_subclass_with_its_own_mask_builder_keeps_it():
     class Bidirectional(transformers.LlamaModel):
         def _prepare_decoder_attention_mask(self, mask, shape, embeds, past):
@@ -137,7 +138,7 @@ def test_a_subclass_with_its_own_mask_builder_keeps_it():
     assert patch_info(patched).path == "per_layer"
 
 
-@pytest.mark.skipif(_compat.VERSION < (4, 36), reason="needs cache objects and the SDPA class")
+@pytest.mark.skipif(VERSION < (4, 36), reason="needs cache objects and the SDPA class")
 def test_cache_objects_under_the_sdpa_class():
     (stock, patched), batch = pair(attn_implementation="sdpa"), Batch(LEFT)
     cache = transformers.DynamicCache()
@@ -147,7 +148,7 @@ def test_cache_objects_under_the_sdpa_class():
         patched(batch.ids, past_key_values=transformers.SinkCache(8, 2))
 
 
-@pytest.mark.skipif(_compat.VERSION < (4, 34), reason="no Mistral yet")
+@pytest.mark.skipif(VERSION < (4, 34), reason="no Mistral yet")
 def test_other_families_name_the_version_that_they_need():
-    with pytest.raises(UnsupportedError, match=r"4\.53"):
+    with pytest.raises(UnsupportedError, match=r"4\.48"):
         patch_flash_attn(build(transformers.MistralModel))

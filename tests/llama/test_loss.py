@@ -9,6 +9,7 @@ from safeops import InputError
 from safeops.llama import patch_flash_attn, unpatch
 from tests.llama.models import LEFT, PACKED, PATHS, RIGHT, Batch, alone, assert_as_alone, build, modern, pair
 from tests.support import assert_near, tensor
+from tests.versions import since
 
 paths = pytest.mark.parametrize("options", PATHS.values(), ids=PATHS)
 
@@ -60,7 +61,7 @@ def test_a_step_with_no_targets(items):
 
 @paths
 @pytest.mark.parametrize("keep", [1, 4, tensor([0, 2, 3])])
-@modern
+@since(4, 49)
 def test_logits_to_keep(options, keep):
     (stock, patched), batch = pair(), Batch([*LEFT, RIGHT[1]])
     columns = slice(-keep, None) if isinstance(keep, int) else keep

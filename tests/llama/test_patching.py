@@ -13,8 +13,8 @@ import transformers
 from transformers import LlamaForCausalLM, LlamaModel
 from transformers.models.llama.modeling_llama import LlamaAttention
 
-from safeops import InputError, UnsupportedError
-from safeops.llama import _compat, patch_flash_attn, patch_info, unpatch
+from safeops import InputError, UnsupportedError, _hf
+from safeops.llama import patch_flash_attn, patch_info, unpatch
 from tests.llama.models import (
     LEFT,
     PACKED,
@@ -31,6 +31,7 @@ from tests.llama.models import (
     pair,
 )
 from tests.support import DEVICE, assert_near, randn, run_python
+from tests.versions import since
 
 
 def hooks(model):
@@ -158,8 +159,9 @@ def test_a_llava_style_model_trains_as_stock_does(own_loop):
     assert patch_info(patched).path == ("per_layer" if own_loop else "whole_stack")
 
 
-@modern
+@since(4, 53)
 def test_a_model_with_only_the_attention_name_is_right():
+    unpatch(pair()[1])  # Registers the name, which stays.
     stock, named = build().eval(), build(attn_implementation="safeops").eval()
     for grid in (LEFT, RIGHT, PACKED):
         batch = Batch(grid)
@@ -196,7 +198,8 @@ def test_someone_elses_attention_patch(where, monkeypatch):
     elif where == "instance":
         last.forward = foreign(last.forward)
     else:
-        monkeypatch.setitem(_compat.attention_functions()._global_mapping, "ring", lambda *args: None)
+        functions = transformers.modeling_utils.ALL_ATTENTION_FUNCTIONS
+        monkeypatch.setitem(getattr(functions, "_global_mapping", functions), "ring", lambda *args: None)
         model.config._attn_implementation = "ring"
     with pytest.raises(UnsupportedError):
         patch_flash_attn(model)
@@ -223,7 +226,7 @@ def test_what_cannot_be_served(monkeypatch):
             patch_flash_attn(model, **options)
     with pytest.raises(UnsupportedError, match="varlen"):
         patch_flash_attn(build(), backend="varlen")(**Batch(RIGHT).inputs())  # Never in float32.
-    monkeypatch.setattr(_compat, "IS_SUPPORTED", False)
-    with pytest.raises(UnsupportedError, match=r"4\.31 to 4\.37.*4\.53"):
+    monkeypatch.setattr(_hf, "VERSION", (4, 30))
+    with pytest.raises(UnsupportedError, match=r"from transformers 4\.31"):
         patch_flash_attn(model)
     assert hooks(model) == 0

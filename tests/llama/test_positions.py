@@ -6,11 +6,13 @@ import pytest
 import torch
 from transformers import LlamaForCausalLM
 
-from safeops import SafeOpsError, _checks
-from safeops.llama import _compat, _rotary, patch_flash_attn
-from safeops.llama._families import LLAMA
+from safeops import SafeOpsError
+from safeops._core import checks
+from safeops.llama import _rotary, patch_flash_attn
+from safeops.llama._families import DEFAULT_FAMILY
 from tests.llama.models import LEFT, PATHS, Batch, OwnLoopForCausalLM, alone, build, freely, modern, pair
 from tests.support import assert_near, tensor
+from tests.versions import VERSION
 
 ORIGINAL = {"original_max_position_embeddings": 4}
 SCALINGS = {
@@ -27,9 +29,11 @@ SCALINGS = {
     },
     "yarn": {"rope_scaling": {"rope_type": "yarn", "factor": 16.0, **ORIGINAL}},
 }
-if _compat.IS_LEGACY:
+if VERSION < (4, 51):  # Stock never switches there, so the patch keeps its module.
+    del SCALINGS["longrope"]
+if VERSION < (4, 43):
     SCALINGS = {
-        kind: {"max_position_embeddings": 4, "rope_scaling": {"type": kind, "factor": 4.0}}
+        kind: {"max_position_embeddings": 6, "rope_scaling": {"type": kind, "factor": 4.0}}
         for kind in ("dynamic", "linear")
     }
 
@@ -42,7 +46,7 @@ def test_scaling_applies_to_each_document_alone(kind, path, ids, grid):
     stock, patched = pair(
         OwnLoopForCausalLM if path == "own_loop" else LlamaForCausalLM, **copy.deepcopy(SCALINGS[kind])
     )
-    assert _rotary.depends_on_length(patched.model) == (kind in ("dynamic", "longrope"))
+    assert _rotary.depends_on_length(DEFAULT_FAMILY, patched.model) == (kind in ("dynamic", "longrope"))
     batch = Batch(grid)
     position_ids = {"none": None, "restart": batch.positions, "count on": batch.mask.cumsum(1) - 1}[ids]
     patched(batch.ids[:1, :2], position_ids=tensor([[0, 10**6]]))  # Leaves no trace.
@@ -106,7 +110,7 @@ def test_devices_include_those_that_run_offloaded_layers():
     hooks = pytest.importorskip("accelerate.hooks")
     model = torch.nn.Sequential(torch.nn.Linear(1, 1), torch.nn.Linear(1, 1, device="meta"))
     model[1]._hf_hook = hooks.AlignDevicesHook(execution_device="cuda:3")
-    assert list(map(str, _checks.devices_of(model))) == ["cpu", "cuda:3"]
+    assert list(map(str, checks.devices_of(model))) == ["cpu", "cuda:3"]
 
 
 @modern
@@ -116,5 +120,5 @@ def test_someone_elses_rotation_is_kept(kernels, monkeypatch, request):
         request.getfixturevalue("kernels_by_default")
     (stock, patched), batch = pair(), Batch(LEFT)
     patched(batch.ids, batch.mask)
-    monkeypatch.setattr(LLAMA.module, "apply_rotary_pos_emb", lambda q, k, cos, sin: (q, 2 * k))
+    monkeypatch.setattr(DEFAULT_FAMILY.module, "apply_rotary_pos_emb", lambda q, k, cos, sin: (q, 2 * k))
     assert_near(patched(batch.ids, batch.mask).logits, alone(stock, batch)[0])

@@ -6,9 +6,9 @@ import transformers
 from transformers import LlamaForCausalLM
 
 from safeops import InputError, MaskError, PositionError, UnsupportedError
-from safeops._calls import cached_tokens
-from safeops.llama import _compat, patch_flash_attn
-from safeops.llama._plan import Options, Plan
+from safeops._core.calls import cached_tokens
+from safeops.attention._plan import LayerOptions, Plan
+from safeops.llama import patch_flash_attn
 from safeops.padding._masks import Mask
 from tests.llama.models import (
     CACHE,
@@ -24,6 +24,7 @@ from tests.llama.models import (
     pair,
 )
 from tests.support import DEVICE, assert_near, randn, tensor
+from tests.versions import VERSION
 
 BATCH = Batch(RIGHT)
 
@@ -105,7 +106,7 @@ CASES = {
     "labels on padding": ({"labels": BATCH.ids}, InputError, r"row 1, column 4[\s\S]*masked_fill"),
     "kept column": ({"logits_to_keep": tensor([6])}, InputError, "logits_to_keep"),
 }
-if _compat.IS_LEGACY:  # Its models do not take these arguments.
+if VERSION < (4, 49):  # Its models do not take these arguments.
     CASES = {name: case for name, case in CASES.items() if not case[0].keys() & {"cu_seq_lens_q", "logits_to_keep"}}
 
 
@@ -118,7 +119,7 @@ def setting(request):
 @pytest.mark.parametrize("case", CASES)
 def test_refused(setting, case):
     (patched, options, loss), (change, error, message) = setting, CASES[case]
-    cache = transformers.DynamicCache() if _compat.VERSION >= (4, 36) else None
+    cache = transformers.DynamicCache() if VERSION >= (4, 36) else None
     with pytest.raises(error, match=message):
         patched(**BATCH.inputs() | change, **options, **({CACHE: cache} if options.get("use_cache") else {}))
     assert cached_tokens(cache) == 0
@@ -159,13 +160,6 @@ def test_both_ids_and_embeddings():
         pair()[1](BATCH.ids, inputs_embeds=randn(2, 6, 32))
 
 
-def test_a_hook_that_drops_unpadded_tokens():
-    patched = pair()[1]
-    patched.model.norm.register_forward_hook(lambda _, args, out: out[:, 1:])
-    with pytest.raises(UnsupportedError, match="A hook changed the 9 unpadded tokens"):
-        patched(**BATCH.inputs())
-
-
 def test_a_base_model_without_its_embedding():
     model = build()
     del model.model.embed_tokens
@@ -188,7 +182,7 @@ def test_learned_frequencies():
 
 
 def test_a_plan_refuses_what_its_mask_cannot_serve():
-    real, options = BATCH.real.cpu().numpy(), Options(True, None, 0.0, None, None)
+    real, options = BATCH.real.cpu().numpy(), LayerOptions(True, None, 0.0, None, None)
     plan, q = Plan(Mask(keys=real, dense=BATCH.causal_4d(), is_4d=True), real & False, DEVICE), randn(2, 1, 6, 8)
     with pytest.raises(UnsupportedError, match="not causal plus padding"):
         plan.attend("varlen", q, q, q, options)

@@ -8,14 +8,15 @@ import torch
 import transformers
 
 from safeops import MaskError
-from safeops.llama import _compat, patch_info, unpatch
-from tests.llama.models import CACHE, LEFT, Batch, causal_lm, modern, pair
+from safeops.llama import patch_info, unpatch
+from tests.llama.models import CACHE, LEFT, Batch, causal_lm, pair
 from tests.llama.test_families import FAMILIES
 from tests.support import DEVICE, assert_near, host_syncs, tensor
+from tests.versions import VERSION, since
 from tools import simcuda
 
 pytestmark = [
-    modern,
+    since(4, 53),
     pytest.mark.slow,
     pytest.mark.skipif(torch.__version__ < "2.6", reason="transformers compiles from torch 2.6"),
 ]
@@ -43,7 +44,7 @@ def compiling(**changes):
 
 
 def generate(model, batch, tokens=8, **options):
-    kind = "hybrid" if model.config.model_type == "gemma2" and _compat.VERSION < (4, 56) else "static"
+    kind = "hybrid" if model.config.model_type == "gemma2" and VERSION < (4, 56) else "static"
     options = options if "use_cache" in options else {"cache_implementation": kind, **options}
     options |= {"max_new_tokens": tokens, "do_sample": False, "output_scores": True, "return_dict_in_generate": True}
     return torch.stack(model.eval().generate(batch.ids, attention_mask=batch.mask, **options).scores)
@@ -88,7 +89,6 @@ def test_fullgraph_is_dropped_for_patched_models_alone(make):
     assert options["compile_config"].fullgraph
     assert stock._last_compile_config.fullgraph
     unpatch(patched)
-    assert not hasattr(patched, "create_masks_for_generate")
     assert_near(generate(patched, batch, **options), generate(stock, batch, **options))
     assert patched._last_compile_config.fullgraph
 
@@ -116,7 +116,7 @@ def test_a_compiled_step_by_hand_takes_a_4d_mask_and_keeps_its_checks():
     mask, logits = torch.nn.functional.pad(batch.mask, (0, 4)), []
     mask[:, 6] = 1
     for model, step_mask in ((stock, mask), (patched, mask.bool()[:, None, None])):
-        sizes = {"max_batch_size": 2, "device": DEVICE} if _compat.VERSION < (4, 56) else {}
+        sizes = {"max_batch_size": 2, "device": DEVICE} if VERSION < (4, 56) else {}
         cache = transformers.StaticCache(config=model.config, max_cache_len=10, **sizes)
         step, new = torch.compile(model.eval(), backend=keep_graph), {CACHE: cache, "cache_position": tensor([6])}
         with torch.no_grad():

@@ -3,7 +3,8 @@ import warnings
 import pytest
 import torch
 
-from safeops import MaskError, PositionError, _backend
+from safeops import MaskError, PositionError
+from safeops._core import backends
 from safeops.rope import RotaryEmbedding, apply_rotary_pos_emb, check_position_ids
 from tests.support import DEVICE, host_syncs, randn, tensor
 
@@ -72,7 +73,7 @@ def test_the_module_compares_ids_with_its_input(shape):
             rope(x, tensor(ids))
 
 
-@pytest.mark.skipif(not _backend.HAS_CUSTOM_OPS, reason="needs torch 2.4")
+@pytest.mark.skipif(not backends.HAS_CUSTOM_OPS, reason="needs torch 2.4")
 def test_the_check_stays_in_a_compiled_graph():
     rope, q = RotaryEmbedding(8, max_positions=16), randn(1, 2, 3, 8)
 

@@ -4,11 +4,12 @@ import pytest
 import torch
 from transformers import LlamaForCausalLM
 
-from safeops.llama import _compat, patch_flash_attn, patch_info, unpatch
-from safeops.llama._plan import Options, Plan
+from safeops.attention._plan import LayerOptions, Plan
+from safeops.llama import patch_flash_attn, patch_info, unpatch
 from safeops.padding._masks import Mask
 from tests.llama.models import LEFT, PACKED, PATHS, Batch, alone, build
 from tests.support import DEVICE, assert_near
+from tests.versions import VERSION
 
 pytest.importorskip("accelerate")
 
@@ -19,7 +20,7 @@ def test_offloaded_parts(tmp_path, offloaded, patch_first, request):
     stock, batch = build().eval(), Batch(PACKED)
     stock.save_pretrained(tmp_path / "model")
     parts = ["model.embed_tokens", "model.layers.0", "model.layers.1", "model.norm", "lm_head"]
-    parts += [] if _compat.IS_LEGACY else ["model.rotary_emb"]
+    parts += [] if VERSION < (4, 43) else ["model.rotary_emb"]
     device_map = {
         part: "disk" if part in offloaded else DEVICE.index if DEVICE.type == "cuda" else "cpu" for part in parts
     }
@@ -48,8 +49,8 @@ def test_offloaded_parts(tmp_path, offloaded, patch_first, request):
 def test_a_plan_follows_the_layers_to_another_device(packed, length, window):
     """The meta device stands in for a second GPU: it, too, refuses tensors from elsewhere."""
     real = Batch(LEFT).real.cpu().numpy()
-    plan = Plan(Mask(keys=real), real[:, :length] & False, DEVICE, packed=packed)
+    plan = Plan(Mask(keys=real), real[:, :length] & False, DEVICE, is_unpadded=packed)
     for device in (DEVICE, torch.device("meta")):
         q, k = (torch.zeros((1, 2, 9, 8) if packed else (2, 2, n, 8), device=device) for n in (length, 6))
-        out = plan.attend("auto", q, k, k, Options(True, None, 0.0, window, None)).out
+        out = plan.attend("auto", q, k, k, LayerOptions(True, None, 0.0, window, None)).out
         assert (out.device, out.shape) == (device, q.transpose(1, 2).shape)

@@ -6,10 +6,10 @@ from typing import NamedTuple
 
 import numpy as np
 
-from safeops._checks import Array
+from safeops._core.checks import Array
 from safeops.attention._request import MAX_SEQUENCES
 from safeops.padding import SequenceLayout
-from safeops.padding._rows import RowIndex
+from safeops.padding.internal import RowIndex
 
 _WORTH_A_CALL = 2**16
 """The scores that a further bucket must save to pay for its launches."""
@@ -18,12 +18,12 @@ _FREE_SLOTS = 4096
 
 
 class Bucket(NamedTuple):
-    """`count` rows of `past + length` keys, of which the last `length` are the queries' own.
+    """Rows of `past + length` keys, of which the last `length` are the queries' own.
 
-    A shorter sequence has padding before its past and after its queries.
+    A shorter sequence has padding before its past and after its queries. In cross-attention a past may be negative.
     """
 
-    count: int
+    rows: int
     length: int
     past: int
     pads_queries: bool = False
@@ -98,7 +98,7 @@ def _cuts(members: Array, sizes: Array, by_slots: bool) -> Iterator[tuple[int, l
 
 
 def _slots(order: Array, shapes: list[Bucket], sizes: Array) -> tuple[RowIndex, RowIndex]:
-    counts = [bucket.count for bucket in shapes]
+    counts = [bucket.rows for bucket in shapes]
     length, past = np.repeat([(bucket.length, bucket.past) for bucket in shapes], counts, 0).T
     found = []
     for room, before, tokens in ((length, 0, sizes[:, 0]), (past + length, past - sizes[order, 1], sizes.sum(1))):

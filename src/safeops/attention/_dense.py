@@ -4,7 +4,6 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from safeops.attention import _fused
 from safeops.attention._request import Request
 
 _SDPA_TAKES_GROUPS = torch.__version__ >= "2.5"
@@ -23,6 +22,14 @@ def _spread(x: Tensor, heads: int) -> Tensor:
     return x[:, :, None].expand(-1, -1, heads // x.shape[1], -1, -1).flatten(1, 2)
 
 
+def _takes_groups(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, dropout: float, causal: bool) -> bool:
+    """On a GPU only where the flash kernel runs, since `enable_gqa` rules out the memory-efficient one."""
+    if not (_SDPA_TAKES_GROUPS and q.is_cuda and mask is None):
+        return _SDPA_TAKES_GROUPS and q.is_cpu
+    cuda = torch.backends.cuda
+    return cuda.can_use_flash_attention(cuda.SDPAParams(q, k, v, None, dropout, causal, True))
+
+
 def sdpa(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, request: Request, causal: bool = False) -> Tensor:
     """Fused attention. Every query must see a key; `causal` is for equal lengths and no mask."""
     shape, options = q.shape, {}
@@ -30,8 +37,7 @@ def sdpa(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, request: Request,
         if shape[2] == 1 and (mask is None or mask.shape[1] == 1):
             # A decode step: heads that share keys become queries of one head, and no key is copied.
             q, causal = q.reshape(shape[0], k.shape[1], -1, shape[3]), False
-        elif _SDPA_TAKES_GROUPS and (q.device.type == "cpu" or (mask is None and not _fused.why_not(request))):
-            # Only where a flash kernel runs, since this option rules out the memory-efficient one.
+        elif _takes_groups(q, k, v, mask, request.dropout, causal):
             options["enable_gqa"] = True
         else:
             k, v = _spread(k, shape[1]), _spread(v, shape[1])

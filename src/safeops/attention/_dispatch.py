@@ -3,10 +3,12 @@
 import math
 from typing import Literal, Protocol
 
+import torch
 from torch import Tensor
 
-from safeops._backend import compute_dtype
-from safeops._checks import on_host, require_count, require_tensor
+from safeops._core.backends import compute_dtype
+from safeops._core.checks import require_count, require_tensor
+from safeops._core.torch_private import never_compiled
 from safeops.attention import _flash_attn, _sdpa, _varlen
 from safeops.attention._request import Request
 from safeops.errors import InputError, UnsupportedError
@@ -106,13 +108,13 @@ def run(
 ) -> Tensor:
     """Attention on checked input."""
     q, k, v = (x.to(request.dtype) for x in (q, k, v))
-    if len(q) == 0:
-        # Nothing to compute, but every rank's backward must still reach k and v.
-        return q + (k[:0].sum() + v[:0].sum()).to(q.dtype)
+    if len(q) == 0 or len(k) == 0:
+        # Nothing to compute, but every rank's backward must still reach q, k and v.
+        return torch.zeros_like(q) + (q[:0].sum() + k[:0].sum() + v[:0].sum()).to(q.dtype)
     return _BACKENDS[name].attend(q, k, v, queries, keys, request)
 
 
-@on_host
+@never_compiled
 def varlen_attention(
     q: Tensor,
     k: Tensor,
@@ -134,8 +136,8 @@ def varlen_attention(
         k: [T, H_kv, D] keys, where H_kv divides H.
         v: Values, shaped like `k`.
         layout: The sequences of `q`, and by default of `k` and `v`.
-        key_layout: The sequences of `k` and `v` where they are longer. The queries are then each
-            sequence's last tokens, as when they follow a cache.
+        key_layout: The sequences of `k` and `v` where they differ. Under causality or a window the queries are
+            each sequence's last tokens, as when they follow a cache. A query with no keys gives zeros.
         causal: Whether a query sees only itself and earlier keys.
         scale: The factor on the scores; `D ** -0.5` by default.
         dropout: The probability of dropping a weight. Pass 0 outside training.
@@ -157,7 +159,7 @@ def varlen_attention(
     """
     keys = layout if key_layout is None else key_layout
     _check_tensors(q, k, v)
-    _check_layouts(q, k, layout, keys)
+    _check_layouts(q, k, layout, keys, is_aligned=bool(causal) or window is not None)
     if window is not None:
         window = require_count("window", window, 1)
     if not (isinstance(dropout, int | float) and 0 <= dropout < 1):
@@ -190,7 +192,7 @@ def _check_tensors(q: Tensor, k: Tensor, v: Tensor) -> None:
         raise InputError(f"{came}.\nGive all three one floating dtype and one device.")
 
 
-def _check_layouts(q: Tensor, k: Tensor, queries: SequenceLayout, keys: SequenceLayout) -> None:
+def _check_layouts(q: Tensor, k: Tensor, queries: SequenceLayout, keys: SequenceLayout, is_aligned: bool) -> None:
     for name, x, layout in (("q", q, queries), ("k", k, keys)):
         if not isinstance(layout, SequenceLayout):
             raise InputError(
@@ -210,8 +212,9 @@ def _check_layouts(q: Tensor, k: Tensor, queries: SequenceLayout, keys: Sequence
             "Give each sequence an entry in both; it may be empty."
         )
     for number, (length, width) in enumerate(zip(queries.lengths, keys.lengths, strict=True)):
-        if length > width:
+        if length > width and is_aligned:
             raise InputError(
                 f"Sequence {number} has {length} queries but only {width} keys.\n"
-                "The queries are a sequence's last tokens, so key_layout must cover them too."
+                "Under causality or a window the queries are a sequence's last tokens, so key_layout must cover "
+                "them too. For cross-attention, pass causal=False and no window."
             )

@@ -57,14 +57,16 @@ def attend(q: Tensor, k: Tensor, v: Tensor, queries: SequenceLayout, keys: Seque
         columns = None if columns is None else key_slots.scatter(columns, (key_slots.size,))
         if any(_sees_padding(bucket, request) for bucket in buckets.shapes):
             real = key_slots.inverse(q.device) >= 0
-    query_sizes = [bucket.count * bucket.length for bucket in buckets.shapes]
-    key_sizes = [bucket.count * bucket.width for bucket in buckets.shapes]
+    query_sizes = [bucket.rows * bucket.length for bucket in buckets.shapes]
+    key_sizes = [bucket.rows * bucket.width for bucket in buckets.shapes]
     marks = ([None] * len(key_sizes) if x is None else _split(x, key_sizes) for x in (columns, real))
     parts = zip(buckets.shapes, _split(q, query_sizes), _split(k, key_sizes), _split(v, key_sizes), *marks, strict=True)
     outputs = []
     for bucket, *qkv, own_columns, own_real in parts:
-        if bucket.length:
-            q, k, v = (x.unflatten(0, (bucket.count, -1)).transpose(1, 2) for x in qkv)
+        if bucket.length and not bucket.width:
+            outputs.append(torch.zeros_like(qkv[0]))
+        elif bucket.length:
+            q, k, v = (x.unflatten(0, (bucket.rows, -1)).transpose(1, 2) for x in qkv)
             out = _attend_bucket(q, k, v, own_columns, own_real if _sees_padding(bucket, request) else None, request)
             outputs.append(out.transpose(1, 2).flatten(0, 1))
     out = torch.cat(outputs) if len(outputs) > 1 else outputs[0]
@@ -95,18 +97,27 @@ def _attend_bucket(
 
     columns = torch.arange(width, device=q.device)[None] if columns is None else columns.view(len(q), width)
     real = None if real is None else real.view(len(q), width)
-    if length <= BLOCK:
+    rows = _block_rows(q, width, columns, real, request, bool(holds_scores))
+    if length <= rows:
         return _attend_block(q, [k], [v], columns, real, width - length, 0, request)
     # Each block reads only the keys in its reach and is recomputed in the backward, so memory stays linear.
-    k_blocks, v_blocks = k.split(BLOCK, 2), v.split(BLOCK, 2)
+    k_blocks, v_blocks = k.split(rows, 2), v.split(rows, 2)
     left, right = request.window_size
     outputs = []
-    for start, q_block in zip(itertools.count(width - length, BLOCK), q.split(BLOCK, 2)):
-        low = 0 if left < 0 else max(start - left, 0) // BLOCK
-        reach = slice(low, None if right < 0 else (start + BLOCK - 1 + right) // BLOCK + 1)
-        block = (q_block, k_blocks[reach], v_blocks[reach], columns, real, start, low * BLOCK, request)
+    for start, q_block in zip(itertools.count(width - length, rows), q.split(rows, 2)):
+        low = 0 if left < 0 else max(start - left, 0) // rows
+        reach = slice(low, None if right < 0 else (start + rows - 1 + right) // rows + 1)
+        block = (q_block, k_blocks[reach], v_blocks[reach], columns, real, start, low * rows, request)
         outputs.append(checkpoint(_attend_block, *block, use_reentrant=False))
     return torch.cat(outputs, 2)
+
+
+def _block_rows(q: Tensor, width: int, columns: Tensor, real: Tensor | None, request: Request, has_scores: bool) -> int:
+    """On a GPU, more queries than `BLOCK` for as long as their mask or scores are too few to outlast the launches."""
+    if not (has_scores or request.causal or request.window is not None):
+        return int(q.shape[2])  # The mask has one row for all queries.
+    copies = q.shape[:2].numel() if has_scores else len(columns if real is None else real)
+    return BLOCK if q.is_cpu else max(BLOCK, 16 * BLOCK**2 // (copies * width))
 
 
 def _attend_block(
@@ -124,10 +135,10 @@ def _attend_block(
     mask = None
     if request.causal or request.window is not None:
         mask = _dense.band(columns[:, own], columns[:, seen], request)
-    if real is not None:
         # A padded query keeps the padded keys, its own among them, so that its softmax is finite.
-        allowed = real[:, None, seen] >= real[:, own, None]
-        mask = allowed if mask is None else mask & allowed
+        mask = mask if real is None else mask & (real[:, None, seen] >= real[:, own, None])
+    elif real is not None:  # So does a sequence with no keys, whose values are all 0.
+        mask = (real >= real.any(1, keepdim=True))[:, None]
     with _cudnn_only_for_stock_shapes(request):
         return _dense.attend(q, k, v, None if mask is None else mask[:, None], request)
 

@@ -13,15 +13,15 @@ import torch
 from torch import Tensor
 
 import safeops
-from safeops import _backend, _checks
-from safeops._backend import Backend
-from safeops.attention import _dispatch, varlen_attention
-from safeops.attention._request import Request
+from safeops._core import backends, checks
+from safeops._core.backends import Backend
+from safeops.attention import varlen_attention
+from safeops.attention.internal import Request, choose_backend
 from safeops.diagnostics import _devices
 from safeops.gnn import GATv2
 from safeops.loss import linear_cross_entropy
 from safeops.padding import SequenceLayout
-from safeops.padding._rows import gather_qkv
+from safeops.padding.internal import gather_qkv
 from safeops.rope import apply_rotary_pos_emb
 
 _PACKAGES = (
@@ -45,21 +45,21 @@ _Operation = Callable[..., Sequence[Tensor]]
 def examine() -> dict[str, Any]:
     """The findings, as JSON values. A check's status is "passed", "failed" or "skipped"."""
     gpus = _devices.gpus()
-    checks = [check for device in gpus or [torch.device("cpu")] for check in _kernel_checks(device)]
+    results = [check for device in gpus or [torch.device("cpu")] for check in _kernel_checks(device)]
     for pair in itertools.combinations(gpus, 2):
-        checks.append(
-            _attempt("copies between {} and {}".format(*pair), functools.partial(_checks.verify_copies, pair))
+        results.append(
+            _attempt("copies between {} and {}".format(*pair), functools.partial(checks.verify_copies, pair))
         )
     memory: dict[str, Any] = {}
     for device in gpus:
         # A GPU that is full or lost cannot even be asked.
-        checks.append(_attempt(f"memory of {device}", functools.partial(_note_memory, memory, device)))
+        results.append(_attempt(f"memory of {device}", functools.partial(_note_memory, memory, device)))
     return {
-        "ok": all(check["status"] != "failed" for check in checks),
+        "ok": all(check["status"] != "failed" for check in results),
         "versions": _versions(),
         "backends": {str(device): _backends(device) for device in gpus or [torch.device("cpu")]},
         "gpus": memory,
-        "checks": checks,
+        "checks": results,
     }
 
 
@@ -78,13 +78,13 @@ def _versions() -> dict[str, str | None]:
 
 
 def _attention_choice(device: torch.device, dtype: torch.dtype) -> tuple[str, dict[str, str]]:
-    return _dispatch.choose("auto", Request(device=device, dtype=dtype, head_size=64))
+    return choose_backend("auto", Request(device=device, dtype=dtype, head_size=64))
 
 
 def _kernel_choice(device: torch.device, has_cpu_kernel: bool, *dtypes: torch.dtype) -> tuple[str, dict[str, str]]:
-    if _backend.use_kernel("auto", device, *dtypes, has_cpu_kernel=has_cpu_kernel):
+    if backends.use_kernel("auto", device, *dtypes, has_cpu_kernel=has_cpu_kernel):
         return "kernel", {}
-    reason = _backend.why_no_kernel(device, *dtypes) or "on a CPU, Triton's interpreter is for testing only"
+    reason = backends.why_no_kernel(device, *dtypes) or "on a CPU, Triton's interpreter is for testing only"
     return "reference", {"kernel": reason}
 
 
@@ -152,7 +152,7 @@ _KERNELS: dict[str, tuple[_Operation, list[tuple[int, ...]]]] = {
 
 def _why_no_kernel(operation: _Operation, device: torch.device, dtype: torch.dtype) -> str | None:
     computes_on = () if operation in (_rows, _qkv) else (dtype,)  # Those two only copy bits.
-    return _backend.why_not(device, operation is _gatv2, *computes_on)
+    return backends.why_not(device, operation is _gatv2, *computes_on)
 
 
 def _why_no_attention(device: torch.device, dtype: torch.dtype) -> str | None:
@@ -164,15 +164,17 @@ def _why_no_attention(device: torch.device, dtype: torch.dtype) -> str | None:
 
 
 def _kernel_checks(device: torch.device) -> list[dict[str, str]]:
-    checks = []
+    results = []
     for (kernel, (operation, shapes)), (name, dtype) in itertools.product(_KERNELS.items(), _DTYPES.items()):
         compare = functools.partial(_compare, operation, shapes, device, dtype)
-        checks.append(_attempt(f"{kernel} in {name} on {device}", compare, _why_no_kernel(operation, device, dtype)))
+        results.append(_attempt(f"{kernel} in {name} on {device}", compare, _why_no_kernel(operation, device, dtype)))
     for name, dtype in _DTYPES.items():
         compare = functools.partial(_compare, _attention, [(13, 4, 64), (13, 2, 64), (13, 2, 64)], device, dtype)
         backend = _attention_choice(device, dtype)[0]
-        checks.append(_attempt(f"{backend} attention in {name} on {device}", compare, _why_no_attention(device, dtype)))
-    return checks
+        results.append(
+            _attempt(f"{backend} attention in {name} on {device}", compare, _why_no_attention(device, dtype))
+        )
+    return results
 
 
 def _compare(operation: _Operation, shapes: list[tuple[int, ...]], device: torch.device, dtype: torch.dtype) -> None:

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from safeops._checks import require_count
+from safeops._core.checks import require_count
 from safeops.diagnostics import _devices
 from safeops.errors import InputError, InsufficientMemoryError
 

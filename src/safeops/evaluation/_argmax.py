@@ -9,7 +9,7 @@ import numpy as np
 import torch
 from torch.overrides import TorchFunctionMode
 
-from safeops._checks import Array
+from safeops._core.checks import Array
 from safeops.errors import InputError
 
 

@@ -10,8 +10,8 @@ import torch
 from torch import Tensor
 from transformers.modeling_outputs import BaseModelOutput
 
-from safeops._checks import Array, upload
-from safeops._random import seeded
+from safeops._core.checks import Array, upload
+from safeops._core.seeding import seeded
 from safeops.evaluation import _matmul
 from safeops.evaluation._model import Model
 from safeops.evaluation._options import Options

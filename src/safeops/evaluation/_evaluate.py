@@ -10,7 +10,7 @@ from importlib.metadata import PackageNotFoundError, version
 from typing import Any
 
 import safeops
-from safeops._checks import Array, require_count
+from safeops._core.checks import Array, require_count
 from safeops.errors import InputError, InsufficientMemoryError, UnsupportedError
 from safeops.evaluation import _identity, _metrics, _tasks, _texts
 from safeops.evaluation._folder import LOSSES, PREDICTIONS, RESULTS, Folder

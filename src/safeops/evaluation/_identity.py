@@ -10,7 +10,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from safeops._checks import Array
+from safeops._core.checks import Array
 from safeops.errors import UnsupportedError
 
 

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 import transformers
 
-from safeops._calls import transformers_version
+from safeops._core.calls import transformers_version
 from safeops.errors import InputError
 
 

@@ -10,18 +10,15 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from safeops._backend import compute_dtype
+from safeops._core import torch_private
+from safeops._core.backends import compute_dtype
 
 
 @functools.cache
 def _gains() -> bool:
     info = Path("/proc/cpuinfo")
     vendor = info.read_text() if info.exists() else platform.processor()
-    return (
-        "AuthenticAMD" in vendor
-        and torch.backends.mkl.is_available()
-        and hasattr(torch.ops.mkldnn, "_linear_pointwise")
-    )
+    return "AuthenticAMD" in vendor and torch.backends.mkl.is_available() and torch_private.has_onednn_linear()
 
 
 def _forward(layer: nn.Linear, x: Tensor) -> Tensor:
@@ -29,7 +26,7 @@ def _forward(layer: nn.Linear, x: Tensor) -> Tensor:
     if x.dtype != torch.float32 or not 0 < x.numel() <= 32 * layer.in_features or torch.is_grad_enabled():
         return F.linear(x, layer.weight, layer.bias)
     try:
-        out: Tensor = torch.ops.mkldnn._linear_pointwise.default(x, layer.weight, layer.bias, "none", [], "")
+        out = torch_private.onednn_linear(x, layer.weight, layer.bias)
     except RuntimeError as error:
         if "a primitive" not in str(error):  # All that oneDNN says when it cannot allocate.
             raise
@@ -47,9 +44,7 @@ def _suits(module: nn.Module) -> bool:
 @contextlib.contextmanager
 def for_few_rows(model: nn.Module) -> Iterator[None]:
     """Reroute the model's linear layers for a while. A TorchFunctionMode would cost as much as it saves."""
-    is_compiled = any(
-        hasattr(part, "_orig_mod") or getattr(part, "_compiled_call_impl", None) for part in model.modules()
-    )
+    is_compiled = any(map(torch_private.is_compiled, model.modules()))
     applies = _gains() and not is_compiled and compute_dtype(torch.device("cpu"), torch.float32) == torch.float32
     layers = [module for module in model.modules() if applies and _suits(module)]
     try:

@@ -13,7 +13,7 @@ import regex
 import sacrebleu
 from sacrebleu.metrics.base import Metric as SacreMetric
 
-from safeops._checks import Array
+from safeops._core.checks import Array
 from safeops.errors import InputError
 from safeops.evaluation._packages import require_package
 

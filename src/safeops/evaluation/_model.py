@@ -9,7 +9,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from safeops._checks import Array, check_token_ids, upload
+from safeops._core.checks import Array, check_token_ids, upload
 from safeops.errors import InputError, UnsupportedError
 
 # Families whose own preparation of a decoding step, in older releases, does only what ours does.

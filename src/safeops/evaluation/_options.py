@@ -6,8 +6,8 @@ from typing import Any
 
 import transformers
 
-from safeops._calls import transformers_version
-from safeops._checks import require_count
+from safeops._core.calls import transformers_version
+from safeops._core.checks import require_count
 from safeops.errors import InputError
 from safeops.evaluation._model import Model
 

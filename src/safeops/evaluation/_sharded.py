@@ -15,7 +15,7 @@ import torch.distributed as dist
 from torch import nn
 from transformers.modeling_outputs import BaseModelOutput
 
-from safeops._calls import cache_of, cached_tokens
+from safeops._core.calls import cache_of, cached_tokens
 from safeops.errors import SafeOpsError
 from safeops.evaluation._model import Model
 

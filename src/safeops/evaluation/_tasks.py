@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from safeops._checks import Array
+from safeops._core.checks import Array
 from safeops.errors import InputError
 from safeops.evaluation import _teacher
 from safeops.evaluation._batches import Task

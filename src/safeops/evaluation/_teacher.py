@@ -5,7 +5,7 @@ from collections.abc import Sequence
 import torch
 import torch.nn.functional as F
 
-from safeops._checks import Array
+from safeops._core.checks import Array
 from safeops.evaluation._model import Model
 
 IGNORE = -100

@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from safeops._checks import Array
+from safeops._core.checks import Array
 from safeops.errors import InputError
 from safeops.evaluation import _tasks, _teacher
 from safeops.evaluation._options import Options

@@ -10,7 +10,7 @@ import torch
 from transformers import EvalPrediction, Trainer
 from transformers.trainer_utils import EvalLoopOutput, denumpify_detensorize
 
-from safeops._checks import Array
+from safeops._core.checks import Array
 from safeops.errors import InputError, UnsupportedError
 from safeops.evaluation import _argmax, _metrics, _tasks, _texts
 from safeops.evaluation._model import UNSERVED_SHARDING, Model

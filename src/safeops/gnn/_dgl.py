@@ -6,7 +6,7 @@ from typing import Any
 from torch import Tensor
 from torch.utils.weak import WeakIdKeyDictionary
 
-from safeops._checks import on_host
+from safeops._core.torch_private import never_compiled
 from safeops.errors import GraphError, UnsupportedError
 from safeops.gnn._graph import Graph
 from safeops.gnn._layer import GATv2, build_graph, require_features
@@ -15,7 +15,7 @@ _CHECKED = WeakIdKeyDictionary()
 """For each DGL graph, its index object and our copy. Any change to a DGL graph gives it a new index."""
 
 
-@on_host
+@never_compiled
 def _checked(graph: Any, rows: int) -> Graph:
     index = getattr(graph, "_graph", None) if hasattr(graph, "is_block") else None
     if index is None:

@@ -6,7 +6,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from safeops._checks import fetch, first, on_host, place, require_tensor
+from safeops._core.checks import fetch, first, place, require_tensor
+from safeops._core.torch_private import never_compiled
 from safeops.errors import InputError, MaskError
 from safeops.gnn._graph import Placed
 
@@ -26,7 +27,7 @@ def as_bool(name: str, mask: object, x: Tensor) -> Tensor:
     return tensor.bool()
 
 
-@on_host
+@never_compiled
 def _require_binary(name: str, mask: Tensor) -> None:
     values = fetch({name: torch.atleast_1d(mask)})[name]
     if (bad := (values != 0) & (values != 1)).any():

@@ -5,8 +5,9 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from safeops._backend import Backend
-from safeops._checks import fetch, first, on_host, require_count, require_integers
+from safeops._core.backends import Backend
+from safeops._core.checks import fetch, first, require_count, require_integers
+from safeops._core.torch_private import never_compiled
 from safeops.errors import GraphError, InputError
 from safeops.gnn import _edges, _recurrence
 from safeops.gnn._graph import Graph, SelfLoops
@@ -221,7 +222,7 @@ class TemporalGATEncoder(nn.Module):
         return state[0], state[1]
 
 
-@on_host
+@never_compiled
 def _subgraph(graph: Graph, rows: int, node_ids: Tensor | list[int]) -> Graph:
     if isinstance(node_ids, list | tuple | range | np.ndarray):
         node_ids = torch.tensor(np.array(node_ids) if len(node_ids) else np.zeros(0, dtype=np.int64), device="cpu")

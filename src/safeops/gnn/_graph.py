@@ -8,8 +8,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from safeops import _backend
-from safeops._checks import Array, on_host, upload
+from safeops._core import backends
+from safeops._core.checks import Array, upload
+from safeops._core.torch_private import never_compiled
 from safeops.errors import GraphError
 from safeops.gnn._sources import read_edges
 from safeops_kernels.gatv2.problem import Topology
@@ -139,7 +140,7 @@ class Graph:
         _replace_loops(self._key)
         return self._replaced or self
 
-    @on_host
+    @never_compiled
     def _induced(self, nodes: Array) -> "Graph":
         """The graph among distinct `nodes`, numbered in their order. Edges keep their places in the user's list."""
         number = np.full(self._count, -1)
@@ -157,7 +158,7 @@ class Graph:
 # They take a key, since torch 2.11 can pass them only constants.
 
 
-@_backend.while_tracing
+@backends.while_tracing
 def _place(key: str, device: torch.device) -> None:
     graph = _GRAPHS[key]
     if str(device) not in graph._placed:
@@ -168,7 +169,7 @@ def _place(key: str, device: torch.device) -> None:
             )
 
 
-@_backend.while_tracing
+@backends.while_tracing
 def _replace_loops(key: str) -> None:
     graph = _GRAPHS[key]
     if graph._replaced is None and graph._self_loops != "replace":

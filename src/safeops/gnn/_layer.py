@@ -9,9 +9,10 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from safeops import _backend
-from safeops._backend import Backend, compute_dtype
-from safeops._checks import on_host, require_count, require_tensor
+from safeops._core import backends, torch_private
+from safeops._core.backends import Backend, compute_dtype
+from safeops._core.checks import require_count, require_tensor
+from safeops._core.torch_private import never_compiled
 from safeops.errors import GraphError, InputError, UnsupportedError
 from safeops.gnn import _edges, _import, _reference
 from safeops.gnn._graph import Graph, Placed, SelfLoops, require_self_loops
@@ -86,7 +87,7 @@ class GATv2(nn.Module):
         self.concat, self.negative_slope, self.edge_dim = concat, float(negative_slope), edge_dim
         self.feat_dropout = require_probability("feat_dropout", feat_dropout)
         self.attn_dropout = require_probability("attn_dropout", attn_dropout)
-        self.self_loops, self.backend = require_self_loops(self_loops), _backend.require_backend(backend)
+        self.self_loops, self.backend = require_self_loops(self_loops), backends.require_backend(backend)
         self.attn = nn.Parameter(torch.empty(1, num_heads, out_dim))
         self.fc_src = nn.Linear(in_dim, inner, bias)
         self.fc_dst = self.fc_src if share_weights else nn.Linear(in_dim, inner, bias)
@@ -192,7 +193,9 @@ class GATv2(nn.Module):
 
     def _require_plain_projections(self) -> None:
         for name, layer in (("fc_src", self.fc_src), ("fc_dst", self.fc_dst), ("fc_edge", self.fc_edge)):
-            if layer is not None and (type(layer).forward is not nn.Linear.forward or layer._forward_hooks):
+            if layer is not None and (
+                type(layer).forward is not nn.Linear.forward or torch_private.forward_hooks(layer)
+            ):
                 raise UnsupportedError(
                     f"{name} is wrapped, quantised or has a forward hook, but GATv2 reads its weights and does not "
                     "call it.\nLeave it a plain nn.Linear."
@@ -204,7 +207,7 @@ class GATv2(nn.Module):
     def _uses_kernel(self, x: Tensor) -> bool:
         dtype = compute_dtype(x.device, x.dtype)
         obstacle = "on a GPU it takes no float64" if x.is_cuda and dtype == torch.float64 else None
-        return _backend.use_kernel(self.backend, x.device, dtype, obstacle=obstacle, has_cpu_kernel=True)
+        return backends.use_kernel(self.backend, x.device, dtype, obstacle=obstacle, has_cpu_kernel=True)
 
     def _problem(self, x: Tensor, graph: Placed, live: Tensor | None, edge_attr: Tensor | None) -> Problem:
         leading, att = x.shape[:-2], self.attn[0].to(torch.promote_types(self.attn.dtype, torch.float32))
@@ -258,11 +261,11 @@ class GATv2(nn.Module):
 
 def _refresh(layer: nn.Linear) -> None:
     """Pruning and the older weight norms remake `weight` in a pre-hook, which only a call runs."""
-    if layer._forward_pre_hooks:
+    if torch_private.forward_pre_hooks(layer):
         layer(next(layer.parameters()).new_zeros(0, layer.in_features))
 
 
-@on_host
+@never_compiled
 def build_graph(source: object, rows: int, self_loops: SelfLoops) -> Graph:
     """A bare edge list has as many nodes as there are rows."""
     is_edge_list = isinstance(source, Tensor | tuple | list) or type(source).__module__ == "numpy"

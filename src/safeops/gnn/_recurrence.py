@@ -3,13 +3,13 @@
 import torch
 from torch import Tensor, nn
 
-from safeops import _backend
-from safeops._backend import Backend
+from safeops._core import backends
+from safeops._core.backends import Backend
 
 State = tuple[Tensor, Tensor]
 
 
-@_backend.while_tracing
+@backends.while_tracing
 def _cpu_suits_kernel() -> bool:
     """The kernel's matmul is shaped for AVX2, and was measured there alone."""
     return torch.backends.cpu.get_cpu_capability() == "AVX2"
@@ -43,10 +43,10 @@ def _fits(lstm: nn.LSTM) -> bool:
 
 def uses_kernel(lstm: nn.LSTM, x: Tensor, backend: Backend) -> bool:
     """Whether the kernel gives what a call of `lstm` would on features made from `x`, and sooner."""
-    is_float32 = _backend.compute_dtype(x.device, x.dtype) == torch.float32
+    is_float32 = backends.compute_dtype(x.device, x.dtype) == torch.float32
     if not (x.is_cpu and is_float32 and _is_plain(lstm) and _fits(lstm)):
         return False
-    return _backend.use_kernel(backend, x.device, has_cpu_kernel=True) and (backend == "kernel" or _cpu_suits_kernel())
+    return backends.use_kernel(backend, x.device, has_cpu_kernel=True) and (backend == "kernel" or _cpu_suits_kernel())
 
 
 def by_kernel(lstm: nn.LSTM, x: Tensor, state: State | None, last_steps: int) -> tuple[Tensor, Tensor, Tensor]:
@@ -67,7 +67,7 @@ def by_kernel(lstm: nn.LSTM, x: Tensor, state: State | None, last_steps: int) ->
 
 
 def by_module(lstm: nn.LSTM, x: Tensor, state: State | None, last_steps: int) -> tuple[Tensor, Tensor, Tensor]:
-    if x.is_cpu and not _backend.HAS_CUSTOM_OPS and torch.is_autocast_cpu_enabled():
+    if x.is_cpu and not backends.HAS_CUSTOM_OPS and torch.is_autocast_cpu_enabled():
         # Before 2.4 torch hands a bfloat16 LSTM to oneDNN even on a processor that cannot run one.
         with torch.autocast("cpu", enabled=False):
             dtype = next(lstm.parameters()).dtype

@@ -6,7 +6,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from safeops._checks import Array, first, require_count
+from safeops._core.checks import Array, first, require_count
 from safeops.errors import GraphError
 
 MAX_SIZE = 2**31 - 1

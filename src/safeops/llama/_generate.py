@@ -1,47 +1,47 @@
-"""What `generate()` does differently for a patched model whose cache is preallocated."""
+"""What `generate()` does differently for a patched model. Each function hands any other model's call on."""
 
 import copy
-import functools
+from collections.abc import Callable
 from typing import Any
 
 import transformers
-from torch import Tensor, nn
+from torch import Tensor
 
-from safeops.llama import _compat, _hooks
+from safeops._core.calls import cache_length, cache_of
+from safeops._core.checks import fetch
+from safeops._core.torch_private import child
+from safeops._hf import ERA, origin
+from safeops.llama import _rotary
+from safeops.llama._record import mark_of
 
-_MASK_BUILDER = "create_masks_for_generate"
-
-
-def keep_padding_mask(*, attention_mask: Tensor | None, **unused: Any) -> Tensor | None:
-    """In place of a 4-D mask for each kind of layer, which the checks would only have to read back."""
-    return attention_mask
-
-
-def attach(head: nn.Module) -> None:
-    if not (_compat.IS_LEGACY or hasattr(head, _MASK_BUILDER)):
-        head.__dict__[_MASK_BUILDER] = keep_padding_mask
+Function = Callable[..., Any]
 
 
-def detach(head: nn.Module) -> None:
-    if head.__dict__.get(_MASK_BUILDER) is keep_padding_mask:
-        del head.__dict__[_MASK_BUILDER]
+def masks_for_static_cache(head: Any, **kwargs: Any) -> Any:
+    """The 2-D mask, in place of a 4-D one for each kind of layer that the checks would only have to read back."""
+    if mark_of(head) is not None and origin.has_stock_forward(head) and origin.has_stock_forward(head.base_model):
+        return kwargs["attention_mask"]
+    return ERA.build_masks_for_generate(**kwargs)
 
 
-def _allow_graph_breaks() -> None:
+def compiled_call(stock: Function, model: Any, compile_config: Any) -> Any:
     """The checks run outside the graph, so drop `fullgraph`, as transformers does for flash attention."""
-    stock = transformers.PreTrainedModel.get_compiled_call
-
-    @functools.wraps(stock)
-    def get_compiled_call(self: Any, compile_config: Any) -> Any:
-        config = compile_config or transformers.CompileConfig()
-        if config.fullgraph and any(map(_hooks.has_any, self.modules())):
-            compile_config = copy.copy(config)
-            compile_config.fullgraph = False
-        return stock(self, compile_config)
-
-    transformers.PreTrainedModel.get_compiled_call = get_compiled_call  # type: ignore[method-assign]
+    config = compile_config or transformers.CompileConfig()
+    if config.fullgraph and any(map(mark_of, model.modules())):
+        compile_config = copy.copy(config)
+        compile_config.fullgraph = False
+    return stock(model, compile_config)
 
 
-# On import, so that a model which is unpickled in a new process finds it there too.
-if _compat.IS_SUPPORTED and not _compat.IS_LEGACY:
-    _allow_graph_breaks()
+def refill_for_each_row(stock: Function, head: Any, input_ids: Tensor, *args: Any, **kwargs: Any) -> Any:
+    """Drop the cache when any one row's own length passes that at which the rotary scaling switches."""
+    mark, cache, mask = mark_of(head), cache_of(kwargs), kwargs.get("attention_mask")
+    rotary = None if mark is None else child(head.base_model, mark.patch.family.rotary)
+    if isinstance(rotary, _rotary.PatchedRotary) and rotary.rope.depends_on_length and cache is not None:
+        limit = head.config.original_max_position_embeddings
+        if input_ids.shape[1] > limit and isinstance(mask, Tensor) and mask.ndim == 2:
+            real = fetch({"mask": mask})["mask"] != 0
+            before = real[:, : int(cache_length(cache))].sum(1)
+            if ((before > 0) & (before <= limit) & (real.sum(1) > limit)).any():
+                kwargs.update(dict.fromkeys(kwargs.keys() & {"cache", "past_key_values", "next_sequence_length"}))
+    return stock(head, input_ids, *args, **kwargs)

@@ -1,36 +1,40 @@
 """Checking a base model's arguments, in one host sync and before anything is changed."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
-from torch import Tensor, nn
+import torch
+from torch import Tensor
 
-from safeops._calls import cache_of
-from safeops._checks import Array, check_token_ids, fetch, first, require_integers, require_tensor
+from safeops._core.calls import cache_of
+from safeops._core.checks import Array, check_token_ids, fetch, first, in_range, require_integers, require_tensor
+from safeops._core.torch_private import never_compiled
+from safeops._hf import ERA, caches, origin
 from safeops.errors import InputError, MaskError, PositionError
-from safeops.llama import _compat, _loss
-from safeops.llama._state import Batch, Seen, State
-from safeops.padding._documents import find_splits, read_offsets, require_offsets, require_position_ids
-from safeops.padding._masks import Mask, MaskReader
-from safeops.rope._positions import FP32_LIMIT
-
-PACKED_FROM = "_safeops_packed_from"
-"""On a cache: the first column at which a row has a second document."""
+from safeops.llama._outputs import DOCUMENTS_FROM
+from safeops.llama._record import CURRENT, Batch, Call
+from safeops.padding.internal import Mask, MaskReader, find_splits, read_offsets, require_offsets, require_position_ids
+from safeops.rope.internal import FP32_LIMIT
 
 
 @dataclass(frozen=True, kw_only=True)
 class Inputs:
     batch: Batch
     mask: Mask
+    device: torch.device
     positions: Array | None
     """[B, S] checked ids, if the caller gave any."""
-    positions_mended: bool
+    positions_were_mended: bool
+    vocabulary: int | None
+    """The size of the table that `input_ids` were checked against, if they will certainly index one."""
     bad_ids_under_padding: Array | None
-    is_generating: bool
+    for_head: dict[str, Array]
+    """A stock head's labels and the columns that it keeps, which came in the same transfer."""
 
 
-def tokens_of(arguments: dict[str, Any]) -> Tensor:
+def _tokens(arguments: Mapping[str, Any]) -> Tensor:
     """Whichever of `input_ids` and `inputs_embeds` was given."""
     embeds = arguments.get("inputs_embeds")
     if embeds is None:
@@ -45,7 +49,7 @@ def tokens_of(arguments: dict[str, Any]) -> Tensor:
     return tokens
 
 
-def offsets_wanted(arguments: dict[str, Any]) -> dict[str, Tensor]:
+def offsets_wanted(arguments: Mapping[str, Any]) -> dict[str, Tensor]:
     names = (name for name in ("cu_seq_lens_q", "cu_seq_lens_k") if arguments.get(name) is not None)
     return {name: require_offsets(name, arguments[name]) for name in names}
 
@@ -57,39 +61,59 @@ def read_document_offsets(host: dict[str, Array]) -> Array | None:
     return given[0] if given else None
 
 
-def read_inputs(state: State, base: nn.Module, arguments: dict[str, Any], vocabulary: int | None) -> Inputs:
-    """`vocabulary` is the size of the table that `input_ids` will certainly index, if there is one."""
-    tokens, cache, outer = tokens_of(arguments), cache_of(arguments), state.flight.outer
+def is_generating(call: Call) -> bool:
+    while call.outer is not None:
+        call = call.outer
+    return call.role == "causal_lm" and ERA.is_generating(call.arguments)
+
+
+def _wanted_by_head(head: Call | None) -> dict[str, Tensor]:
+    if head is None or head.role != "causal_lm" or not head.is_stock:
+        return {}
+    names = ("labels", "shift_labels") if head.held_back else ()
+    given = {name: head.arguments[name] for name in names if head.arguments.get(name) is not None}
+    wanted = {name: require_integers(name, labels) for name, labels in given.items()}
+    if isinstance(keep := ERA.logits_to_keep(head.arguments), Tensor):
+        wanted["keep"] = require_tensor("logits_to_keep", keep)
+    return wanted
+
+
+def read(call: Call) -> Inputs:
+    patch, base, arguments = call.patch, call.module, call.arguments
+    tokens, cache, table = _tokens(arguments), cache_of(arguments), getattr(base, patch.family.embedding)
+    vocabulary = table.num_embeddings if call.is_stock and origin.is_plain_table(table) else None
     rows, length = tokens.shape[:2]
-    slots = _compat.cache_position(state.family, arguments)
+    slots = ERA.cache_slots(patch.family.cls("Model"), arguments)
     position_ids = arguments.get("position_ids")
     if position_ids is None and slots is not None:
         position_ids = slots[None]  # transformers 4 takes these for the ids.
     if position_ids is not None:
         require_position_ids(position_ids, rows, length)
-    for_head = _loss.wanted(outer)
+    for_head = _wanted_by_head(call.outer)
     wanted = {
         **offsets_wanted(arguments),
         **for_head,
         "position_ids": position_ids,
         "input_ids": tokens if vocabulary is not None and tokens.ndim == 2 else None,
     }
-    given_mask, cached, host = arguments.get("attention_mask"), _compat.cached_tokens(cache, slots), {}
+    given_mask, cached, host = arguments.get("attention_mask"), caches.length(cache, slots), {}
     if isinstance(cached, Tensor):
         # Reading the mask takes this count. A 2-D one comes along, and only a 4-D one costs a second sync.
         is_flat = isinstance(given_mask, Tensor) and require_tensor("attention_mask", given_mask, MaskError).ndim == 2
         host = fetch({**wanted, "cached": cached, "attention_mask": given_mask if is_flat else None})
         cached = int(host["cached"])
-    reader = _mask_reader(given_mask, rows, length, cache, cached, base)
+    reader = _mask_reader(given_mask, rows, length, cache, cached, base.config)
     host |= fetch({name: x for name, x in {**reader.wanted, **wanted}.items() if name not in host})
 
     mask = reader.read(host)
+    if mask.is_4d and ERA.adds_window_to_mask(getattr(base, patch.family.layers)):
+        mask = replace(mask, is_4d=False)
     real = mask.keys[:, reader.past :]
     offsets = read_document_offsets(host)
     given = positions = trusted = None
     if position_ids is not None:
         given = np.broadcast_to(host["position_ids"], real.shape)
-        positions = state.positions.on_array(given, real, FP32_LIMIT, position_ids.device)
+        positions = patch.positions.on_array(given, real, FP32_LIMIT, position_ids.device)
         trusted = None if positions is given else positions == given  # A clamped id starts no document.
         _refuse_all_zero(given, real, mask, offsets)
     splits = np.zeros(real.shape, dtype=bool)
@@ -98,37 +122,71 @@ def read_inputs(state: State, base: nn.Module, arguments: dict[str, Any], vocabu
         splits = find_splits(real, segments=segments, offsets=offsets, positions=given, trusted=trusted)
     if cached:
         _refuse_bad_continuation(cache, cached, mask, splits, given)
-    is_generating = outer is not None and _compat.is_generating(outer.arguments)
-    if is_generating and (length > 1 or not cached):
+    if (length > 1 or not cached) and is_generating(call):
         _refuse_right_padding(mask.keys)
 
     bad_ids = None
     if vocabulary is not None and "input_ids" in host:
         bad_ids = check_token_ids("input_ids", host["input_ids"], vocabulary, "the embedding", real)
-    labels = [(Seen(for_head[name]), host[name]) for name in _loss.LABELS if name in host]
-    batch = Batch(real=real, splits=splits, past=cached, labels=labels, kept=_loss.kept_positions(outer, host, real))
     return Inputs(
-        batch=replace(batch, targets=_loss.early_targets(outer, batch, host)),
+        batch=Batch(real=real, splits=splits, past=cached),
         mask=mask,
+        device=tokens.device,
         positions=positions,
-        positions_mended=positions is not given,
+        positions_were_mended=positions is not given,
+        vocabulary=vocabulary,
         bad_ids_under_padding=bad_ids,
-        is_generating=is_generating,
+        for_head={name: host[name] for name in for_head},
     )
 
 
-def _mask_reader(mask: object, rows: int, length: int, cache: Any, past: int, base: nn.Module) -> MaskReader:
-    config: Any = base.config
+def _mask_reader(mask: object, rows: int, length: int, cache: Any, past: int, config: Any) -> MaskReader:
     capacity = None
-    if isinstance(mask, dict) and mask:  # One for each kind of layer, as generate() builds for a static cache.
+    if isinstance(mask, dict) and mask:  # One for each kind of layer.
         mask = mask.get("full_attention", next(iter(mask.values())))
-    if isinstance(mask, Tensor) and mask.ndim in (2, 4) and mask.shape[-1] != past + length and _compat.is_cache(cache):
-        widths, width = _compat.mask_widths(cache, past, length, config.num_hidden_layers), mask.shape[-1]
-        if width in widths and width > past + length:
+    if isinstance(mask, Tensor) and mask.ndim in (2, 4) and mask.shape[-1] != past + length and caches.is_object(cache):
+        widths, width = caches.key_widths(cache, past, length, config.num_hidden_layers), mask.shape[-1]
+        if width > past + length and (width in widths or (caches.is_preallocated(cache) and caches.only_slides(cache))):
             capacity = width
         elif width in widths and mask.ndim == 4:  # It covers only what a sliding cache still holds.
             past = width - length
     return MaskReader(mask, rows, length, past=past, capacity=capacity, heads=config.num_attention_heads)
+
+
+def read_documents(arguments: Mapping[str, Any], labels: list[Tensor]) -> tuple[Batch, Array | None] | None:
+    """The batch that a head's own arguments describe, and its token ids. None if they describe none."""
+    (rows, length), mask = labels[0].shape, arguments.get("attention_mask")
+    try:
+        tokens, ids = _tokens(arguments), arguments.get("position_ids")
+        if any(x.shape[:2] != (rows, length) for x in (tokens, *labels)):
+            return None
+        shape = (rows, length) if mask is None else require_tensor("attention_mask", mask).shape
+        if len(shape) not in (2, 4):
+            return None
+        reader = MaskReader(mask, rows, length, past=max(shape[-1] - length, 0), heads=shape[1])
+        marks = {"position_ids": None if ids is None else require_position_ids(ids, rows, length)}
+        marks |= {"input_ids": tokens if tokens.ndim == 2 else None, **offsets_wanted(arguments)}
+        host = fetch({**reader.wanted, **marks})
+        meaning = reader.read(host)
+        real, splits = meaning.keys[:, reader.past :], np.zeros((rows, length), dtype=bool)
+        if meaning.dense is None and reader.past == 0:
+            positions, offsets = host.get("position_ids"), read_document_offsets(host)
+            trusted = None if positions is None else positions >= 0
+            splits = find_splits(real, segments=meaning.segments, offsets=offsets, positions=positions, trusted=trusted)
+    except InputError:  # The head may have a spelling of its own. What it hands on is checked in the base model.
+        return None
+    return Batch(real=real, splits=splits), host.get("input_ids")
+
+
+@never_compiled
+def check_lookup(embedding: Any, args: tuple[Any, ...]) -> None:
+    """A pre-hook that checks the ids of a caller who embeds them itself, as LLaVA-style models do."""
+    call = CURRENT.get()
+    if args and not (call is not None and (call.ids_are_checked or call.path == "stock")):
+        ids = require_integers("input_ids", args[0])
+        if not in_range(ids, embedding.num_embeddings):
+            values = np.atleast_1d(fetch({"ids": ids})["ids"])
+            check_token_ids("input_ids", values, embedding.num_embeddings, "the embedding")
 
 
 def _refuse_all_zero(positions: Array, real: Array, mask: Mask, offsets: Array | None) -> None:
@@ -148,7 +206,7 @@ def _refuse_bad_continuation(cache: Any, cached: int, mask: Mask, splits: Array,
     length = splits.shape[1]
     old, new = mask.keys[:, :-length], mask.keys[:, -length:]
     packed = (
-        getattr(_compat.cache_holder(cache), PACKED_FROM, cached) < cached or splits.any() or mask.segments is not None
+        getattr(caches.note_holder(cache), DOCUMENTS_FROM, cached) < cached or splits.any() or mask.segments is not None
     )
     if positions is not None and not packed:
         packed = (zero := new & (positions == 0)).any() and (zero.any(1) & old.any(1)).any()
@@ -168,28 +226,3 @@ def _refuse_right_padding(keys: Array, continued: Array | bool = True) -> None:
             f"Row {first(bad)[0]} of the prompt ends in padding, so its next token would be predicted from "
             'padding.\nPad on the left to generate: tokenizer.padding_side = "left".'
         )
-
-
-def document_positions(inputs: Inputs) -> Array:
-    """[B, S] columns, counted from the first real token of each document."""
-    batch, keys = inputs.batch, inputs.mask.keys
-    columns = np.arange(keys.shape[1] - batch.real.shape[1], keys.shape[1])
-    starts = np.maximum.accumulate(np.where(batch.splits, columns, keys.argmax(1)[:, None]), axis=1)
-    positions: Array = (columns - starts).clip(min=0) + (batch.past - columns[0])
-    return positions
-
-
-def document_ends(real: Array, splits: Array, positions: Array) -> Array:
-    """[B, S]: for each token, one more than the highest position in its document."""
-    starts = splits.copy()
-    starts[:, 0] = True
-    ends = np.maximum.reduceat(np.where(real, positions, 0).ravel(), np.flatnonzero(starts)) + 1
-    per_token: Array = ends[starts.cumsum() - 1].reshape(starts.shape)
-    return per_token
-
-
-def restart_positions(batch: Batch, positions: Array) -> Array:
-    """The same distances within each document, with every further document starting at 0."""
-    start = np.maximum.accumulate(np.where(batch.splits, np.arange(positions.shape[1]), 0), axis=1)
-    restarted: Array = (positions - np.where(start > 0, np.take_along_axis(positions, start, 1), 0)).clip(min=0)
-    return restarted

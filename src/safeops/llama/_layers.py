@@ -1,84 +1,115 @@
-"""Looking at a base model's layers: who computes their attention, and what they need."""
+"""Looking at a base model's layers: who computes their attention, and what else sees their tokens."""
 
-from typing import Any
+from typing import Any, NamedTuple
 
 from torch import Tensor, nn
 
-from safeops._backend import compute_dtype
-from safeops.attention._request import Request
+from safeops._core import torch_private
+from safeops._core.backends import compute_dtype
+from safeops._hf import ERA, origin
+from safeops.attention.internal import Request
 from safeops.errors import UnsupportedError
-from safeops.llama import _compat, _legacy
-from safeops.llama._attention import NAME, AttentionConfig
+from safeops.llama import _rotary
+from safeops.llama._attention import AttentionConfig
 from safeops.llama._families import Family
-from safeops.llama._state import State
+from safeops.llama._record import Patch
 
 
-def attention_modules(family: Family, base: Any) -> list[Any]:
-    """Every layer's attention module, or UnsupportedError if one would not call our function."""
-    expected, found = family.cls("Attention"), []
-    for number, layer in enumerate(getattr(base, "layers", ())):
-        module = getattr(layer, "self_attn", None)
-        while not isinstance(module, expected) and isinstance(module, nn.Module) and _compat.has_stock_forward(module):
-            module = next(module.children(), None)  # Inside one of torch's wrappers.
-        if not isinstance(module, expected) or not _compat.has_stock_forward(module):
+class Layers(NamedTuple):
+    """What one walk over a base model's layers found."""
+
+    attentions: list[Any]
+    are_stock: bool
+    """Whether every layer hands its arguments on to its attention."""
+    mask_reader: str | None
+    """A hook that can see a layer's mask, and so must be given a real one."""
+
+
+def examine(family: Family, base: Any) -> Layers:
+    """Raises UnsupportedError if a layer would not end in our attention function."""
+    expected, attentions, are_stock = family.cls("Attention"), [], True
+    mask_reader = (hook := origin.unknown_hook_on_arguments(None)) and f"every module has {hook}"
+    for number, module in enumerate(getattr(base, family.layers, ())):
+        in_attention = False
+        while module is not None:  # Down through the layer, and any of torch's wrappers, to the attention.
+            if hook := origin.unknown_hook_on_arguments(module):
+                mask_reader = mask_reader or f"layer {number} has {hook}"
+            is_stock = origin.has_stock_forward(module)
+            if isinstance(module, expected) or (in_attention and not is_stock):
+                break
+            are_stock, children = are_stock and is_stock, torch_private.children(module)
+            in_attention = in_attention or family.attention in children
+            module = children.get(family.attention) or next(iter(children.values()), None)
+        if not (isinstance(module, expected) and is_stock):
             raise UnsupportedError(
                 f"Layer {number} of {type(base).__name__} does not run the stock {expected.__name__}.forward, "
                 "so it would ignore the unpadded layout.\nRemove the other attention patch, such as a call to "
                 "replace_llama_attn_with_flash_attn(); patch_flash_attn() replaces it."
             )
-        found.append(module)
-    return found
+        attentions.append(module)
+    configs = (_shared(module.config) for module in attentions)
+    for config in {id(config): config for config in (base.config, *configs)}.values():
+        _require_stock_function(family, config)
+    return Layers(attentions, are_stock, mask_reader)
 
 
-def require_stock_function(base: Any) -> None:
-    """Refuse to displace an attention function that someone else registered, such as ring attention."""
-    if _compat.IS_LEGACY:
-        return
-    name = base.config._attn_implementation
-    function = _compat.attention_functions().get(name)
-    if name != NAME and function is not None and not _compat.is_upstream(function):
+def _shared(config: Any) -> Any:
+    return config.shared if isinstance(config, AttentionConfig) else config
+
+
+def _require_stock_function(family: Family, config: Any) -> None:
+    if name := ERA.foreign_attention(config, family.module):
         raise UnsupportedError(
-            f"The model's attention, {name!r}, is a function from outside transformers, and the patch would "
-            'replace it.\nLoad the model with attn_implementation="sdpa" to use the patch.'
+            f"The model's attention, {name!r}, is a function from outside transformers, as sequence parallelism "
+            "installs, and the patch would pass it by.\nUse one or the other: call unpatch(model), or load the model "
+            'with the stock attn_implementation="sdpa".'
         )
 
 
-def attach(state: State, base: Any) -> bool:
-    """Point every layer at our attention. Return whether they all hand keyword arguments on to it.
+def attach(patch: Patch, base: Any) -> Layers:
+    """Point every layer at our attention.
 
     This runs before every call, because layers are added, replaced and patched after a model is.
     """
-    modules = attention_modules(state.family, base)
-    state.has_own_rotation = any(map(_compat.has_own_rotation, modules))  # train() and eval() swap kernels too.
-    for module in modules:
-        config = module.config
-        if _compat.IS_LEGACY:
-            _legacy.rebind(module)
-        if not isinstance(config, AttentionConfig):
-            module.config = AttentionConfig(config, state)
-        elif config.state is not state:
-            module.config = AttentionConfig(config.shared, state)
-    return all(_is_stock_layer(layer) for layer in base.layers)
+    layers = examine(patch.family, base)
+    for module in layers.attentions:
+        if vars(module.config).get("patch") is not patch:
+            module.config = AttentionConfig(_shared(module.config), patch)
+        if "forward" in vars(module):
+            origin.rebind(module)
+    return layers
 
 
-def _is_stock_layer(layer: nn.Module) -> bool:
-    while _compat.has_stock_forward(layer):
-        if "self_attn" in layer._modules:
-            return True
-        layer = next(layer.children())  # Inside one of torch's wrappers.
-    return False
-
-
-def detach(base: nn.Module) -> None:
-    for module in base.modules():
+def detach(family: Family, base: nn.Module) -> None:
+    for module in getattr(base, family.layers).modules():
         if isinstance(config := module.__dict__.get("config"), AttentionConfig):
             module.config = config.shared
 
 
-def has_row_adapters(base: nn.Module) -> bool:
-    """PEFT hands `adapter_names` and its like to its layers through hooks that last for one call."""
-    hooks = (hook for module in base.modules() for hook in module._forward_pre_hooks.values())
-    return any(_compat.comes_from(hook, "peft") for hook in hooks)
+def has_hooks(module: nn.Module) -> bool:
+    return any(torch_private.hooks(module))
+
+
+def find_unknown(family: Family, base: nn.Module) -> str | None:
+    """A hook or a module after the embedding that may rely on the padded layout."""
+    if hook := origin.unknown_hook(None):
+        return f"every module has {hook}"
+    waiting = [module for name, module in torch_private.children(base).items() if name != family.embedding]
+    while waiting:
+        if (module := waiting.pop()) is not None:
+            if part := origin.unknown_part(module):
+                name = next(name for name, other in base.named_modules() if other is module)
+                return f"{name} has {part}"
+            waiting += torch_private.children(module).values()
+    return None
+
+
+def can_rotate_fast(family: Family, base: nn.Module, layers: Layers) -> bool:
+    """Whether only our wrapper will see the angles. `train()` and `eval()` may have swapped in Hub kernels."""
+    rotary = torch_private.child(base, family.rotary)
+    if rotary is None or origin.unknown_hook(rotary) or origin.unknown_hook(None):
+        return False
+    return _rotary.is_routed(family) and not any(map(origin.has_hub_rotation, layers.attentions))
 
 
 def likely_request(base: Any, embeds: Tensor | None = None) -> Request:

@@ -1,23 +1,28 @@
 """Attaching the patch to a model, and taking it off again."""
 
-import functools
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from dataclasses import asdict
 from typing import Any, TypeVar, overload
 
 import transformers
 from torch import nn
 
-from safeops.attention import _dispatch
-from safeops.attention._dispatch import AttentionBackend
+from safeops import _hf
+from safeops._core import torch_private
+from safeops._core.torch_private import child
+from safeops._hf import equivalent_rope, installer, origin
+from safeops.attention.internal import (
+    AttentionBackend,
+    choose_backend,
+    require_installed,
+)
 from safeops.errors import UnsupportedError
-from safeops.llama import _base_hooks, _compat, _generate, _head_hooks, _hooks, _layers, _legacy, _rotary
-from safeops.llama._families import FAMILIES, LLAMA, Family, family_of
-from safeops.llama._loss import CausalLoss
-from safeops.llama._state import PatchInfo, State
-from safeops.rope._positions import OnInvalid, PositionCheck
+from safeops.llama import _fused_loss, _inputs, _install, _layers, _rotary
+from safeops.llama._families import DEFAULT_FAMILY, FAMILIES, Family, family_of
+from safeops.llama._record import MARK, Mark, Patch, PatchInfo, Role, Settings, mark_of
+from safeops.rope.internal import OnInvalid, PositionCheck
 
 _Model = TypeVar("_Model", bound=nn.Module)
-_STATE = "_safeops_state"
 
 _for_new_models: dict[str, Any] = {}
 """The options of the call without a model, while it is in force."""
@@ -65,12 +70,11 @@ def patch_flash_attn(
     Raises:
         UnsupportedError: The model cannot be served. It is left unchanged.
     """
-    _compat.require_supported()
-    _dispatch.require_installed(backend)
+    require_installed(backend)
     PositionCheck(on_invalid_position)
-    options: dict[str, Any] = {"backend": backend, "on_invalid_position": on_invalid_position, "fused_loss": fused_loss}
+    settings = Settings(backend=backend, on_invalid_position=on_invalid_position, fused_loss=fused_loss)
     if model is None:
-        _patch_new_models(options)
+        _patch_new_models(settings)
         return None
     bases = _bases(model)
     if not bases:
@@ -80,44 +84,50 @@ def patch_flash_attn(
             "For any other model, safeops.guard.guard_indices(model) checks its ids."
         )
     for base, family in bases.items():
-        _compat.require_supported(family)
-        _layers.require_stock_function(base)
-        if not (_layers.attention_modules(family, base) and hasattr(base, "embed_tokens")):
-            raise UnsupportedError(f"{type(base).__name__} lacks the layers or the embed_tokens of its base class.")
+        _hf.require_supported(family.prefix, family.needs_attention_interface)
+        if not (_layers.examine(family, base).attentions and hasattr(base, family.embedding)):
+            raise UnsupportedError(
+                f"{type(base).__name__} lacks the {family.layers} or the {family.embedding} of its base class."
+            )
     for base, family in bases.items():
-        _attach_outer(model, base, _attach_base(base, family, **options))
+        _attach_heads(model, base, _attach_base(base, family, settings))
     return model
 
 
 def unpatch(model: nn.Module | None = None) -> None:
-    """Restore a model's stock behaviour. Without a model, stop patching new ones; those built stay patched."""
+    """Restore a model's stock behaviour. Without a model, stop patching new ones; those built stay patched.
+
+    Once no patched model is left, transformers is as it was.
+    """
     if model is None:
         _for_new_models.clear()
-        return
-    for base in _bases(model):
-        if base.__dict__.pop(_STATE, None) is not None:
-            _layers.detach(base)
-            if isinstance(rotary := getattr(base, "rotary_emb", None), _rotary.PatchedRotary):
-                base.rotary_emb = rotary.stock
-    for module in _modules(model):
-        _hooks.remove(module)
-        _generate.detach(module)
+    for module in list(_modules(model)):
+        _fused_loss.detach(module)
+        torch_private.remove_hooks(module, _inputs.check_lookup)
+        if (mark := module.__dict__.pop(MARK, None)) is not None:
+            _install.forget(mark)
+            if mark.role == "base":
+                _layers.detach(mark.patch.family, module)
+                _rotary.detach(mark.patch.family, module)
+    if not _for_new_models:
+        _install.restore_if_unused()
 
 
 def patch_info(model: nn.Module) -> PatchInfo:
     """The attention back end of a model, the path that its last call took, and why."""
     for base in _bases(model):
-        if state := base.__dict__.get(_STATE):
-            backend, passed_over = state.chosen or _likely_backend(state, base)
-            if state.fused_loss and state.why_unfused:
-                passed_over = {**passed_over, "fused_loss": state.why_unfused}
+        if mark := mark_of(base):
+            settings, report = mark.patch.settings, mark.patch.report
+            backend, passed_over = report.backend or _likely_backend(settings, base)
+            if settings.fused_loss and report.why_unfused and not report.was_fused:
+                passed_over = {**passed_over, "fused_loss": report.why_unfused}
             return PatchInfo(
                 patched=True,
-                backend=backend,
-                path=state.path,
-                reason=state.reason,
+                backend=None if report.path == "stock" else backend,
+                path=report.path,
+                reason=report.reason,
                 passed_over=dict(passed_over),
-                fused_loss=state.was_fused,
+                fused_loss=report.was_fused,
             )
     return PatchInfo(patched=False, reason="the model is not patched")
 
@@ -130,86 +140,72 @@ def _bases(model: object) -> dict[nn.Module, Family]:
     return {module: family for module in _modules(model) if (family := family_of(module))}
 
 
-def _likely_backend(state: State, base: nn.Module) -> tuple[str, dict[str, str]]:
-    if state.backend != "auto":
-        return state.backend, {}
-    return _dispatch.choose("auto", _layers.likely_request(base))
+def _likely_backend(settings: Settings, base: nn.Module) -> tuple[str, dict[str, str]]:
+    if settings.backend != "auto":
+        return settings.backend, {}
+    return choose_backend("auto", _layers.likely_request(base))
 
 
-def _attach_base(base: Any, family: Family, backend: str, on_invalid_position: str, fused_loss: bool) -> State:
-    state: State | None = base.__dict__.get(_STATE)
-    if state is None:
-        state = base.__dict__[_STATE] = State(family, backend, PositionCheck(on_invalid_position))
-        # First, so that the user's hooks and FSDP's see the padded output.
-        _hooks.add(base, state, _base_hooks.before_base, _base_hooks.after_base, whole_call=True, first=True)
-    state.backend, state.positions.on_invalid, state.fused_loss = backend, on_invalid_position, fused_loss
-    _layers.attach(state, base)
-    if rotary := _rotary.replacement(state, base):
-        base.rotary_emb = rotary
-    for module in _layers.attention_modules(family, base) if _compat.IS_LEGACY else ():
-        _legacy.computed_rope(module.rotary_emb)  # Reads the table now, and not in the first forward.
-    for table in base.embed_tokens.modules():
-        if _compat.is_plain_table(table):
-            _hooks.remove(table)
-            _hooks.add(table, state, _base_hooks.before_embedding)
+def _mark(module: nn.Module, patch: Patch, role: Role) -> None:
+    if (old := mark_of(module)) is not None:
+        _install.forget(old)
+    mark = module.__dict__[MARK] = Mark(patch, role, module)
+    _install.install(mark)
+    origin.rebind(module)
+
+
+def _attach_base(base: nn.Module, family: Family, settings: Settings) -> Patch:
+    patch = mark.patch if (mark := mark_of(base)) else Patch(family, settings)
+    patch.settings, patch.positions.on_invalid = settings, settings.on_invalid_position
+    _mark(base, patch, "base")
+    _rotary.attach(patch, base)
+    for module in _layers.attach(patch, base).attentions:
+        equivalent_rope(child(module, family.rotary))  # Reads its values now, and not in the first forward.
+    for table in filter(origin.is_plain_table, getattr(base, family.embedding).modules()):
+        if _inputs.check_lookup not in torch_private.forward_pre_hooks(table):
+            table.register_forward_pre_hook(_inputs.check_lookup)
     if not next(base.parameters()).is_meta:
-        state.record_backend(*_likely_backend(state, base))
-    return state
+        patch.report.note_backend(*_likely_backend(settings, base))
+    return patch
 
 
-def _attach_outer(model: nn.Module, base: nn.Module, state: State) -> None:
-    """Hook the wrapper that was given, and each head that holds this base model and no other."""
-    in_head = False
-    for outer in model.modules():
-        is_head = isinstance(outer, transformers.PreTrainedModel)
-        if outer is base or not (is_head or outer is model) or list(_bases(outer)) != [base]:
-            continue
-        _hooks.remove(outer)
-        if in_head:  # As LLaVA has between its head and its language model. The head's call is the one to read.
-            continue
-        _hooks.add(outer, state, _head_hooks.before_head, _head_hooks.after_head, whole_call=True)
-        if not is_head:
-            continue
-        if (projection := outer._modules.get("lm_head")) is not None:
-            in_head = True
-            if _compat.IS_LEGACY:
-                _legacy.rebind(outer)
-            own = outer.__dict__.get("_loss_function")
-            outer._loss_function = CausalLoss(state, own, _compat.has_stock_forward(outer))  # type: ignore[assignment]
-            if _compat.has_stock_forward(outer) and _compat.has_stock_stack(base):
-                _generate.attach(outer)
-            _hooks.remove(projection)
-            _head_hooks.attach_projection(state, projection)
-        elif isinstance(outer, state.family.cls("ForSequenceClassification")):
-            _hooks.remove(outer.score)
-            _hooks.add(outer.score, state, after=_head_hooks.after_sequence_scores)
+def _attach_heads(model: nn.Module, base: nn.Module, patch: Patch) -> None:
+    """Mark each head that holds this base model and no other."""
+    for head in model.modules():
+        is_model = isinstance(head, transformers.PreTrainedModel) and head is not base
+        if is_model and list(_bases(head)) == [base] and (role := _role(head, patch.family)):
+            _mark(head, patch, role)
 
 
-def _patch_new_models(options: dict[str, Any]) -> None:
-    if not _compat.is_upstream(LLAMA.cls("Attention").forward):
+def _role(head: Any, family: Family) -> Role | None:
+    if isinstance(head, family.cls("ForSequenceClassification") or ()):
+        return "classifier"
+    if isinstance(head, family.cls("ForQuestionAnswering") or ()):
+        return "question_answering"
+    holds_causal_lm = any(isinstance(module, family.cls("ForCausalLM")) for module in head.children())
+    is_causal = child(head, "lm_head") is not None or (holds_causal_lm and head.can_generate())
+    return "causal_lm" if is_causal else None
+
+
+def _patch_new_models(settings: Settings) -> None:
+    attention = DEFAULT_FAMILY.cls("Attention")
+    if not origin.is_upstream(attention.forward):
         raise UnsupportedError(
-            "LlamaAttention.forward carries another attention patch.\n"
+            f"{attention.__name__}.forward carries another attention patch.\n"
             "Remove the call that installs it; patch_flash_attn() replaces it."
         )
-    _for_new_models.update(options)
-    _wrap_post_init()
+    _for_new_models.update(asdict(settings))
+    installer.wrap(transformers.PreTrainedModel, "post_init", _post_init)
 
 
-@functools.cache
-def _wrap_post_init() -> None:
+def _post_init(stock: Callable[..., None], model: nn.Module, *args: Any, **kwargs: Any) -> None:
     """Every transformers model ends its constructor with `post_init`, even one that skips its parent's."""
-    stock = transformers.PreTrainedModel.post_init
-
-    @functools.wraps(stock)
-    def post_init(self: Any, *args: Any, **kwargs: Any) -> None:
-        stock(self, *args, **kwargs)
-        if not _for_new_models:
-            return
-        if family_of(self) is LLAMA:
-            patch_flash_attn(self, **_for_new_models)
-            return
-        for base in _bases(self):
-            if state := base.__dict__.get(_STATE):
-                _attach_outer(self, base, state)
-
-    transformers.PreTrainedModel.post_init = post_init  # type: ignore[method-assign]
+    stock(model, *args, **kwargs)
+    if not _for_new_models:
+        return
+    if family_of(model) is DEFAULT_FAMILY:
+        patch_flash_attn(model, **_for_new_models)
+        return
+    for base in _bases(model):
+        if mark := mark_of(base):
+            _attach_heads(model, base, mark.patch)

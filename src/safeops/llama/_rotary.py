@@ -3,100 +3,136 @@
 from collections.abc import Callable
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 
-from safeops import _backend
-from safeops._checks import on_host, upload
-from safeops.errors import SafeOpsError
-from safeops.llama import _compat, _legacy
-from safeops.llama._state import State
+from safeops._core import backends
+from safeops._core.checks import Array, fetch, upload
+from safeops._core.torch_private import child, never_compiled
+from safeops._hf import ERA, call_rotary, equivalent_rope, installer, origin
+from safeops.llama._families import Family
+from safeops.llama._record import ModelPlan, Patch, current
+from safeops.padding.internal import require_position_ids
 from safeops.rope import RotaryEmbedding
-from safeops.rope._rotation import rotate
-
-_SIGNED = "_safeops_signed"
-"""On our sines: the same with the rotation's sign, made once for all layers."""
+from safeops.rope.internal import FP32_LIMIT, rotate
 
 
 class PatchedRotary(nn.Module):
-    """Takes the place of `rotary_emb`. The stock module stays as its child, and so follows moves and loads."""
+    """Takes the place of a base model's rotary module, which stays as its child and so follows moves and loads."""
 
-    def __init__(self, state: State, stock: nn.Module, rope: RotaryEmbedding) -> None:
+    def __init__(self, patch: Patch, stock: nn.Module, rope: RotaryEmbedding) -> None:
         super().__init__()
-        self.state, self.stock, self.rope = state, stock, rope
+        self.patch, self.stock, self.rope = patch, stock, rope
         # Plain attributes, which users edit as they do the stock module's.
         self.inv_freq, self.attention_scaling = rope.inv_freq, rope.attention_scaling
 
-    @on_host
+    @never_compiled
     def forward(self, x: Tensor, position_ids: Tensor) -> tuple[Tensor, Tensor]:
-        call = self.state.flight.call
-        self.rope._check = self.state.positions
+        call = current(self.patch, "base")
+        self.rope._check = self.patch.positions
         self.rope._frequencies.adopt(self.inv_freq, self.attention_scaling)
-        if call is None or not (call.is_stock or position_ids is call.position_ids):
-            fits = call is not None and x.shape[:2] == call.batch.real.shape and not call.batch.real.all()
-            return self.rope.forward(x, position_ids, mask=upload(call.batch.real, x.device) if call and fits else None)
-        lengths = None if call.plan.rope_lengths is None else upload(call.plan.rope_lengths, x.device)
+        # Continuous batching may be inside a CUDA graph, where nothing can be checked.
+        is_paged = call is not None and call.path == "stock"
+        if is_paged or origin.unknown_hook(self.stock) or not origin.has_stock_forward(self.stock):
+            return self.stock(x, position_ids)  # type: ignore[no-any-return]
+        plan = call.plan if call else None
+        if call is None or plan is None or not (plan.replaces_mask or position_ids is call.position_ids):
+            fits = plan is not None and x.shape[:2] == plan.real.shape and not plan.real.all()
+            return self.rope.forward(x, position_ids, mask=upload(plan.real, x.device) if plan and fits else None)
+        lengths = None if plan.document_lengths is None else upload(plan.document_lengths, x.device)
         cos, sin = self.rope._angles(position_ids.to(x.device), lengths, x.dtype)
-        if call.is_stock and not self.state.has_own_rotation and _route(self.state.family.module):
-            if _backend.kernel_is_default(x.device, x.dtype):
-                return cos[:, None], sin[:, None]
-            first, second = sin.chunk(2, -1)
-            setattr(sin, _SIGNED, torch.cat((-first, second), -1)[:, None])
-        return cos, sin
+        if not call.rotates_fast:
+            return cos, sin
+        if backends.kernel_is_default(x.device, x.dtype):
+            return cos, sin[None, :, None]
+        first, second = sin.chunk(2, -1)
+        return cos, torch.stack((sin, torch.cat((-first, second), -1)))[:, :, None]
 
 
-def depends_on_length(base: Any) -> bool:
+def _rotate(
+    stock: Callable[..., Any], q: Tensor, k: Tensor, cos: Tensor, sin: Tensor, *args: Any, **kwargs: Any
+) -> Any:
+    """Serves only `PatchedRotary`'s sines. They are [1 or 2, B, 1, S, D], where a signed copy may follow them."""
+    if sin.ndim != 5:
+        return stock(q, k, cos, sin, *args, **kwargs)
+    if sin.shape[0] == 1:
+        q, k = rotate(q.transpose(1, 2), k.transpose(1, 2), cos, sin[0, :, 0], dtype=q.dtype)
+        return q.transpose(1, 2), k.transpose(1, 2)
+    if cos.shape[-1] != q.shape[-1] or backends.is_compiling():
+        return stock(q, k, cos, sin[0, :, 0], *args, **kwargs)
+    # Seven operations in place of sixteen, which pays for the checks of a decode step.
+    cos, signed, half = cos.unsqueeze(1), sin[1], cos.shape[-1] // 2
+    return (q * cos).addcmul(q.roll(half, -1), signed), (k * cos).addcmul(k.roll(half, -1), signed)
+
+
+def _rotation_function(family: Family) -> tuple[Any, str]:
+    function = family.module.apply_rotary_pos_emb
+    # The `kernels` package makes it a module, which unpickling looks up by name and so must stay.
+    return (function, "forward") if isinstance(function, nn.Module) else (family.module, "apply_rotary_pos_emb")
+
+
+def route(family: Family) -> None:
+    """Wrap the function with which stock attention rotates, unless it is someone else's. No hook reaches it."""
+    owner, name = _rotation_function(family)
+    if ERA.calls_rotation_function and origin.is_upstream(stock := getattr(owner, name)):
+        installer.replace(owner, name, lambda _: installer.wrapper(stock, _rotate))
+
+
+def is_routed(family: Family) -> bool:
+    return installer.is_ours(getattr(*_rotation_function(family))) and origin.is_upstream(family.module.rotate_half)
+
+
+def attach(patch: Patch, base: nn.Module) -> None:
+    """Put our module in, unless the model's own computes something other than its config says."""
+    module = child(base, patch.family.rotary)
+    if isinstance(module, PatchedRotary):
+        module.patch = patch
+    elif module is not None and (rope := equivalent_rope(module, shared=False)) is not None:
+        setattr(base, patch.family.rotary, PatchedRotary(patch, module, rope))
+
+
+def detach(family: Family, base: nn.Module) -> None:
+    if isinstance(module := child(base, family.rotary), PatchedRotary):
+        setattr(base, family.rotary, module.stock)
+
+
+def depends_on_length(family: Family, base: Any) -> bool:
     """Whether we compute this model's angles, under a scaling that follows the sequence's length."""
-    if _compat.IS_LEGACY:
-        rope = _legacy.computed_rope(getattr(base.layers[0].self_attn, "rotary_emb", None))
-    else:
-        rope = rotary.rope if isinstance(rotary := getattr(base, "rotary_emb", None), PatchedRotary) else None
-    return rope is not None and rope._frequencies.depends_on_length
+    if (module := child(base, family.rotary)) is not None:
+        return isinstance(module, PatchedRotary) and module.rope.depends_on_length
+    attention = getattr(getattr(base, family.layers)[0], family.attention)
+    rope = equivalent_rope(getattr(attention, family.rotary, None))
+    return rope is not None and rope.depends_on_length
 
 
-def replacement(state: State, base: Any) -> PatchedRotary | None:
-    """Our module, unless the model's own computes something other than its config says."""
-    stock: Any = getattr(base, "rotary_emb", None)
-    if type(stock) is not state.family.cls("RotaryEmbedding") or not _compat.has_stock_forward(stock):
-        return None
-    try:
-        rope = RotaryEmbedding.from_config(stock.config)
-    except SafeOpsError:
-        return None
-    theirs = stock.original_inv_freq if rope._frequencies.depends_on_length else stock.inv_freq
-    if theirs.shape != rope.inv_freq.shape or abs(stock.attention_scaling - rope.attention_scaling) > 1e-6:
-        return None
-    # A model that was ever cast to half precision has rounded its frequencies.
-    if not theirs.is_meta and not torch.allclose(theirs.float().cpu(), rope.inv_freq, rtol=2**-8, atol=2**-24):
-        return None
-    return PatchedRotary(state, stock, rope)
+def document_lengths(real: Array, splits: Array, positions: Array) -> Array:
+    """[B, S]: for each token, one more than the highest position in its document."""
+    starts = splits.copy()
+    starts[:, 0] = True
+    ends = np.maximum.reduceat(np.where(real, positions, 0).ravel(), np.flatnonzero(starts)) + 1
+    per_token: Array = ends[starts.cumsum() - 1].reshape(starts.shape)
+    return per_token
 
 
-def _route(modeling: Any) -> bool:
-    """Wrap the function with which the stock attention rotates, unless someone else has replaced it.
-
-    There is no hook between its projections and its cache. The wrapper serves only the angles that
-    `PatchedRotary` makes, and hands every other call on untouched.
-    """
-    owner, name = modeling, "apply_rotary_pos_emb"
-    if isinstance(getattr(owner, name), nn.Module):  # As the `kernels` package makes it. Unpickling looks it up.
-        owner, name = getattr(owner, name), "forward"
-    current: Callable[..., Any] = getattr(owner, name)
-    if getattr(current, "__module__", None) == __name__ and not hasattr(current, "__wrapped__"):
-        return True
-    if not _compat.is_upstream(current):
-        return False
-
-    def router(q: Tensor, k: Tensor, cos: Tensor, sin: Tensor, *args: Any, **kwargs: Any) -> Any:
-        if not (args or kwargs) and cos.ndim == 4:
-            q, k = rotate(q.transpose(1, 2), k.transpose(1, 2), cos[:, 0], sin[:, 0], dtype=q.dtype)
-            return q.transpose(1, 2), k.transpose(1, 2)
-        signed = None if args or kwargs or _backend.is_compiling() else getattr(sin, _SIGNED, None)
-        if signed is None or cos.shape[-1] != q.shape[-1]:
-            return current(q, k, cos, sin, *args, **kwargs)
-        # Seven operations in place of sixteen, which pays for the checks of a decode step.
-        cos, half = cos[:, None], cos.shape[-1] // 2
-        return (q * cos).addcmul(q.roll(half, -1), signed), (k * cos).addcmul(k.roll(half, -1), signed)
-
-    setattr(owner, name, router)
-    return True
+def layer_angles(
+    patch: Patch, module: nn.Module, plan: ModelPlan, x: Tensor, position_ids: Tensor | None, past: int
+) -> tuple[Tensor, Tensor]:
+    """The cosines and sines of a layer that has a rotary module of its own, from checked ids."""
+    if plan.positions is None:  # They come from a custom loop or a hook, and have not been checked.
+        ids = np.broadcast_to(np.arange(plan.real.shape[1]) + past, plan.real.shape)
+        if position_ids is not None:
+            given = fetch({"ids": require_position_ids(position_ids, *plan.real.shape)})["ids"]
+            ids = patch.positions.on_array(
+                np.broadcast_to(given, ids.shape), plan.real, FP32_LIMIT, position_ids.device
+            )
+        plan.positions = ids.astype(np.int64)
+        plan.document_lengths = document_lengths(plan.real, plan.splits, plan.positions)
+    if (rope := equivalent_rope(module)) is None:
+        rows = max(int(plan.positions.max()) + 1, plan.mask.keys.shape[1])
+        return call_rotary(module, x, upload(plan.positions, x.device), rows)
+    key, plan.angles = (rope, x.device, backends.compute_dtype(x.device, x.dtype)), plan.angles or {}
+    if key not in plan.angles:
+        lengths = None if plan.document_lengths is None else upload(plan.document_lengths, x.device)
+        plan.angles[key] = rope._angles(upload(plan.positions, x.device), lengths, key[2])
+    return plan.angles[key]

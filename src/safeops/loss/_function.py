@@ -5,7 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from safeops._backend import without_autocast
+from safeops._core.backends import without_autocast
 from safeops.errors import UnsupportedError
 from safeops.loss import _strips, _tiles
 from safeops.loss._softmax import Objective

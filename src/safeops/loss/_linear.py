@@ -7,9 +7,10 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from safeops import _backend
-from safeops._backend import Backend, compute_dtype
-from safeops._checks import Array, fetch, first, on_host, place, require_integers, require_tensor, upload
+from safeops._core import backends
+from safeops._core.backends import Backend, compute_dtype
+from safeops._core.checks import Array, fetch, first, place, require_integers, require_tensor, upload
+from safeops._core.torch_private import never_compiled
 from safeops.errors import InputError
 from safeops.loss._function import TiledLoss
 from safeops.loss._softmax import Objective
@@ -17,7 +18,7 @@ from safeops.loss._softmax import Objective
 Reduction = Literal["mean", "sum", "none"]
 
 
-@on_host
+@never_compiled
 def linear_cross_entropy(
     input: Tensor,
     linear_weight: Tensor,
@@ -136,7 +137,7 @@ def tiled_loss(
         target_weight=(1 - label_smoothing) * target_weight,
         smoothing=(class_weight * (label_smoothing / classes)).contiguous() if label_smoothing else None,
         softcap=float(softcap or 0),
-        use_kernel=_backend.use_kernel(backend, device, dtype, obstacle=obstacle),
+        use_kernel=backends.use_kernel(backend, device, dtype, obstacle=obstacle),
     )
     counted_x, is_summed = x if rows is None else x.index_select(0, rows), reduction != "none"
     loss: Tensor = TiledLoss.apply(

@@ -5,8 +5,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from safeops import _backend
-from safeops._checks import Array, upload
+from safeops._core import backends
+from safeops._core.checks import Array, upload
 from safeops.loss._softmax import ALL, Objective, row_tiles
 from safeops_kernels._launch import allocate
 
@@ -47,7 +47,7 @@ def summed_cross_entropy(logits: Tensor, targets: Array, ignore_index: int) -> T
     objective = Objective(
         target=upload(targets * counted, device),
         target_weight=upload(counted, device).to(dtype),
-        use_kernel=dtype == torch.float32 and _backend.use_kernel("auto", device, logits.dtype),
+        use_kernel=dtype == torch.float32 and backends.use_kernel("auto", device, logits.dtype),
     )
     losses: Tensor = _CrossEntropy.apply(logits, objective)
     return losses.sum()

@@ -25,7 +25,7 @@ class Needs(NamedTuple):
 
 
 class Gradients:
-    """Of x, the weight and the bias, in at least float32 and times `scale`. They wait here for the backward."""
+    """Of x, the weight and the bias, times `scale`. They wait here for the backward."""
 
     def __init__(self, parts: tuple[Tensor | None, ...], scale: Tensor) -> None:
         self.parts, self.scale = parts, scale
@@ -39,14 +39,21 @@ def fewest_rows(device: torch.device) -> int:
     return 128 if device.type == "cpu" else 256
 
 
+def _is_one_product(x: Tensor, weight: Tensor) -> bool:
+    """Whether one strip holds every row, so that a bfloat16 gradient needs no sum in float32."""
+    return x.dtype == weight.dtype == torch.bfloat16 and len(x) * len(weight) * x.element_size() <= WORKING_BYTES
+
+
 def height(x: Tensor, weight: Tensor, needs: Needs) -> int | None:
     """The rows in a strip, or None if the gradients should wait for the backward."""
     size = x.element_size()
-    is_wide = size < 4 and has_wide_product(x.device)
+    is_wide = size < 4 and has_wide_product(x)
     if not (any(needs) and len(x)) or (x.dtype == torch.float16 and not is_wide):
         return None
     if needs.weight and (weight.device, weight.shape) in _WAITING:
         return None  # A loss for each time step would otherwise hold a gradient for each.
+    if _is_one_product(x, weight):
+        return len(x)
     copies = size * (weight.dtype != x.dtype)
     if needs.weight and size < 4:  # Sums over strips in float32 and, without a wide product, each strip's own.
         copies += 4 * (weight.element_size() < 4) + size * (not is_wide)
@@ -61,9 +68,10 @@ def run(
     x: Tensor, weight: Tensor, bias: Tensor | None, objective: Objective, sums: Tensor, needs: Needs, rows: int
 ) -> Gradients:
     """Fill `sums`. The matmuls run in the dtype of `x`."""
+    like = weight if _is_one_product(x, weight) else sums
     weight, bias = weight.to(x.dtype), None if bias is None else bias.to(x.dtype)
     x_grad = allocate(sums, *x.shape) if needs.x else None
-    weight_grad = allocate(sums, *weight.shape) if needs.weight else None
+    weight_grad = allocate(like, *weight.shape) if needs.weight else None
     bias_grad = sums.new_zeros(len(weight)) if needs.bias else None
     scale = sums.new_ones(())
     if x.dtype == torch.float16:  # A GradScaler's factor comes too late to keep small gradients from underflow.

@@ -3,19 +3,19 @@
 import numpy as np
 from torch import Tensor
 
-from safeops import _backend
-from safeops._backend import Backend
-from safeops._checks import (
+from safeops._core import backends
+from safeops._core.backends import Backend
+from safeops._core.checks import (
     Array,
     fetch,
     first,
-    on_host,
     place,
     require_count,
     require_integers,
     require_tensor,
     upload,
 )
+from safeops._core.torch_private import never_compiled
 from safeops.errors import InputError, MaskError
 from safeops.padding._documents import find_splits
 from safeops.padding._layout import SequenceLayout
@@ -23,7 +23,7 @@ from safeops.padding._masks import MaskReader
 from safeops.padding._rows import RowIndex
 
 
-@on_host
+@never_compiled
 def unpad_input(
     hidden_states: Tensor,
     attention_mask: Tensor,
@@ -64,7 +64,7 @@ def unpad_input(
     return tokens, layout.indices, layout.cu_seqlens, layout.max_seqlen, upload(used_lengths, device)
 
 
-@on_host
+@never_compiled
 def pad_input(hidden_states: Tensor, indices: Tensor, batch: int, seqlen: int, *, backend: Backend = "auto") -> Tensor:
     """Put [T, ...] tokens back at `indices` of a [batch, seqlen, ...] tensor of zeros."""
     size = require_count("batch", batch) * require_count("seqlen", seqlen)
@@ -80,13 +80,13 @@ def pad_input(hidden_states: Tensor, indices: Tensor, batch: int, seqlen: int, *
     return RowIndex(rows, size).scatter(hidden_states, (batch, seqlen), backend)
 
 
-@on_host
+@never_compiled
 def index_first_axis(input: Tensor, indices: Tensor, *, backend: Backend = "auto") -> Tensor:
     """`input[indices]` for 1-D indices in range. The gradients of a repeated row add up."""
     rows = _read_indices(indices, len(_require_rank("input", input, 1)), "input")
     if _first_repeat(rows) is None:
         return RowIndex(rows, len(input)).gather(input, backend)
-    if _backend.use_kernel(backend, input.device):
+    if backends.use_kernel(backend, input.device):
         # The kernel's backward copies and cannot add, so it moves each row once and torch repeats them.
         distinct, rows = np.unique(rows, return_inverse=True)
         input = RowIndex(distinct, len(input)).gather(input, backend)

@@ -3,7 +3,7 @@
 import numpy as np
 from torch import Tensor
 
-from safeops._checks import Array, first, place, require_integers
+from safeops._core.checks import Array, first, place, require_integers
 from safeops.errors import MaskError, PositionError
 
 MAX_TOKENS = 2**31 - 1

@@ -6,8 +6,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from safeops._backend import Backend
-from safeops._checks import Array, fetch, on_host, require_tensor, upload
+from safeops._core.backends import Backend
+from safeops._core.checks import Array, fetch, require_tensor, upload
+from safeops._core.torch_private import never_compiled
 from safeops.errors import InputError, MaskError
 from safeops.padding._documents import find_splits, read_offsets, require_offsets, require_position_ids
 from safeops.padding._masks import MaskReader
@@ -46,7 +47,7 @@ class SequenceLayout:
         return cls(np.diff(starts, append=counts.sum()), real, device)
 
     @classmethod
-    @on_host
+    @never_compiled
     def from_mask(cls, mask: Tensor, position_ids: Tensor | None = None) -> "SequenceLayout":
         """Read a [B, S] mask (bool, 0/1, additive or segment numbers) or a causal 4-D one.
 
@@ -70,7 +71,7 @@ class SequenceLayout:
         return cls._from_host(meaning.keys, splits, mask.device)
 
     @classmethod
-    @on_host
+    @never_compiled
     def from_cu_seqlens(cls, cu_seqlens: Tensor) -> "SequenceLayout":
         """Read cumulative lengths such as (0, 3, 8): one unpadded row. Sequences may be empty."""
         host = fetch({"offsets": require_offsets("cu_seqlens", cu_seqlens)})

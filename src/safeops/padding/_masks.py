@@ -6,7 +6,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from safeops._checks import INTEGERS, Array, first, place, require_tensor
+from safeops._core.checks import INTEGERS, Array, first, place, require_tensor
 from safeops.errors import MaskError
 
 
@@ -147,13 +147,13 @@ class MaskReader:
 
 def visible(mask: Tensor) -> Tensor:
     """Where a bool or additive mask lets a query see a key."""
-    return mask if mask.dtype == torch.bool else mask > torch.finfo(mask.dtype).min
+    # Masks are also filled with -1e4, -1e9 or another dtype's minimum; all leave a weight of exactly 0.
+    return mask if mask.dtype == torch.bool else mask > -9900
 
 
 def _summarize_4d(mask: Tensor, length: int, past: int) -> dict[str, Tensor]:
     """Reduce a 4-D mask on its device, since it is too large to fetch."""
-    # Masks are also filled with -1e4, -1e9 or another dtype's minimum; all leave a weight of exactly 0.
-    sees = mask if mask.dtype == torch.bool else mask > -9900
+    sees = visible(mask)
     has_nan = zeros_and_ones = has_bias = sees.new_zeros(())
     if mask.is_floating_point():
         zero, one = mask == 0, mask == 1
@@ -166,14 +166,13 @@ def _summarize_4d(mask: Tensor, length: int, past: int) -> dict[str, Tensor]:
     causal = column <= column[past:total, None]
     # Mask builders treat a padded query in three ways: like any other, as seeing nothing, or, to keep
     # its softmax finite, as seeing everything.
-    blind = ~sees.any(-1)
+    sees_nothing = ~sees.any(-1)
     opened = sees.all(-1) & ~causal.all(-1)
     keys = (sees & ~opened[..., None]).any(2).any(1)
     as_causal = (sees == (causal & keys[:, None, None])).all(-1)
     padded = ~keys[:, None, past:total]
-    is_plain = (as_causal | (padded & (blind | opened))).all() & ~has_bias
+    is_plain = (as_causal | (padded & (sees_nothing | opened))).all() & ~has_bias
     # Under any other mask, padding is a token that sees nothing and that nothing sees.
-    sees = visible(mask).expand(-1, -1, length, -1)
     used = sees.any(2).any(1)[:, :total]
     used[:, past:] |= sees.any(-1).any(1)
     flags = torch.stack((has_nan, zeros_and_ones, is_plain))

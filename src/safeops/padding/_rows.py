@@ -5,9 +5,10 @@ import math
 import torch
 from torch import Tensor
 
-from safeops import _backend
-from safeops._backend import Backend
-from safeops._checks import Array, upload
+from safeops._core import backends
+from safeops._core.backends import Backend
+from safeops._core.checks import Array, upload
+from safeops._core.torch_private import reshape_new
 from safeops_kernels._launch import allocate
 
 
@@ -37,7 +38,7 @@ class RowIndex:
         """[size, ...] to [len(rows), ...]."""
         if _use_kernel(backend, x):
             rows = _gather_rows(x, self.index(x.device), self.inverse(x.device))
-            return _reshape_new(rows, (len(rows), *x.shape[1:]))
+            return reshape_new(rows, (len(rows), *x.shape[1:]))
         return x.index_select(0, self.index(x.device))
 
     def scatter(self, x: Tensor, leading: tuple[int, ...], backend: Backend = "auto") -> Tensor:
@@ -46,17 +47,11 @@ class RowIndex:
             rows = _gather_rows(x, self.inverse(x.device), self.index(x.device))
         else:  # Unlike index_copy_, this does not keep `x` alive for the backward.
             rows = allocate(x, self.size, *x.shape[1:]).zero_().index_put_((self.index(x.device),), x)
-        return _reshape_new(rows, (*leading, *x.shape[1:]))
-
-
-def _reshape_new(x: Tensor, shape: tuple[int, ...]) -> Tensor:
-    """Reshape a tensor that nothing else holds. A view would lose FSDP's hook at an in-place edit."""
-    reshaped: Tensor = torch.ops.aten._unsafe_view(x, shape)
-    return reshaped
+        return reshape_new(rows, (*leading, *x.shape[1:]))
 
 
 def _use_kernel(backend: Backend, x: Tensor) -> bool:
-    return _backend.use_kernel(backend, x.device, obstacle="it takes no complex input" if x.is_complex() else None)
+    return backends.use_kernel(backend, x.device, obstacle="it takes no complex input" if x.is_complex() else None)
 
 
 def _gather_rows(x: Tensor, index: Tensor, inverse: Tensor) -> Tensor:

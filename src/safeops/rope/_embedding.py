@@ -7,9 +7,9 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from safeops._checks import require_count, require_tensor
+from safeops._core.checks import require_count, require_tensor
 from safeops.errors import InputError
-from safeops.padding._documents import require_position_ids
+from safeops.padding.internal import require_position_ids
 from safeops.rope._config import read_config
 from safeops.rope._positions import OnInvalid, PositionCheck, require_id_rows
 from safeops.rope._scaling import Frequencies
@@ -71,6 +71,11 @@ class RotaryEmbedding(nn.Module):
     def attention_scaling(self) -> float:
         """The factor on both outputs."""
         return self._frequencies.amplitude
+
+    @property
+    def depends_on_length(self) -> bool:
+        """Whether the frequencies follow a sequence's length, as under dynamic and LongRoPE scaling."""
+        return self._frequencies.depends_on_length
 
     def forward(self, x: Tensor, position_ids: Tensor, *, mask: Tensor | None = None) -> tuple[Tensor, Tensor]:
         """[B or 1, S, dim] cosines and sines, with the dtype and device of `x`.

@@ -7,21 +7,20 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from safeops import _backend
-from safeops._checks import (
+from safeops._core import backends
+from safeops._core.checks import (
     Array,
     fetch,
     first,
     in_range,
-    on_host,
     place,
     require_count,
     require_integers,
     upload,
 )
+from safeops._core.torch_private import never_compiled
 from safeops.errors import InputError, PositionError
-from safeops.padding._documents import require_position_ids
-from safeops.padding._masks import MaskReader
+from safeops.padding.internal import MaskReader, require_position_ids
 
 OnInvalid = Literal["raise", "clamp"]
 
@@ -41,12 +40,12 @@ class PositionCheck:
     def __call__(self, ids: Tensor, limit: int | None, mask: Tensor | None = None, table: str = "") -> Tensor:
         """Ids that are safe to look up: `ids` itself if all are in range."""
         bound = FP32_LIMIT if limit is None else min(limit, FP32_LIMIT)
-        if _backend.is_compiling():
+        if backends.is_compiling():
             checked: Tensor = torch.ops.safeops.check_positions(ids, bound, mask, table, self.on_invalid)
             return checked
         return self._check(ids, bound, mask, table)
 
-    @on_host
+    @never_compiled
     def _check(self, ids: Tensor, limit: int, mask: Tensor | None, table: str) -> Tensor:
         if mask is None:
             if in_range(ids, limit):
@@ -142,9 +141,9 @@ def check_position_ids(
     return PositionCheck(on_invalid_position)(require_id_rows(position_ids), limit, mask)
 
 
-if _backend.HAS_CUSTOM_OPS:
+if backends.HAS_CUSTOM_OPS:
     # As an operator whose result is used, the check stays in a compiled graph without breaking it.
-    @torch.library.custom_op("safeops::check_positions", mutates_args=(), **_backend.READS_ON_HOST)
+    @torch.library.custom_op("safeops::check_positions", mutates_args=(), **backends.READS_ON_HOST)
     def _check_positions(ids: Tensor, limit: int, mask: Tensor | None, table: str, on_invalid: str) -> Tensor:
         return PositionCheck(on_invalid)._check(ids, limit, mask, table).clone(memory_format=torch.contiguous_format)
 

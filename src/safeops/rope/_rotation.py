@@ -3,11 +3,11 @@
 import torch
 from torch import Tensor
 
-from safeops import _backend
-from safeops._backend import Backend
-from safeops._checks import require_tensor
+from safeops._core import backends
+from safeops._core.backends import Backend
+from safeops._core.checks import require_tensor
 from safeops.errors import InputError
-from safeops.padding._documents import require_position_ids
+from safeops.padding.internal import require_position_ids
 from safeops.rope._positions import OnInvalid, PositionCheck
 
 _KERNEL_DTYPES = (torch.float16, torch.bfloat16, torch.float32)
@@ -111,7 +111,7 @@ def rotate(
         obstacle = "it needs q and k in one dtype, cos and sin in one, and neither in float64"
     elif cos.requires_grad or sin.requires_grad:
         obstacle = "it has no gradient for cos and sin"
-    if _backend.use_kernel(backend, q.device, q.dtype, cos.dtype, obstacle=obstacle):
+    if backends.use_kernel(backend, q.device, q.dtype, cos.dtype, obstacle=obstacle):
         from safeops_kernels.rotary import rotate as kernel
 
         q, k = kernel(q, k, cos, sin, dtype or torch.promote_types(q.dtype, cos.dtype), interleaved, False)
@@ -131,7 +131,7 @@ def _reference(x: Tensor, cos: Tensor, signed_sin: Tensor, interleaved: bool) ->
     x, cos, signed_sin = (part.unflatten(-1, (-1, 2) if interleaved else (2, -1)) for part in (x, cos, signed_sin))
     dtype = torch.promote_types(x.dtype, torch.promote_types(cos.dtype, signed_sin.dtype))
     partners = x.flip(-1 if interleaved else -2).to(dtype)
-    if _backend.is_transformed():  # vmap cannot write a mapped value into an unmapped tensor.
+    if backends.is_transformed():  # vmap cannot write a mapped value into an unmapped tensor.
         return (partners * signed_sin + x * cos).flatten(-2)
     # The swapped pairs are the one new tensor, and become the output.
     return partners.mul_(signed_sin).addcmul_(x, cos).flatten(-2)

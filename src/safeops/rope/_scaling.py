@@ -12,8 +12,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from safeops._backend import is_compiling
-from safeops._checks import upload
+from safeops._core.backends import is_compiling
+from safeops._core.checks import upload
 from safeops.errors import InputError, UnsupportedError
 
 

@@ -8,20 +8,20 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from safeops._backend import compute_dtype
-from safeops._checks import Array, upload
+from safeops._core.backends import compute_dtype
+from safeops._core.checks import Array, upload
+from safeops._core.torch_private import leave_size_open
 from safeops.attention import _dense, _dispatch
+from safeops.attention._decode_step import DecodeStep
 from safeops.attention._request import Request
 from safeops.errors import MaskError
-from safeops.llama._decode_step import DecodeStep
 from safeops.padding import SequenceLayout
-from safeops.padding._masks import Mask, visible
-from safeops.padding._rows import gather_qkv
+from safeops.padding.internal import Mask, gather_qkv, visible
 
 _HEADER = struct.Struct("3q2?")
 
 
-class Options(NamedTuple):
+class LayerOptions(NamedTuple):
     """What a layer asks of its attention."""
 
     causal: bool
@@ -39,47 +39,41 @@ class Attended(NamedTuple):
 
 
 class Plan:
-    """Travels to every layer in the keyword arguments. A plain class, which FSDP leaves alone there.
+    """Travels to every layer in its arguments. A plain class, which FSDP leaves alone there.
 
-    `packed` means that the layers see [1, T] real tokens and not the [B, S] batch.
+    `is_unpadded` means that the layers see [1, T] real tokens and not the [B, S] batch.
     """
 
     def __init__(
-        self, mask: Mask, splits: Array, device: torch.device, *, packed: bool = False, weights: bool = False
+        self, mask: Mask, splits: Array, device: torch.device, *, is_unpadded: bool = False, needs_weights: bool = False
     ) -> None:
         self.mask, self.splits, self.device = mask, splits, device
-        self.packed, self.weights = packed, weights
+        self.is_unpadded, self.needs_weights = is_unpadded, needs_weights
         self.real = mask.keys[:, mask.keys.shape[1] - splits.shape[1] :]
         self._key_layouts: dict[int, SequenceLayout] = {}
         self._dense_masks: dict[tuple[object, ...], tuple[Tensor | None, Tensor | None]] = {}
         self._choices: dict[tuple[object, ...], tuple[Request, bool, str, dict[str, str]]] = {}
-        self.positions: Array | None = None
-        """Checked ids for the tokens as the layers see them."""
-        self.rope_lengths: Array | None = None
-        """The length of each of those tokens' documents, where the rotary scaling follows it."""
-        self.angles: dict[object, tuple[Tensor, Tensor]] = {}
         self.decode_step: DecodeStep | None = None
         """What a compiled layer reads in place of this plan, if the cache is preallocated."""
-        self.is_compilable = mask.dense is None and not weights
+        self.is_compilable = mask.dense is None and not needs_weights
         self.code = self._encode()
-
-    def __contains__(self, value: object) -> bool:
-        """From 4.34 to 4.37 a mask reaches the layers under flash attention only if `0 in mask`."""
-        return True
 
     def _encode(self) -> Tensor:
         """The plan as bytes in a host tensor, whose length a compiled graph leaves open."""
-        header = _HEADER.pack(*self.mask.keys.shape, self.splits.shape[1], self.packed, self.mask.is_4d)
+        header = _HEADER.pack(*self.mask.keys.shape, self.splits.shape[1], self.is_unpadded, self.mask.is_4d)
         code = torch.frombuffer(bytearray(header + self.mask.keys.tobytes() + self.splits.tobytes()), dtype=torch.uint8)
-        torch._dynamo.maybe_mark_dynamic(code, 0)
+        leave_size_open(code)
         return code
 
     @classmethod
     def decode(cls, code: bytes, device: torch.device) -> "Plan":
-        rows, width, length, packed, is_4d = _HEADER.unpack_from(code)
+        rows, width, length, is_unpadded, is_4d = _HEADER.unpack_from(code)
         keys, splits = np.split(np.frombuffer(code, bool, offset=_HEADER.size), [rows * width])
         return cls(
-            Mask(keys=keys.reshape(rows, width), is_4d=is_4d), splits.reshape(rows, length), device, packed=packed
+            Mask(keys=keys.reshape(rows, width), is_4d=is_4d),
+            splits.reshape(rows, length),
+            device,
+            is_unpadded=is_unpadded,
         )
 
     @functools.cached_property
@@ -94,16 +88,23 @@ class Plan:
             self._key_layouts[width] = SequenceLayout._from_host(self.mask.keys[:, -width:], None, self.device)
         return self._key_layouts[width]
 
-    def reads_cache_in_place(self, backend: str) -> bool:
-        return self.real.shape[1] == 1 and not self.packed and backend in ("auto", "sdpa")
+    def is_decode_step(self, backend: str) -> bool:
+        """Whether each row has one new, real token, and nothing but padding to hide from it."""
+        return self.is_compilable and self._reads_cache_in_place(backend) and bool(self.real.all())
+
+    def prepare_decode_step(self, capacity: int, device: torch.device) -> None:
+        self.decode_step = DecodeStep(self.mask, capacity, device)
+
+    def _reads_cache_in_place(self, backend: str) -> bool:
+        return self.real.shape[1] == 1 and not self.is_unpadded and backend in ("auto", "sdpa")
 
     def why_dense(self, backend: str) -> str | None:
         """Why attention runs on the padded batch under an explicit mask, if it does."""
-        if self.weights:
+        if self.needs_weights:
             reason = "output_attentions needs the full weights"
         elif self.mask.dense is not None:
             reason = "the 4-D mask is not causal plus padding"
-        elif self.reads_cache_in_place(backend):
+        elif self._reads_cache_in_place(backend):
             reason = "a decode step reads the cache in place"
         else:
             return None
@@ -111,7 +112,7 @@ class Plan:
             raise _dispatch.refusal(backend, reason)
         return reason
 
-    def attend(self, backend: str, q: Tensor, k: Tensor, v: Tensor, options: Options) -> Attended:
+    def attend(self, backend: str, q: Tensor, k: Tensor, v: Tensor, options: LayerOptions) -> Attended:
         """[B, H, S, D] tensors to [B, S, H, D]."""
         # Layers that ask alike share one choice, which a decode step would otherwise spend its time on.
         key = backend, options, q.shape, q.device, compute_dtype(q.device, q.dtype)
@@ -124,7 +125,7 @@ class Plan:
             return Attended(*self._attend_dense(q, k, v, request), name, passed_over)
         return Attended(self._attend_unpadded(name, q, k, v, request), None, name, passed_over)
 
-    def _choose(self, backend: str, q: Tensor, options: Options) -> tuple[Request, bool, str, dict[str, str]]:
+    def _choose(self, backend: str, q: Tensor, options: LayerOptions) -> tuple[Request, bool, str, dict[str, str]]:
         why_dense = self.why_dense(backend)
         if self.mask.is_4d:  # As in stock attention, a 4-D mask has the last word.
             options = options._replace(causal=True, window=None)
@@ -138,7 +139,7 @@ class Plan:
         """[B, H, S, D] tensors to [B, S, H, D], on real tokens only."""
         q, k, v = (x.transpose(1, 2) for x in (q, k, v))
         queries = self.queries
-        if self.packed:
+        if self.is_unpadded:
             if queries.num_tokens == 0:  # The stand-in token of an empty batch sees only itself.
                 queries = SequenceLayout._from_host(np.ones((1, 1), dtype=bool), None, self.device)
             return _dispatch.run(backend, q.squeeze(0), k.squeeze(0), v.squeeze(0), queries, queries, request)[None]
@@ -154,20 +155,20 @@ class Plan:
 
     def _attend_dense(self, q: Tensor, k: Tensor, v: Tensor, request: Request) -> tuple[Tensor, Tensor | None]:
         """[B, H, S, D] tensors to [B, S, H, D] and the weights, if wanted."""
-        mask, blind = self._dense_mask(k.shape[2], request)
+        mask, sees_nothing = self._dense_mask(k.shape[2], request)
         if mask is not None and mask.is_floating_point():
             # Not cached: a learned bias must join the graph anew in each checkpointed layer.
             lowest = torch.finfo(q.dtype).min
             mask = mask.to(q.dtype).clamp(min=lowest).masked_fill(~visible(mask), -torch.inf)
-            mask = mask if blind is None else mask.masked_fill(blind, 0)
+            mask = mask if sees_nothing is None else mask.masked_fill(sees_nothing, 0)
         weights = None
-        if self.weights:
+        if self.needs_weights:
             out, weights = _dense.explicit(q, k, v, mask, request)
         else:
             out = _dense.attend(q, k, v, mask, request)
-        if blind is not None:
-            out = out.masked_fill(blind, 0)
-            weights = None if weights is None else weights.masked_fill(blind, 0)
+        if sees_nothing is not None:
+            out = out.masked_fill(sees_nothing, 0)
+            weights = None if weights is None else weights.masked_fill(sees_nothing, 0)
         return out.transpose(1, 2), weights
 
     def _dense_mask(self, width: int, request: Request) -> tuple[Tensor | None, Tensor | None]:
@@ -175,33 +176,38 @@ class Plan:
         key = (width, request.device, request.causal, request.window)
         if key not in self._dense_masks:
             if self.mask.dense is None:
-                mask, blind = self._build_mask(width, request)
+                mask, sees_nothing = self._build_mask(width, request)
             else:
                 mask = self.mask.dense
                 if mask.shape[-1] > width:
                     raise MaskError(f"attention_mask has {mask.shape[-1]} keys but the layer has {width}.")
-                blind = ~visible(mask).any(-1, keepdim=True).to(request.device)
-            if mask is not None and blind is not None and mask.dtype == torch.bool:
-                mask = mask.to(request.device) | blind
-            self._dense_masks[key] = mask, blind
-        mask, blind = self._dense_masks[key]
+                if self.splits.any():
+                    same = self._same_document(mask.shape[-1], mask.device)
+                    mask = mask & same if mask.dtype == torch.bool else mask.where(same, -torch.inf)
+                sees_nothing = ~visible(mask).any(-1, keepdim=True).to(request.device)
+            if mask is not None and sees_nothing is not None and mask.dtype == torch.bool:
+                mask = mask.to(request.device) | sees_nothing
+            self._dense_masks[key] = mask, sees_nothing
+        mask, sees_nothing = self._dense_masks[key]
         if mask is None:
-            return None, blind
+            return None, sees_nothing
         if (missing := width - mask.shape[-1]) > 0:  # The unfilled part of a preallocated cache.
             mask = torch.nn.functional.pad(mask, (0, missing), value=False if mask.dtype == torch.bool else -torch.inf)
-        return mask.to(request.device), blind
+        return mask.to(request.device), sees_nothing
 
     def _build_mask(self, width: int, request: Request) -> tuple[Tensor | None, Tensor | None]:
         device, length = request.device, self.real.shape[1]
         keys = self.mask.keys[:, -width:]
         seen = keys.shape[1]
         keys = np.pad(keys, ((0, 0), (0, width - seen))) if seen < width else keys
-        blind = None if self.real.all() else upload(~self.real, device)[:, None, :, None]
+        sees_nothing = None if self.real.all() else upload(~self.real, device)[:, None, :, None]
         if length == 1 and (request.window is None or request.window >= seen):
-            return (None if keys.all() else upload(keys, device)[:, None, None]), blind
+            return (None if keys.all() else upload(keys, device)[:, None, None]), sees_nothing
         columns = torch.arange(width, device=device)
         mask = _dense.band(columns[seen - length : seen], columns, request) & upload(keys, device)[:, None, None]
-        if self.splits.any():
-            document = upload(np.pad(self.splits.cumsum(1), ((0, 0), (0, width - length))), device)
-            mask = mask & (document[:, None, :length, None] == document[:, None, None])
-        return mask, blind
+        return (mask & self._same_document(width, device) if self.splits.any() else mask), sees_nothing
+
+    def _same_document(self, width: int, device: torch.device) -> Tensor:
+        length = self.splits.shape[1]
+        document = upload(np.pad(self.splits.cumsum(1), ((0, 0), (0, width - length))), device)
+        return document[:, None, :length, None] == document[:, None, None]

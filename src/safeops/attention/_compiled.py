@@ -11,9 +11,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from safeops import _backend
-from safeops._random import seeded
-from safeops.llama._plan import Options, Plan
+from safeops._core import backends
+from safeops._core.seeding import seeded
+from safeops._core.torch_private import autograd_inside_operator
+from safeops.attention._plan import LayerOptions, Plan
 
 
 @functools.lru_cache(maxsize=8)
@@ -22,46 +23,44 @@ def _plan(code: bytes, device: torch.device) -> Plan:
     return Plan.decode(code, device)
 
 
-def _run(q: Tensor, k: Tensor, v: Tensor, code: Tensor, seed: Tensor, backend: str, options: Options) -> Tensor:
+def _run(q: Tensor, k: Tensor, v: Tensor, code: Tensor, seed: Tensor, backend: str, options: LayerOptions) -> Tensor:
     # The same dropout in the forward and in its recomputation.
     draws = seeded(int(seed), [q.device]) if options.dropout else contextlib.nullcontext()
-    with _backend.without_autocast(q.device), draws:
+    with backends.without_autocast(q.device), draws:
         return _plan(code.numpy().tobytes(), q.device).attend(backend, q, k, v, options).out
 
 
-def attend(plan: Plan, backend: str, q: Tensor, k: Tensor, v: Tensor, options: Options) -> Tensor:
-    dtype = _backend.compute_dtype(q.device, q.dtype)
+def attend(plan: Plan, backend: str, q: Tensor, k: Tensor, v: Tensor, options: LayerOptions) -> Tensor:
+    dtype = backends.compute_dtype(q.device, q.dtype)
     seed = torch.randint(2**62, (), device="cpu") if options.dropout else plan.code
     out: Tensor = torch.ops.safeops.attention(q.to(dtype), k.to(dtype), v.to(dtype), plan.code, seed, backend, *options)
     return out
 
 
-if _backend.HAS_CUSTOM_OPS:
+if backends.HAS_CUSTOM_OPS:
     _OPTIONS = "str backend, bool causal, float? scale, float dropout, int? window, float? softcap"
     _TENSORS = "Tensor q, Tensor k, Tensor v, Tensor code, Tensor seed"
 
     @torch.library.custom_op(
-        "safeops::attention", mutates_args=(), schema=f"({_TENSORS}, {_OPTIONS}) -> Tensor", **_backend.READS_ON_HOST
+        "safeops::attention", mutates_args=(), schema=f"({_TENSORS}, {_OPTIONS}) -> Tensor", **backends.READS_ON_HOST
     )
     def _forward(q: Tensor, k: Tensor, v: Tensor, code: Tensor, seed: Tensor, backend: str, *options: Any) -> Tensor:
-        return _run(q, k, v, code, seed, backend, Options(*options)).contiguous()
+        return _run(q, k, v, code, seed, backend, LayerOptions(*options)).contiguous()
 
     @torch.library.custom_op(
         "safeops::attention_backward",
         mutates_args=(),
         schema=f"(Tensor grad, {_TENSORS}, {_OPTIONS}) -> (Tensor, Tensor, Tensor)",
-        **_backend.READS_ON_HOST,
+        **backends.READS_ON_HOST,
     )
     def _backward(
         grad: Tensor, q: Tensor, k: Tensor, v: Tensor, code: Tensor, seed: Tensor, backend: str, *options: Any
     ) -> tuple[Tensor, Tensor, Tensor]:
-        # An operator runs below autograd, and flash-attn offers its backward only through autograd.
-        keys: Any = torch._C.DispatchKey
-        with contextlib.ExitStack() as stack, torch.enable_grad():
-            for key in (keys.AutogradFunctionality, keys.ADInplaceOrView):
-                stack.enter_context(torch._C._SetExcludeDispatchKeyGuard(key, False))
+        with autograd_inside_operator():  # flash-attn offers its backward only through autograd.
             q, k, v = (x.detach().requires_grad_() for x in (q, k, v))
-            dq, dk, dv = torch.autograd.grad(_run(q, k, v, code, seed, backend, Options(*options)), (q, k, v), grad)
+            dq, dk, dv = torch.autograd.grad(
+                _run(q, k, v, code, seed, backend, LayerOptions(*options)), (q, k, v), grad
+            )
         return _like(q, dq), _like(k, dk), _like(v, dv)
 
     def _like(x: Tensor, grad: Tensor | None = None) -> Tensor:

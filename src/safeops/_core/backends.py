@@ -14,6 +14,7 @@ from typing import Any, Literal, TypeVar, cast
 import torch
 from torch.torch_version import TorchVersion
 
+from safeops._core import torch_private
 from safeops.errors import InputError, UnsupportedError
 
 Backend = Literal["auto", "kernel", "reference"]
@@ -94,8 +95,7 @@ def require_backend(backend: Backend) -> Backend:
 
 @while_tracing
 def is_transformed() -> bool:
-    """Whether a transform of `torch.func`, or forward-mode differentiation, is in progress."""
-    return torch._C._functorch.peek_interpreter_stack() is not None or torch.autograd.forward_ad._current_level >= 0
+    return torch_private.is_transformed()
 
 
 @while_tracing
@@ -127,7 +127,7 @@ def _has_autocast(kind: str) -> bool:
 def compute_dtype(device: torch.device, dtype: torch.dtype) -> torch.dtype:
     """The dtype in which a matmul on such a tensor runs, autocast included."""
     kind = device.type
-    if dtype == torch.float64 or not _has_autocast(kind):
+    if dtype == torch.float64 or not (kind in ("cpu", "cuda") or _has_autocast(kind)):
         return dtype
     if HAS_CUSTOM_OPS:
         return torch.get_autocast_dtype(kind) if torch.is_autocast_enabled(kind) else dtype

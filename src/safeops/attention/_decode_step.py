@@ -7,10 +7,10 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from safeops._checks import upload
+from safeops._core.checks import upload
 from safeops.attention import _dense
 from safeops.attention._request import Request
-from safeops.padding._masks import Mask
+from safeops.padding.internal import Mask
 
 
 class DecodeStep:

@@ -6,7 +6,7 @@ reads them with NumPy, where a bad value can be named and cannot take the CUDA c
 
 import itertools
 from collections.abc import Callable, Iterable, Mapping
-from typing import Any, TypeVar, cast
+from typing import Any, TypeVar
 
 import numpy as np
 import torch
@@ -23,13 +23,6 @@ _NUMPY = {
     dtype: np.dtype(str(dtype).removeprefix("torch."))
     for dtype in (*INTEGERS, torch.bool, torch.float32, torch.float64)
 }
-
-
-def on_host(function: _Function) -> _Function:
-    """Run `function` as plain Python under `torch.compile`, since it branches on fetched values."""
-    # Before 2.4 the public function imports the compiler at once, and with it transformers.
-    disable = torch.compiler.disable if torch.__version__ >= "2.4" else torch._compile._disable_dynamo
-    return cast(_Function, disable(function))
 
 
 def fetch(tensors: Mapping[str, Tensor | None]) -> dict[str, Array]:

@@ -16,7 +16,7 @@ def transformers_version() -> tuple[int, ...]:
 def parameter_names(forward: Callable[..., Any]) -> tuple[str, ...]:
     """The parameters of an unbound `forward` that may be passed by position."""
     _, *parameters = inspect.signature(forward).parameters.values()
-    return tuple(p.name for p in parameters if p.kind is p.POSITIONAL_OR_KEYWORD)
+    return tuple(p.name for p in parameters if p.kind <= p.POSITIONAL_OR_KEYWORD)
 
 
 def cache_of(arguments: Mapping[str, Any]) -> Any:

@@ -1,0 +1,128 @@
+"""Every use of a private torch API. tests/test_torch_private.py notices when one of them changes."""
+
+import contextlib
+import weakref
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any, TypeVar, cast
+
+import torch
+from torch import Tensor, nn
+from torch.nn.modules import module as all_modules
+
+_Function = TypeVar("_Function", bound=Callable[..., Any])
+_Hooks = tuple[Callable[..., Any], ...]
+
+_CAN_COMPILE = torch.__version__ >= "2.4"
+"""Before that, touching the compiler imports it at once, and with it transformers."""
+
+
+def never_compiled(function: _Function) -> _Function:
+    """Run `function`, and all that it calls, as plain Python under `torch.compile`."""
+    disable = torch.compiler.disable if _CAN_COMPILE else torch._compile._disable_dynamo
+    return cast(_Function, disable(function))
+
+
+def compile_only_callees(function: _Function) -> _Function:
+    """Have `torch.compile` start no graph in `function`, and go on with the functions that it calls."""
+    if _CAN_COMPILE:
+        torch._dynamo.eval_frame.skip_code(function.__code__)
+    return function
+
+
+def leave_size_open(tensor: Tensor) -> None:
+    """A compiled graph that takes this 1-D tensor will serve any length."""
+    if _CAN_COMPILE:
+        torch._dynamo.maybe_mark_dynamic(tensor, 0)
+
+
+def is_compiled(module: nn.Module) -> bool:
+    return hasattr(module, "_orig_mod") or getattr(module, "_compiled_call_impl", None) is not None
+
+
+def is_transformed() -> bool:
+    """Whether a transform of `torch.func`, or forward-mode differentiation, is in progress."""
+    return torch._C._functorch.peek_interpreter_stack() is not None or torch.autograd.forward_ad._current_level >= 0
+
+
+@contextlib.contextmanager
+def autograd_inside_operator() -> Iterator[None]:
+    """An operator's body runs below autograd. This lets it record a graph of its own."""
+    keys: Any = torch._C.DispatchKey
+    with (
+        torch._C._SetExcludeDispatchKeyGuard(keys.AutogradFunctionality, False),
+        torch._C._SetExcludeDispatchKeyGuard(keys.ADInplaceOrView, False),
+        torch.enable_grad(),
+    ):
+        yield
+
+
+def reshape_new(x: Tensor, shape: tuple[int, ...]) -> Tensor:
+    """Reshape a tensor that nothing else holds. A view would lose FSDP's hook at an in-place edit."""
+    reshaped: Tensor = torch.ops.aten._unsafe_view(x, shape)
+    return reshaped
+
+
+def has_onednn_linear() -> bool:
+    return hasattr(torch.ops.mkldnn, "_linear_pointwise")
+
+
+def onednn_linear(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+    out: Tensor = torch.ops.mkldnn._linear_pointwise.default(x, weight, bias, "none", [], "")
+    return out
+
+
+def children(module: nn.Module) -> Mapping[str, nn.Module | None]:
+    """Several times faster than `named_children`, for walks that are made at every call."""
+    return module._modules
+
+
+def child(module: nn.Module, name: str) -> Any:
+    """A submodule or None, without the forwarding that wrappers do."""
+    return module._modules.get(name)
+
+
+def forward_pre_hooks(module: nn.Module) -> _Hooks:
+    return tuple(module._forward_pre_hooks.values())
+
+
+def forward_hooks(module: nn.Module) -> _Hooks:
+    return tuple(module._forward_hooks.values())
+
+
+def hooks(module: nn.Module | None) -> tuple[_Hooks, _Hooks]:
+    """The forward pre-hooks, and all the other hooks, of a module or, given None, of all modules."""
+    owner, prefix = (vars(all_modules), "_global") if module is None else (vars(module), "")
+    before, after = owner[f"{prefix}_forward_pre_hooks"], owner[f"{prefix}_forward_hooks"]
+    backward_before, backward = owner[f"{prefix}_backward_pre_hooks"], owner[f"{prefix}_backward_hooks"]
+    return tuple(before.values()), (*after.values(), *backward_before.values(), *backward.values())
+
+
+def hooks_with_arguments(module: nn.Module | None) -> _Hooks:
+    """The hooks that can replace a module's arguments, or read those that are passed by keyword."""
+    if module is None:
+        return tuple(all_modules._global_forward_pre_hooks.values())
+    if not (module._forward_pre_hooks or module._forward_hooks_with_kwargs):
+        return ()
+    after = module._forward_hooks
+    return (*module._forward_pre_hooks.values(), *(after[key] for key in module._forward_hooks_with_kwargs))
+
+
+def remove_hooks(module: nn.Module, *functions: Callable[..., Any]) -> None:
+    """Remove plain forward hooks and pre-hooks whose handles were not kept."""
+    for registered in (module._forward_pre_hooks, module._forward_hooks):
+        for key in [key for key, hook in registered.items() if any(hook is function for function in functions)]:
+            del registered[key]
+
+
+class TensorWatch:
+    """Recognises a tensor, unless it has been edited in place since, without keeping it alive."""
+
+    def __init__(self, tensor: Tensor) -> None:
+        self._reference, self._edits = weakref.ref(tensor), self._count_edits(tensor)
+
+    @staticmethod
+    def _count_edits(tensor: Tensor) -> int:
+        return 0 if tensor.is_inference() else tensor._version
+
+    def is_unchanged(self, tensor: object) -> bool:
+        return isinstance(tensor, Tensor) and self._reference() is tensor and self._count_edits(tensor) == self._edits

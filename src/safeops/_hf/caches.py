@@ -1,0 +1,66 @@
+"""Key-value caches: tuples, growing objects, preallocated ones and paged ones."""
+
+from typing import Any
+
+import torch
+import transformers
+from torch import Tensor
+
+from safeops._core import calls
+from safeops.errors import UnsupportedError
+
+_PREALLOCATED = ("StaticCache", "HybridCache", "SlidingWindowCache")
+
+
+def _is_a(cache: object, *names: str) -> bool:
+    """By name, since each of these classes exists in only some releases."""
+    return any(cls.__name__ in names for cls in type(cache).__mro__)
+
+
+def is_object(value: object) -> bool:
+    return isinstance(value, getattr(transformers, "Cache", ()))
+
+
+def is_paged(cache: object) -> bool:
+    return _is_a(cache, "PagedAttentionCache")
+
+
+def is_preallocated(cache: Any) -> bool:
+    is_compileable = getattr(cache, "is_compileable", False) and not _is_a(cache, "DynamicCache")
+    return is_compileable or _is_a(cache, *_PREALLOCATED)
+
+
+def note_holder(value: Any) -> Any:
+    """What can carry a note on a cache: the cache itself, or the first keys in a tuple. None for other values."""
+    if isinstance(value, tuple) and value and isinstance(value[0], tuple):
+        return value[0][0]
+    return value if is_object(value) else None
+
+
+def length(cache: Any, slots: Tensor | None) -> int | Tensor:
+    """A tensor where the count is on the device, so that it can be fetched with the rest."""
+    if _is_a(cache, "SinkCache"):
+        raise UnsupportedError(
+            f"A {type(cache).__name__} needs the rotary table that the patch replaces.\nPass a DynamicCache, or none."
+        )
+    # Such a cache is written where it is told, and guesses its length from keys that are not 0.
+    if slots is not None and slots.numel() and is_preallocated(cache):
+        return slots[0]
+    found: int | Tensor = calls.cache_length(cache)
+    return found
+
+
+def key_widths(cache: Any, past: int, length: int, layers: int) -> set[int]:
+    """How many keys the cache will hand to its layers: more if preallocated, fewer where it slides."""
+    if not hasattr(cache, "get_mask_sizes"):
+        return {keys.shape[2] for keys in cache.key_cache} if is_preallocated(cache) else set()
+    by_slots = "cache_position" in calls.parameter_names(type(cache).get_mask_sizes)
+    new = torch.arange(past, past + length) if by_slots else length
+    layers = len(cache.layers) if hasattr(cache, "layers") else layers  # A new cache may have none yet.
+    return {int(cache.get_mask_sizes(new, layer)[0]) for layer in range(layers)}
+
+
+def only_slides(cache: Any) -> bool:
+    """Whether every layer keeps just its window, so that the cache no longer knows the length it was made for."""
+    sliding = getattr(cache, "is_sliding", None)
+    return _is_a(cache, "SlidingWindowCache") or (isinstance(sliding, list) and all(sliding))

@@ -1,0 +1,142 @@
+"""Telling the code of transformers and its usual companions from other people's."""
+
+import functools
+import inspect
+from collections.abc import Callable, Iterable, Iterator
+from typing import Any, cast
+
+from torch import nn
+
+from safeops._core import torch_private
+
+_UPSTREAM = frozenset(("transformers", "torch", "accelerate", "kernels", "safeops"))
+_KNOWN_HOOKS = _UPSTREAM | {"peft", "deepspeed"}
+_QUANTISERS = ("auto_gptq", "awq", "bitsandbytes", "gptqmodel", "hqq", "optimum", "torchao")
+_TREAT_TOKENS_ALIKE = _KNOWN_HOOKS | {"apex", "liger_kernel", "transformer_engine", *_QUANTISERS}
+
+
+def _wrappers(function: Any) -> Iterator[Any]:
+    while function is not None:
+        yield function
+        function = getattr(function, "__wrapped__", None)
+
+
+def _module_of(function: Any) -> str:
+    """The module whose code `function` is. Not `__module__`, which functools.wraps copies from the wrapped."""
+    code = getattr(function, "func", function)
+    return str(getattr(code, "__globals__", {}).get("__name__", type(code).__module__))
+
+
+def package_of(function: Any) -> str:
+    return _module_of(function).partition(".")[0]
+
+
+def _packages(function: Any) -> frozenset[str]:
+    return frozenset(map(package_of, _wrappers(function)))
+
+
+_packages_of_method = functools.lru_cache(maxsize=1024)(_packages)
+
+
+def is_upstream(function: Callable[..., Any]) -> bool:
+    """Whether `function`, and all that it wraps, comes from transformers, from what it runs on, or from us."""
+    return _packages(function) <= _UPSTREAM
+
+
+def is_upstream_method(method: Callable[..., Any]) -> bool:
+    """The same for a class's function, which is asked about at every call."""
+    return _packages_of_method(method) <= _UPSTREAM
+
+
+def has_stock_forward(module: nn.Module) -> bool:
+    replaced = module.__dict__.get("forward")
+    return is_upstream_method(type(module).forward) and (replaced is None or is_upstream(replaced))
+
+
+def reaches_our_forward(module: nn.Module) -> bool:
+    """Whether `module.forward` is sure to run our wrapper, which nothing has replaced or bypassed."""
+    replaced = module.__dict__.get("forward")
+    if replaced is None:
+        return package_of(type(module).forward) == "safeops"
+    return is_upstream(replaced) and "safeops" in _packages(replaced)
+
+
+def rebind(module: nn.Module) -> None:
+    """Accelerate keeps a bound `forward`, which may date from before the class's was wrapped."""
+    forward = type(module).forward
+    for name in ("forward", "_old_forward"):
+        kept = getattr(module.__dict__.get(name), "__func__", None)
+        if kept is not None and kept is not forward and any(kept is link for link in _wrappers(forward)):
+            module.__dict__[name] = forward.__get__(module)
+
+
+def is_plain_table(module: Any) -> bool:
+    """Whether `module` looks its input up in `num_embeddings` rows, whatever it then scales them by."""
+    return isinstance(module, nn.Embedding) and is_upstream_method(type(module).forward)
+
+
+def comes_from(hook: Any, *packages: str) -> bool:
+    """Whether a hook, under any partial and decorators, is defined in one of these packages."""
+    return f"{_module_of(inspect.unwrap(getattr(hook, 'func', hook)))}.".startswith(tuple(f"{p}." for p in packages))
+
+
+def unknown_hook(module: nn.Module | None) -> str | None:
+    """A hook on `module`, or on all modules if it is None, that may rely on the shape (batch, length, ...)."""
+    before, others = torch_private.hooks(module)
+    if not (before or others):
+        return None
+    if any(comes_from(hook, "peft") for hook in before):
+        return "a hook with which PEFT applies an adapter to each row"
+    return _first_unknown((*before, *others))
+
+
+def unknown_hook_on_arguments(module: nn.Module | None) -> str | None:
+    """The same for hooks that may also read or edit a mask."""
+    hooks = torch_private.hooks_with_arguments(module)
+    return _first_unknown(hooks) if hooks else None
+
+
+def _first_unknown(hooks: Iterable[Any]) -> str | None:
+    for hook in hooks:
+        if not comes_from(hook, *_KNOWN_HOOKS):
+            return f"the hook {getattr(getattr(hook, 'func', hook), '__name__', type(hook).__name__)}"
+    return None
+
+
+@functools.lru_cache(maxsize=1024)
+def _mixes_tokens(cls: Any) -> bool:
+    mixing = ("batchnorm", "conv", "instancenorm", "pooling", "rnn", "transformer")
+    is_listed = any(parent.__module__.removeprefix("torch.nn.modules.") in mixing for parent in cls.__mro__)
+    return is_listed or issubclass(cls, nn.MultiheadAttention | nn.GroupNorm)
+
+
+def unknown_part(module: nn.Module) -> str | None:
+    """The same, or else a `forward` that is not known to treat all tokens alike."""
+    replaced, cls = module.__dict__.get("forward"), cast(Any, type(module))
+    packages = _packages_of_method(cls.forward)
+    if replaced is not None and not _is_hub_kernel(module):
+        packages |= _packages(replaced)
+    if _mixes_tokens(cls) or not packages <= _TREAT_TOKENS_ALIKE:
+        return f"a forward of its own ({cls.__name__})"
+    return unknown_hook(module)
+
+
+def _is_hub_kernel(module: nn.Module) -> bool:
+    """The `kernels` package binds the forward of a stateless layer to a class that declares its place."""
+    return hasattr(type(module), "kernel_layer_name") and "_kernel_repo" in module.__dict__
+
+
+def has_hub_rotation(attention: nn.Module) -> bool:
+    """Whether the `kernels` package has given this attention module another rotation."""
+    return any("forward" in vars(function) for function in vars(attention).get("_kernel_funcs", {}).values())
+
+
+def leaves_loss_to(head: nn.Module) -> set[str]:
+    """Which of "loss_function" and "super" a head's `forward` calls on."""
+    code = getattr(inspect.unwrap(getattr(head.forward, "func", head.forward)), "__code__", None)
+    return {"loss_function", "super"}.intersection(getattr(code, "co_names", ()))
+
+
+def predicts_next_token(head: nn.Module) -> bool:
+    """Whether a causal head's `forward` comes from a package whose loss is known to shift its labels."""
+    return _packages(head.forward) <= _UPSTREAM | {"liger_kernel", "trl"}

@@ -1,0 +1,35 @@
+"""Where `Trainer` counts the labels by which it divides a step's loss."""
+
+from collections.abc import Callable, Iterator, Mapping
+from types import ModuleType
+from typing import Any
+
+from safeops._hf import installer
+from safeops._hf.installer import Function
+
+LabelsThatCount = Callable[[Any, Any], Mapping[str, Any]]
+"""Given the trainer and a batch, returns the batch as it should be counted."""
+
+
+def correct_label_count(labels_that_count: LabelsThatCount) -> None:
+    def count(stock: Function, trainer: Any, batch_samples: list[Any], *args: Any, **kwargs: Any) -> Any:
+        return stock(trainer, [labels_that_count(trainer, batch) for batch in batch_samples], *args, **kwargs)
+
+    def draw_and_count(stock: Function, trainer: Any, epoch_iterator: Iterator[Any], *args: Any, **kwargs: Any) -> Any:
+        drawn = []
+
+        def counted() -> Iterator[Any]:
+            for batch in epoch_iterator:
+                drawn.append(batch)
+                yield labels_that_count(trainer, batch)
+
+        batches = counted()
+        return drawn, stock(trainer, batches, *args, **kwargs)[1]
+
+    def install(module: ModuleType) -> None:
+        if hasattr(module.Trainer, "_get_num_items_in_batch"):
+            installer.wrap(module.Trainer, "_get_num_items_in_batch", count)
+        else:  # From 4.46 to 4.56. Earlier releases count nothing.
+            installer.wrap(module.Trainer, "get_batch_samples", draw_and_count)
+
+    installer.when_imported("transformers.trainer", install)

@@ -1,0 +1,8 @@
+"""What the other packages of safeops may use, beside the public names. It is not for users."""
+
+from safeops.diagnostics._doctor import examine
+from safeops.diagnostics._memory import readable
+from safeops.diagnostics._models import from_config as model_from_config
+from safeops.diagnostics._models import translation_model
+
+__all__ = ["examine", "model_from_config", "readable", "translation_model"]

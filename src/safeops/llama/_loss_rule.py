@@ -1,0 +1,170 @@
+"""The loss rule: no token is predicted from padding or from another document."""
+
+import weakref
+from collections.abc import Callable, Mapping
+from contextvars import ContextVar
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from safeops._core.checks import Array, fetch, first, place, require_integers, upload
+from safeops._core.torch_private import never_compiled
+from safeops._hf import ERA
+from safeops.errors import InputError, UnsupportedError
+from safeops.llama._record import Batch, Call, Patch, current
+from safeops.loss.internal import summed_cross_entropy
+
+LABELS = ("labels", "shift_labels")
+
+_WITHOUT_HEAD: ContextVar[tuple[tuple[weakref.ref[Patch], Batch, weakref.ref[Tensor]], ...]]
+_WITHOUT_HEAD = ContextVar("safeops_batches", default=())
+"""The padding of base models that were called directly. It alone outlasts a call, and holds no labels or tensors."""
+
+
+def label_name(arguments: Mapping[str, Any]) -> str:
+    return "labels" if arguments.get("shift_labels") is None else "shift_labels"
+
+
+def _ignore_index(arguments: Mapping[str, Any]) -> int:
+    return int(arguments.get("ignore_index", -100))
+
+
+def _refuse(name: str, labels: Array, bad: Array, problem: str) -> None:
+    """`bad` has an entry for each row of logits."""
+    if bad.any():
+        *rows, column = first(bad)
+        at = (*rows, column + (name == "labels"))
+        raise InputError(f"{name} has {labels[at]} at {place(at)}, {problem}")
+
+
+def _targets(
+    name: str, labels: Array, shape: tuple[int, ...], batch: Batch | None, kept: Array | None, ignore: int
+) -> Array:
+    """For each row of logits, the id that it should predict, or `ignore`. `kept` are those rows' flat positions."""
+    shift = int(name == "labels")
+    if labels.shape != shape and (shift or labels.size != np.prod(shape)):
+        raise InputError(
+            f"{name} has shape {labels.shape} but there are logits for {shape} positions.\n"
+            "Pass one label for each; with logits_to_keep, cut the labels to the kept positions."
+        )
+    labels, targets = labels.reshape(shape), np.full(shape, ignore)
+    targets[..., : shape[-1] - shift] = labels[..., shift:]
+    if batch is not None and kept is not None:
+        real = batch.real
+        is_outside = ~(np.logical_or.accumulate(real, 1) & np.logical_or.accumulate(real[:, ::-1], 1)[:, ::-1])
+        predicts_outside = ~real & np.pad(is_outside[:, 1:], ((0, 0), (0, 1)), constant_values=True)
+        _refuse(
+            name,
+            labels,
+            (targets != ignore) & predicts_outside.ravel()[kept],
+            "which is inside the padding, as labels=input_ids gives.\n"
+            f"Ignore the padding: labels = input_ids.masked_fill(attention_mask == 0, {ignore}).",
+        )
+        targets[~batch.predicts.ravel()[kept]] = ignore
+    return targets
+
+
+def _in_range(name: str, labels: Array, targets: Array, vocabulary: int, ignore: int) -> Array:
+    _refuse(
+        name,
+        labels.reshape(targets.shape),
+        (targets != ignore) & ((targets < 0) | (targets >= vocabulary)),
+        f"but the vocabulary has {vocabulary} entries.\nMark positions to skip with {ignore}; if tokens were "
+        "added to the tokenizer, call model.resize_token_embeddings(len(tokenizer)).",
+    )
+    return targets
+
+
+def early_targets(call: Call, name: str, labels: Array, batch: Batch) -> Array | None:
+    """A stock head's targets, before it has logits. None if its loss function, or its classes, are the user's own."""
+    vocabulary, ignore = getattr(call.module.lm_head, "out_features", None), _ignore_index(call.arguments)
+    if vocabulary is None or call.kept is None or not has_stock_loss(call.module):
+        return None
+    return _in_range(
+        name, labels, _targets(name, labels, call.kept.shape, batch, call.kept, ignore), vocabulary, ignore
+    )
+
+
+def cross_entropy(logits: Tensor, targets: Array, arguments: Mapping[str, Any]) -> Tensor:
+    return mean(
+        summed_cross_entropy(logits.flatten(0, -2), targets.ravel(), _ignore_index(arguments)), targets, arguments
+    )
+
+
+def mean(total: Tensor, targets: Array, arguments: Mapping[str, Any]) -> Tensor:
+    """0, and not NaN, when nothing counts."""
+    items = arguments.get("num_items_in_batch")
+    if isinstance(items, Tensor):
+        items = items.to(total.device)
+        return total / torch.where(items == 0, 1, items)
+    return total / ((int(np.count_nonzero(targets != _ignore_index(arguments))) if items is None else items) or 1)
+
+
+class RuledLoss:
+    """What a patched causal head has for its `loss_function`. None stands for the stock one."""
+
+    def __init__(self, patch: Patch, function: Callable[..., Tensor] | None) -> None:
+        self.patch, self.function = patch, function
+
+    @never_compiled
+    def __call__(
+        self,
+        logits: Tensor,
+        labels: Tensor | None,
+        vocab_size: int | None = None,
+        num_items_in_batch: Tensor | int | None = None,
+        **kwargs: Any,
+    ) -> Tensor:
+        if num_items_in_batch is not None:
+            kwargs["num_items_in_batch"] = num_items_in_batch
+        name, ignore, shape = label_name(kwargs), _ignore_index(kwargs), tuple(logits.shape[:-1])
+        given = require_integers(name, kwargs.get(name, labels))
+        values = fetch({name: given})[name]
+        targets = _targets(name, values, shape, *_source_of(self.patch, shape), ignore)
+        if self.function is None:
+            return cross_entropy(logits, _in_range(name, values, targets, logits.shape[-1], ignore), kwargs)
+        _in_range(name, values, targets, logits.shape[-1], ignore)
+        if name == "labels":
+            labels = upload(np.concatenate((values[..., :1], targets[..., :-1]), -1), given.device)
+        else:
+            kwargs[name] = upload(targets, given.device).view_as(given)
+        return self.function(logits=logits, labels=labels, vocab_size=vocab_size, **kwargs)
+
+
+def note_call_without_head(patch: Patch, batch: Batch, hidden: object) -> None:
+    """The caller may go on to `loss_function` by itself. An earlier batch waits only while its output lives."""
+    if isinstance(hidden, Tensor):
+        earlier = [entry for entry in _WITHOUT_HEAD.get() if entry[2]() is not None][-7:]
+        _WITHOUT_HEAD.set((*earlier, (weakref.ref(patch), batch, weakref.ref(hidden))))
+
+
+def _source_of(patch: Patch, shape: tuple[int, ...]) -> tuple[Batch | None, Array | None]:
+    """The batch from which logits of this shape came, and their flat positions in it."""
+    if (call := current(patch, "causal_lm")) is None:
+        batches, keep = [batch for owner, batch, _ in _WITHOUT_HEAD.get() if owner() is patch], 0
+        _WITHOUT_HEAD.set(tuple(entry for entry in _WITHOUT_HEAD.get() if entry[0]() is not patch))
+    else:
+        batches, keep, call.has_loss = call.batches, ERA.logits_to_keep(call.arguments), True
+        if call.kept is not None and call.kept.shape == shape:
+            return batches[-1], call.kept
+    fitting = [batch for batch in batches if len(shape) == 2 and batch.real[:, -shape[1] :].shape == shape]
+    if not fitting or (fitting[0].real.shape != shape and not (isinstance(keep, int) and keep == shape[1])):
+        return None, None
+    if not all(np.array_equal(batch.predicts, fitting[0].predicts) for batch in fitting):
+        raise UnsupportedError(
+            "The head ran its base model on several batches of one shape, so it is not known whose padding this "
+            "loss should skip.\nTake each batch's loss before running the next, or join the batches into one."
+        )
+    return fitting[0], np.arange(fitting[0].real.size).reshape(fitting[0].real.shape)[:, -shape[1] :]
+
+
+def unruled_loss(head: Any) -> Callable[..., Tensor] | None:
+    """A head's own loss function, or None for the stock one."""
+    ruled = getattr(head, "loss_function", None)
+    return ruled.function if isinstance(ruled, RuledLoss) else ruled
+
+
+def has_stock_loss(head: Any) -> bool:
+    return unruled_loss(head) is None

@@ -1,0 +1,39 @@
+"""Each token's position, and the length of its document."""
+
+import numpy as np
+
+from safeops._core.checks import Array
+from safeops.llama import _rotary
+from safeops.llama._inputs import Inputs
+from safeops.llama._record import Batch, Call
+
+
+def for_layers(call: Call, inputs: Inputs, *, is_unpadded: bool, marks_documents: bool) -> tuple[Array, Array | None]:
+    """[B, S] positions, and document lengths where the rotary scaling follows them."""
+    batch, positions = inputs.batch, inputs.positions
+    by_length = _rotary.depends_on_length(call.patch.family, call.module)
+    if positions is not None:
+        # Only distances matter, unless the scaling follows the length or the ids must carry the marks.
+        if batch.splits.any() and (by_length or marks_documents):
+            positions = _restarted(batch, positions)
+    elif is_unpadded or batch.splits.any() or (by_length and inputs.mask.dense is None):
+        positions = _within_documents(batch, inputs.mask.keys)
+    else:  # As stock counts, so that a later call can continue the cache with ids of its own.
+        positions = np.broadcast_to(np.arange(batch.real.shape[1]) + batch.past, batch.real.shape)
+    lengths = _rotary.document_lengths(batch.real, batch.splits, positions) if by_length else None
+    return positions.astype(np.int64), lengths
+
+
+def _within_documents(batch: Batch, keys: Array) -> Array:
+    """Columns, counted from the first real token of each document."""
+    columns = np.arange(keys.shape[1] - batch.real.shape[1], keys.shape[1])
+    starts = np.maximum.accumulate(np.where(batch.splits, columns, keys.argmax(1)[:, None]), axis=1)
+    positions: Array = (columns - starts).clip(min=0) + (batch.past - columns[0])
+    return positions
+
+
+def _restarted(batch: Batch, positions: Array) -> Array:
+    """The same distances within each document, with every further document starting at 0."""
+    start = np.maximum.accumulate(np.where(batch.splits, np.arange(positions.shape[1]), 0), axis=1)
+    restarted: Array = (positions - np.where(start > 0, np.take_along_axis(positions, start, 1), 0)).clip(min=0)
+    return restarted

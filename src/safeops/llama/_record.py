@@ -1,0 +1,193 @@
+"""What a patched model holds, and the record of a call in progress.
+
+Nothing that the backward needs is in the record. That travels in the layers' arguments, where gradient
+checkpointing keeps it.
+"""
+
+import importlib
+import logging
+from contextvars import ContextVar
+from dataclasses import dataclass, field
+from typing import Any, Literal
+
+import numpy as np
+from torch import Tensor, nn
+
+from safeops._core.checks import Array
+from safeops._core.torch_private import TensorWatch
+from safeops.attention.internal import Plan
+from safeops.llama._families import BY_TYPE, Family
+from safeops.rope.internal import PositionCheck
+
+MARK = "_safeops"
+Arguments = dict[str, Any]
+Role = Literal["base", "causal_lm", "classifier", "question_answering"]
+Path = Literal["whole_stack", "per_layer", "stock"]
+
+logger = logging.getLogger("safeops")
+
+
+@dataclass(frozen=True, kw_only=True)
+class Settings:
+    backend: str
+    on_invalid_position: str
+    fused_loss: bool
+
+
+@dataclass(frozen=True, kw_only=True)
+class PatchInfo:
+    """What `patch_info` reports."""
+
+    patched: bool
+    backend: str | None = None
+    """The attention back end of the last call; before any call, the one that the weights would get."""
+    path: Path | None = None
+    """The path of the last call, or None before the first. "stock" is that of continuous batching."""
+    reason: str = ""
+    """Why the last call took that path."""
+    passed_over: dict[str, str] = field(default_factory=dict)
+    """Why each faster back end was not used, and, under "fused_loss", why that was not."""
+    fused_loss: bool = False
+    """Whether the last call computed its loss without logits."""
+
+
+class Report:
+    """What the last call did. Calls write it, and only `patch_info` reads it."""
+
+    def __init__(self) -> None:
+        self.path: Path | None = None
+        self.reason = "the model has not been called yet"
+        self.backend: tuple[str, dict[str, str]] | None = None
+        self.was_fused = False
+        self.why_unfused: str | None = None
+        self._logged: set[str] = set()
+
+    def note_backend(self, name: str, passed_over: dict[str, str]) -> None:
+        self.backend = name, passed_over
+        if name not in self._logged:
+            self._logged.add(name)
+            why = "".join(f"; not {other}: {reason}" for other, reason in passed_over.items())
+            logger.info("Attention back end: %s%s", name, why)
+
+
+class Patch:
+    """Shared by a base model and its heads."""
+
+    def __init__(self, family: Family, settings: Settings) -> None:
+        self.family, self.settings, self.report = family, settings, Report()
+        self.positions = PositionCheck(settings.on_invalid_position)
+        self.copies_verified = False
+
+    def __getstate__(self) -> dict[str, Any]:
+        """Plain values, so that a pickle depends on few of our names. A copy verifies its own devices."""
+        return {"model_type": self.family.model_type, **vars(self.settings)}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        settings = Settings(**{name: value for name, value in state.items() if name != "model_type"})
+        vars(self).update(vars(Patch(BY_TYPE[state["model_type"]], settings)))
+
+
+class Mark:
+    """Makes a module a patched one. Without it, the wrappers on its class hand its calls on untouched."""
+
+    def __init__(self, patch: Patch, role: Role, module: nn.Module) -> None:
+        self.patch, self.role = patch, role
+        # Not a class that FSDP or a parametrization made for this one module, which no pickle could name.
+        self.cls = next(cls for cls in type(module).__mro__ if not cls.__module__.startswith("torch."))
+        self._loss_function = vars(module).get("_loss_function")
+
+    def rules_loss_of(self, head: nn.Module) -> bool:
+        """A loss function that is set after patching replaces the loss rule."""
+        return self.role == "causal_lm" and vars(head).get("_loss_function") is self._loss_function
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state)
+        importlib.import_module("safeops.llama._install").install(self)  # This may be another process.
+
+
+def mark_of(module: object) -> Mark | None:
+    mark: Mark | None = getattr(module, "__dict__", {}).get(MARK)
+    return mark
+
+
+@dataclass(frozen=True, kw_only=True)
+class Batch:
+    """A base model's checked tokens, on the host."""
+
+    real: Array
+    """[B, S] bool: the new tokens that are not padding."""
+    splits: Array
+    """[B, S] bool: those that begin a further document in their row."""
+    past: int = 0
+    """The cached tokens before them."""
+
+    @property
+    def predicts(self) -> Array:
+        """[B, S] bool: the tokens that the loss rule lets predict the next column."""
+        predicts: Array = self.real & ~np.pad(self.splits[:, 1:], ((0, 0), (0, 1)))
+        return predicts
+
+
+class ModelPlan(Plan):
+    """An attention plan, with what else the layers need from the checks."""
+
+    replaces_mask = True
+    """False if the layers get the model's own mask, and this plan only for its documents."""
+    positions: Array | None = None
+    """Checked ids for the tokens as the layers see them."""
+    document_lengths: Array | None = None
+    """The length of each of those tokens' documents, where the rotary scaling follows it."""
+    angles: dict[object, tuple[Tensor, Tensor]] | None = None
+    """Shared by layers that each have a rotary module."""
+
+
+@dataclass(kw_only=True, eq=False)
+class Call:
+    """One call of a patched module. `_forward.run` makes it current, and always ends that."""
+
+    patch: Patch
+    role: Role
+    module: Any
+    arguments: Arguments
+    is_stock: bool
+    """Whether the code that runs is transformers' own, so that we know what it does with its arguments."""
+    outer: "Call | None"
+    """The call of the same model's head, or subclass, that made this one."""
+
+    # Of a base model's call.
+    batch: Batch | None = None
+    path: Path | None = None
+    plan: ModelPlan | None = None
+    position_ids: Tensor | None = None
+    """The checked ids, as handed on."""
+    rotates_fast: bool = False
+    """Whether nothing but the stock attention will see the angles, so that they may take our own form."""
+    ids_are_checked: bool = False
+    plans_from_arguments: list[tuple[list[TensorWatch | None], object, ModelPlan]] = field(default_factory=list)
+    """Read from what the layers were sent, and kept so that they share one host sync."""
+
+    # Of a head's call.
+    held_back: Arguments = field(default_factory=dict)
+    """Labels that a stock head was not given, since the patch computes its loss."""
+    owns_labels: bool = False
+    """Whether another head was given copies of its labels, to which the rule may still be applied."""
+    batches: list[Batch] = field(default_factory=list)
+    """What the base model has seen since the last loss."""
+    has_loss: bool = False
+    strategy: Literal["padded", "real_tokens", "fused"] = "padded"
+    """What the output projection is given."""
+    kept: Array | None = None
+    """The flat positions that get logits."""
+    targets: Array | None = None
+    """What each of those should predict."""
+    fused_input: Tensor | None = None
+    fused_total: Tensor | None = None
+
+
+CURRENT: ContextVar[Call | None] = ContextVar("safeops_call", default=None)
+
+
+def current(patch: Patch | None, role: Role) -> Call | None:
+    """This thread's innermost call, if it is of that model and role."""
+    call = CURRENT.get()
+    return call if call is not None and call.patch is patch and call.role == role else None

@@ -1,0 +1,49 @@
+"""Rules on the source that import-linter cannot state."""
+
+import ast
+import re
+
+import pytest
+
+from tests.support import ROOT
+
+SOURCE = ROOT / "src" / "safeops"
+FILES = sorted(SOURCE.rglob("*.py"))
+
+
+def imported(path):
+    for node in ast.walk(ast.parse(path.read_text())):
+        if isinstance(node, ast.ImportFrom):
+            yield from (f"{node.module}.{alias.name}" for alias in node.names)
+
+
+def test_a_package_uses_another_only_through_what_that_one_declares():
+    private = [
+        f"{path.relative_to(SOURCE)}: {name}"
+        for path in FILES
+        for name in imported(path)
+        if (match := re.match(r"safeops\.(\w+)\._", name)) and match[1] != path.relative_to(SOURCE).parts[0]
+    ]
+    assert private == []
+
+
+@pytest.mark.parametrize("root", [SOURCE, ROOT / "kernels"], ids=["safeops", "kernels"])
+def test_private_torch_calls_stay_in_their_file(root):
+    private = re.compile(
+        r"torch\._(?!_version)|\.ops\.\w+\._|\._(forward|backward)_(pre_)?hooks|\._modules\b|\._version\b"
+    )
+    files = [path for path in root.rglob("*.py") if "torch_private" not in path.name]
+    assert [path.name for path in files if private.search(path.read_text())] == []
+
+
+def test_the_patch_names_families_and_versions_only_where_they_are_declared():
+    def code(path):
+        """Without docstrings and messages, in which a name may serve as an example."""
+        nodes = list(ast.walk(ast.parse(path.read_text())))
+        short = [node.value for node in nodes if isinstance(node, ast.Constant) and isinstance(node.value, str)]
+        names = [getattr(node, "id", None) or getattr(node, "attr", "") for node in nodes]
+        return " ".join([*names, *(text for text in short if " " not in text and "safeops" not in text)])
+
+    files = [path for path in (SOURCE / "llama").glob("*.py") if path.name != "_families.py"]
+    found = [path.name for path in files if re.search(r"(?i)llama|mistral|qwen|gemma|phi3|llava|version", code(path))]
+    assert found == []
