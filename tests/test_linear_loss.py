@@ -1,4 +1,5 @@
 import contextlib
+import functools
 import itertools
 from unittest import mock
 
@@ -203,10 +204,13 @@ def test_a_second_backward_gives_the_gradients_again():
 
 
 def test_a_loss_for_each_time_step_holds_one_gradient_of_the_weight():
-    x, w, _, target = problem((8, 2))
-    with allocations() as sizes:
-        loss = sum(linear_cross_entropy(x[n], w, target[n], reduction="sum") for n in range(8))
-    assert sum(sizes) < 4 * w.nbytes
+    (x, w, _, target), losses = problem((8, 2), ignore=1), []
+
+    def step(n):
+        losses.append(linear_cross_entropy(x[n], w, target[n], reduction="sum"))
+
+    assert [matmuls(functools.partial(step, n), 2, w) for n in range(8)] == [3] + [1] * 7
+    loss = sum(losses)
     assert_near(torch.autograd.grad(loss, w)[0], torch.autograd.grad(plain(x, w, target, reduction="sum"), w)[0])
 
 

@@ -23,7 +23,7 @@ FORMAT_1 = {
 
 
 def run(folder, model=None, texts=TEXTS, references=REFERENCES, **changes):
-    options = {"max_new_tokens": 5, "token_budget": 30, "metrics": "chrf,wer", "progress": False, **changes}
+    options = {"max_new_tokens": 5, "token_budget": 30, "metrics": "chrf,ter", "progress": False, **changes}
     return evaluate(model or build(), tokenizer(), texts, references[: len(texts)], output_dir=folder, **options)
 
 

@@ -86,7 +86,12 @@ def test_the_loss_function_after_a_direct_call_of_the_base_model():
     patched = pair()[1]
     for batch in (Batch(LEFT), Batch(PACKED)):
         logits = patched.lm_head(patched.model(batch.ids, batch.segments)[0])
-        assert_near(patched.loss_function(logits, batch.labels, 61), alone(build(), batch)[1])
+        for _ in range(2):
+            assert_near(patched.loss_function(logits, batch.labels, 61), alone(build(), batch)[1])
+    batch = Batch(RIGHT)  # A call of the head ends that wait.
+    assert_near(
+        patched.loss_function(patched(batch.ids, batch.mask).logits, batch.labels, 61), alone(build(), batch)[1]
+    )
 
 
 @modern
@@ -136,6 +141,9 @@ def test_a_head_that_runs_two_batches():
         assert_near(loss, alone(build(), batch)[1])
     with pytest.raises(UnsupportedError, match="several batches"):
         patched(batches, in_turn=False)
+    right_padded = [Batch(RIGHT), Batch(RIGHT[::-1])]  # Either batch's padding leaves these labels as they are.
+    for loss, batch in zip(patched(right_padded, in_turn=False), right_padded, strict=True):
+        assert_near(loss, alone(build(), batch)[1])
 
 
 def question_answering():

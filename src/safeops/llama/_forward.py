@@ -248,5 +248,5 @@ def _end_base(call: Call, output: Any) -> Any:
     if plan.is_unpadded or for_head is not None or not batch.real.all():
         output = _outputs.with_stock_shapes(output, call.patch.family, plan, for_head, repeats)
     if call.outer is None:
-        _loss_rule.note_call_without_head(call.patch, batch, _outputs.first(output))
+        _loss_rule.note_direct_call(call.patch, batch, _outputs.first(output))
     return output

@@ -37,6 +37,7 @@ def is_stock(mark: Mark, head: nn.Module, forward: Callable[..., Any], owner: ty
 def begin(call: Call) -> Arguments:
     """Hold back a stock head's labels, since we make its loss. Any other head gets labels under the loss rule."""
     arguments = call.arguments
+    _loss_rule.forget_direct_calls(call.patch)
     if not call.is_stock:
         arguments.update(_labels.for_head(call) if call.role == "causal_lm" else {})
         return dict(arguments)

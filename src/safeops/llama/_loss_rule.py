@@ -1,9 +1,9 @@
 """The loss rule: no token is predicted from padding or from another document."""
 
 import weakref
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from contextvars import ContextVar
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -16,11 +16,16 @@ from safeops.errors import InputError, UnsupportedError
 from safeops.llama._record import Batch, Call, Patch, current
 from safeops.loss.internal import summed_cross_entropy
 
-LABELS = ("labels", "shift_labels")
 
-_WITHOUT_HEAD: ContextVar[tuple[tuple[weakref.ref[Patch], Batch, weakref.ref[Tensor]], ...]]
-_WITHOUT_HEAD = ContextVar("safeops_batches", default=())
-"""The padding of base models that were called directly. It alone outlasts a call, and holds no labels or tensors."""
+class _DirectCall(NamedTuple):
+    patch: weakref.ref[Patch]
+    batch: Batch
+    hidden: weakref.ref[Tensor] | None
+    """The call's output, until a loss has been taken."""
+
+
+_DIRECT_CALLS: ContextVar[tuple[_DirectCall, ...]] = ContextVar("safeops_direct_calls", default=())
+"""The padding of base models that were called without a head. It alone outlasts a call, and holds no labels."""
 
 
 def label_name(arguments: Mapping[str, Any]) -> str:
@@ -122,7 +127,7 @@ class RuledLoss:
         name, ignore, shape = label_name(kwargs), _ignore_index(kwargs), tuple(logits.shape[:-1])
         given = require_integers(name, kwargs.get(name, labels))
         values = fetch({name: given})[name]
-        targets = _targets(name, values, shape, *_source_of(self.patch, shape), ignore)
+        targets = _agreed_targets(name, values, shape, _sources(self.patch, shape), ignore)
         if self.function is None:
             return cross_entropy(logits, _in_range(name, values, targets, logits.shape[-1], ignore), kwargs)
         _in_range(name, values, targets, logits.shape[-1], ignore)
@@ -133,31 +138,51 @@ class RuledLoss:
         return self.function(logits=logits, labels=labels, vocab_size=vocab_size, **kwargs)
 
 
-def note_call_without_head(patch: Patch, batch: Batch, hidden: object) -> None:
+def note_direct_call(patch: Patch, batch: Batch, hidden: object) -> None:
     """The caller may go on to `loss_function` by itself. An earlier batch waits only while its output lives."""
     if isinstance(hidden, Tensor):
-        earlier = [entry for entry in _WITHOUT_HEAD.get() if entry[2]() is not None][-7:]
-        _WITHOUT_HEAD.set((*earlier, (weakref.ref(patch), batch, weakref.ref(hidden))))
+        waiting = [call for call in _DIRECT_CALLS.get() if call.hidden is not None and call.hidden() is not None]
+        _DIRECT_CALLS.set((*waiting[-7:], _DirectCall(weakref.ref(patch), batch, weakref.ref(hidden))))
 
 
-def _source_of(patch: Patch, shape: tuple[int, ...]) -> tuple[Batch | None, Array | None]:
-    """The batch from which logits of this shape came, and their flat positions in it."""
-    if (call := current(patch, "causal_lm")) is None:
-        batches, keep = [batch for owner, batch, _ in _WITHOUT_HEAD.get() if owner() is patch], 0
-        _WITHOUT_HEAD.set(tuple(entry for entry in _WITHOUT_HEAD.get() if entry[0]() is not patch))
+def forget_direct_calls(patch: Patch) -> None:
+    if calls := _DIRECT_CALLS.get():
+        _DIRECT_CALLS.set(tuple(call for call in calls if call.patch() is not patch))
+
+
+def _sources(patch: Patch, shape: tuple[int, ...]) -> list[tuple[Batch, Array]]:
+    """The batches from which logits of this shape may have come, and their flat positions in each."""
+    if (head := current(patch, "causal_lm")) is None:
+        calls = _DIRECT_CALLS.get()
+        batches, keep = [call.batch for call in calls if call.patch() is patch], 0
+        _DIRECT_CALLS.set(tuple(call._replace(hidden=None) if call.patch() is patch else call for call in calls))
     else:
-        batches, keep, call.has_loss = call.batches, ERA.logits_to_keep(call.arguments), True
-        if call.kept is not None and call.kept.shape == shape:
-            return batches[-1], call.kept
-    fitting = [batch for batch in batches if len(shape) == 2 and batch.real[:, -shape[1] :].shape == shape]
-    if not fitting or (fitting[0].real.shape != shape and not (isinstance(keep, int) and keep == shape[1])):
-        return None, None
-    if not all(np.array_equal(batch.predicts, fitting[0].predicts) for batch in fitting):
+        batches, keep, head.has_loss = head.batches, ERA.logits_to_keep(head.arguments), True
+        if head.kept is not None and head.kept.shape == shape:
+            return [(batches[-1], head.kept)]
+    last = slice(-keep if isinstance(keep, int) else 0, None)
+    flat = ((batch, np.arange(batch.real.size).reshape(batch.real.shape)) for batch in batches)
+    return [(batch, kept) for batch, every in flat for kept in (every, every[:, last]) if kept.shape == shape]
+
+
+def _agreed_targets(
+    name: str, labels: Array, shape: tuple[int, ...], sources: Sequence[tuple[Batch | None, Array | None]], ignore: int
+) -> Array:
+    """The targets under every source that these labels fit."""
+    found, refusals = [], []
+    for source in sources or [(None, None)]:
+        try:
+            found.append(_targets(name, labels, shape, *source, ignore))
+        except InputError as error:
+            refusals.append(error)
+    if not found:
+        raise refusals[-1]
+    if not all(np.array_equal(targets, found[0]) for targets in found):
         raise UnsupportedError(
-            "The head ran its base model on several batches of one shape, so it is not known whose padding this "
+            "The base model has run on several batches of one shape, so it is not known whose padding this "
             "loss should skip.\nTake each batch's loss before running the next, or join the batches into one."
         )
-    return fitting[0], np.arange(fitting[0].real.size).reshape(fitting[0].real.shape)[:, -shape[1] :]
+    return found[0]
 
 
 def unruled_loss(head: Any) -> Callable[..., Tensor] | None:
