@@ -247,19 +247,20 @@ def test_half_precision_takes_three_matmuls_a_strip_and_no_casts_or_sums(dtype):
             linear_cross_entropy(x, w, target).backward()
         return counts.events
 
-    count(10)
-    a_strip = count(30) - count(20)
+    count(50)
+    a_strip = count(60) - count(50)
     assert a_strip["op mm"] + a_strip["op addmm"] == 3
     assert a_strip["triton _softmax_tile"] == 2
     assert a_strip["op copy_"] == a_strip["op add"] == a_strip["op add_"] == 0
 
 
 @pytest.mark.simulated
-def test_half_precision_where_torch_cannot_take_a_wider_output(monkeypatch):
+def test_half_precision_where_torch_cannot_take_a_wider_output(request):
     x, w, _, target = problem((30,), dtype=torch.bfloat16)
     assert matmuls(lambda: linear_cross_entropy(x, w, target).backward(), 20, w) == 3
     assert _strips.has_wide_product(x.half())
-    monkeypatch.setattr(torch.backends.cuda.matmul, "allow_fp16_accumulation", True)
+    request.addfinalizer(lambda: setattr(torch.backends.cuda.matmul, "allow_fp16_accumulation", False))
+    torch.backends.cuda.matmul.allow_fp16_accumulation = True
     assert not _strips.has_wide_product(x.half())
 
 

@@ -15,7 +15,8 @@ def trainer(model, folder, **changes):
         model,
         transformers.TrainingArguments(**arguments(folder, **changes)),
         transformers.DataCollatorForSeq2Seq(tokenizer()),
-        train_dataset=[{"input_ids": row, "labels": row} for row in ROWS],
+        # Stock counts a row's first label on transformers 4, though it is never a target.
+        train_dataset=[{"input_ids": row, "labels": [-100, *row[1:]]} for row in ROWS],
     )
 
 
@@ -25,6 +26,7 @@ def test_trainer(tmp_path, extra, fused_loss):
     seen = []
 
     def train(model):
+        model.config.use_cache = False  # As the Trainer itself does from transformers 5.
         own = trainer(model, tmp_path, **extra)
         loss = own.train().training_loss
         seen.append((patch_info(model).path, patch_info(model).fused_loss))
