@@ -75,10 +75,8 @@ def attention(
     causal = getattr(module, "is_causal", True) if is_causal is None else is_causal
     # transformers' bidirectional mask reaches one key further than its causal one.
     window = sliding_window if causal or sliding_window is None else sliding_window + 1
-    options, backend = (
-        LayerOptions(causal, scaling, dropout, window, softcap),
-        patch.settings.backend if patch else "auto",
-    )
+    options = LayerOptions(causal, scaling, dropout, window, softcap)
+    backend = patch.settings.backend if patch else "auto"
     plan, stands_for_mask = ERA.received(attention_mask, kwargs)
     if plan is None or not stands_for_mask:
         sizes = _Sizes(query.shape[0], query.shape[1], query.shape[2], key.shape[2], query.device)

@@ -9,6 +9,7 @@ from safeops._core import torch_private
 from safeops._core.torch_private import never_compiled
 from safeops._hf import origin
 from safeops.errors import UnsupportedError
+from safeops.llama._loss_rule import ignore_index_of
 from safeops.llama._record import CURRENT, Call
 from safeops.loss.internal import tiled_loss
 
@@ -83,7 +84,7 @@ def compute_loss(projection: nn.Linear, args: tuple[Any, ...], output: Tensor) -
         projection.bias,
         call.targets[call.batches[-1].real.ravel()[call.kept]],
         reduction="sum",
-        ignore_index=call.arguments.get("ignore_index", -100),
+        ignore_index=ignore_index_of(call.arguments),
         softcap=getattr(call.module.config, cap, None) if cap else None,
     )
     call.fused_total = total.detach()

@@ -10,6 +10,7 @@ from torch import Tensor
 from safeops._core.checks import INTEGERS, upload
 from safeops._hf import origin
 from safeops.llama import _inputs
+from safeops.llama._loss_rule import ignore_index_of
 from safeops.llama._record import MARK, Arguments, Batch, Call
 
 
@@ -38,7 +39,7 @@ def _dropped(
 
 def _ruled(head: Any, arguments: Mapping[str, Any], shifts_labels: bool) -> Arguments:
     """New labels, if a head's own arguments say what batch its base model will get. It costs one host sync."""
-    labels, ignore = _label_tensors(arguments), arguments.get("ignore_index", -100)
+    labels, ignore = _label_tensors(arguments), ignore_index_of(arguments)
     read = _inputs.read_documents(arguments, list(labels.values())) if labels else None
     if read is None:
         return {}
@@ -73,7 +74,7 @@ def edit_in_place(base_call: Call, batch: Batch) -> None:
     while call is not None and (call := call.outer) is not None:
         if call.owns_labels:
             ids = None if origin.predicts_next_token(call.module) else base_call.arguments.get("input_ids")
-            ignore, call.owns_labels = call.arguments.get("ignore_index", -100), False  # For its first batch only.
+            ignore, call.owns_labels = ignore_index_of(call.arguments), False  # For its first batch only.
             for name, labels in _label_tensors(call.arguments).items():
                 if labels.shape == batch.real.shape:
                     labels.masked_fill_(_dropped(name, labels, batch, ids, ignore), ignore)

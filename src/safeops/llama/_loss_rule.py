@@ -32,7 +32,7 @@ def label_name(arguments: Mapping[str, Any]) -> str:
     return "labels" if arguments.get("shift_labels") is None else "shift_labels"
 
 
-def _ignore_index(arguments: Mapping[str, Any]) -> int:
+def ignore_index_of(arguments: Mapping[str, Any]) -> int:
     return int(arguments.get("ignore_index", -100))
 
 
@@ -84,7 +84,7 @@ def _in_range(name: str, labels: Array, targets: Array, vocabulary: int, ignore:
 
 def early_targets(call: Call, name: str, labels: Array, batch: Batch) -> Array | None:
     """A stock head's targets, before it has logits. None if its loss function, or its classes, are the user's own."""
-    vocabulary, ignore = getattr(call.module.lm_head, "out_features", None), _ignore_index(call.arguments)
+    vocabulary, ignore = getattr(call.module.lm_head, "out_features", None), ignore_index_of(call.arguments)
     if vocabulary is None or call.kept is None or not has_stock_loss(call.module):
         return None
     return _in_range(
@@ -94,7 +94,7 @@ def early_targets(call: Call, name: str, labels: Array, batch: Batch) -> Array |
 
 def cross_entropy(logits: Tensor, targets: Array, arguments: Mapping[str, Any]) -> Tensor:
     return mean(
-        summed_cross_entropy(logits.flatten(0, -2), targets.ravel(), _ignore_index(arguments)), targets, arguments
+        summed_cross_entropy(logits.flatten(0, -2), targets.ravel(), ignore_index_of(arguments)), targets, arguments
     )
 
 
@@ -104,7 +104,7 @@ def mean(total: Tensor, targets: Array, arguments: Mapping[str, Any]) -> Tensor:
     if isinstance(items, Tensor):
         items = items.to(total.device)
         return total / torch.where(items == 0, 1, items)
-    return total / ((int(np.count_nonzero(targets != _ignore_index(arguments))) if items is None else items) or 1)
+    return total / ((int(np.count_nonzero(targets != ignore_index_of(arguments))) if items is None else items) or 1)
 
 
 class RuledLoss:
@@ -124,7 +124,7 @@ class RuledLoss:
     ) -> Tensor:
         if num_items_in_batch is not None:
             kwargs["num_items_in_batch"] = num_items_in_batch
-        name, ignore, shape = label_name(kwargs), _ignore_index(kwargs), tuple(logits.shape[:-1])
+        name, ignore, shape = label_name(kwargs), ignore_index_of(kwargs), tuple(logits.shape[:-1])
         given = require_integers(name, kwargs.get(name, labels))
         values = fetch({name: given})[name]
         targets = _agreed_targets(name, values, shape, _sources(self.patch, shape), ignore)
