@@ -13,6 +13,12 @@ nav:
       - Graphs over time: graphs.md
       - Evaluation: evaluation.md
       - Large vocabularies: large-vocabulary.md
+  - Any device-side assert: guard.md
+  - Metrics: metrics.md
+  - Commands:
+      - safeops eval: eval-command.md
+      - safeops memory: memory.md
+      - safeops doctor: doctor.md
   - Moving over: moving.md
   - Training stacks: stacks.md
   - Padding and attention: operations.md

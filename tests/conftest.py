@@ -5,6 +5,7 @@ import hypothesis
 import pytest
 import torch
 
+from tests.support import GIB
 from tools import simcuda
 
 # Triton reads this when it is first imported.
@@ -70,3 +71,10 @@ def two_devices(monkeypatch):
     monkeypatch.setattr(checks, "devices_of", lambda model: [torch.device("cpu", n) for n in range(2)])
     monkeypatch.setattr(checks, "_copy", copy)
     return link
+
+
+@pytest.fixture
+def shared_card():
+    """Two 16 GiB cards. Someone else holds 9 GiB of the second, and this process half a GiB."""
+    with simcuda.memory_limit(16 * GIB), simcuda.memory_held_elsewhere(9 * GIB, device=1):
+        yield torch.empty(GIB // 2, dtype=torch.uint8, device="cuda:1")

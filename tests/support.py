@@ -10,9 +10,13 @@ from pathlib import Path
 
 import pytest
 import torch
+from click.testing import CliRunner
 from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode
 
+from safeops.cli import main
+
+GIB = 2**30
 ROOT = Path(__file__).parent.parent
 DEVICE = torch.device("cuda", 0) if torch.cuda.is_available() else torch.device("cpu")
 
@@ -32,6 +36,10 @@ def assert_near(actual, expected, tolerance=1e-4, name="", scale=0.0):
         actual, expected = actual.detach().double(), expected.detach().double()
         error, size = (actual - expected).abs().max().item(), max(expected.abs().max().item(), scale)
         assert error <= tolerance * size + 1e-7, f"{name}: off by {error:.3g} at a scale of {size:.3g}"
+
+
+def command(line, *more):
+    return CliRunner().invoke(main, [*line.split(), *map(str, more)])
 
 
 def data_file(name, published):

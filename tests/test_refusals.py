@@ -10,9 +10,9 @@ from torch import nn
 
 from safeops import GraphError, InputError, MaskError, UnsupportedError
 from safeops.attention import _dispatch, _flash_attn
-from safeops.cli import main
+from safeops.cli import _files, main
 from safeops.diagnostics import _doctor, estimate_memory
-from safeops.evaluation import _files, evaluate
+from safeops.evaluation import evaluate
 from safeops.gnn import GATv2, GATv2Conv, Graph
 from safeops.guard import guard_indices
 from safeops.loss import linear_cross_entropy

@@ -4,8 +4,8 @@ import pytest
 from click.testing import CliRunner
 
 from safeops import InputError
-from safeops.cli import main
-from safeops.evaluation import _files, evaluate
+from safeops.cli import _files, main
+from safeops.evaluation import evaluate
 from tests.evaluation.models import build, sentences, tokenizer
 
 ROWS = [["NA", "007"], ['say "hi", twice', "null"], ["größe; 1.50", "two\nlines"]]

@@ -1,7 +1,7 @@
-"""What the other packages of safeops may use, beside the public names. It is not for users."""
+"""What the command uses of this package, beside its public names."""
 
-from safeops.evaluation._files import read_aligned, read_table
-from safeops.evaluation._load import load as load_model
 from safeops.evaluation._metrics import resolve as resolve_metrics
+from safeops.evaluation._packages import require_package
+from safeops.evaluation._texts import MAX_CHARACTERS, check_text
 
-__all__ = ["load_model", "read_aligned", "read_table", "resolve_metrics"]
+__all__ = ["MAX_CHARACTERS", "check_text", "require_package", "resolve_metrics"]

@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import Any
 
 from safeops.errors import InputError
-from safeops.evaluation._texts import MAX_CHARACTERS
+from safeops.evaluation.internal import MAX_CHARACTERS
 
 Rows = Iterator[tuple[str, list[Any]]]
 """Where each row is, and its wanted cells."""

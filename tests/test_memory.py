@@ -7,16 +7,12 @@ import torch
 import transformers
 from click.testing import CliRunner
 from torch import nn
-from torch.torch_version import TorchVersion
 
 from safeops import InputError, InsufficientMemoryError, UnsupportedError
-from safeops._core import backends
 from safeops.cli import main
 from safeops.diagnostics import _devices, _models, estimate_memory
-from tests.support import DEVICE, run_python
+from tests.support import DEVICE, GIB, command
 from tools import simcuda
-
-GIB = 2**30
 
 
 def model():
@@ -107,13 +103,6 @@ def test_each_saving_is_what_that_change_saves(monkeypatch):
         assert next(size for name, size in savings.items() if name.startswith(start)) == total(failure_five()) - after
 
 
-@pytest.fixture
-def shared_card():
-    """Two 16 GiB cards. Someone else holds 9 GiB of the second, and this process half a GiB."""
-    with simcuda.memory_limit(16 * GIB), simcuda.memory_held_elsewhere(9 * GIB, device=1):
-        yield torch.empty(GIB // 2, dtype=torch.uint8, device="cuda:1")
-
-
 @pytest.mark.simulated
 @pytest.mark.usefixtures("shared_card")
 def test_require_names_the_other_user_and_the_remedies():
@@ -176,10 +165,6 @@ def test_bad_arguments(options):
         estimate_memory(**{"model": model()} | options)
 
 
-def command(line, *more):
-    return CliRunner().invoke(main, [*line.split(), *map(str, more)])
-
-
 def test_memory_from_a_toolkits_numbers():
     assert "14.7 GiB" in command("memory --vocab 500000 --width 512 --layers 3 --ema").output
     refused = command("memory --vocab 2000000000 --width 512 --layers 3 --device cpu")
@@ -204,91 +189,3 @@ def test_a_bad_config_gives_one_line_of_plain_text(tmp_path):
     assert result.exit_code == 1
     assert result.output.splitlines()[-1].startswith("Error: Cannot build")
     assert "\x1b" not in result.output
-
-
-@pytest.mark.slow
-def test_doctor_as_a_user_runs_it():
-    findings = json.loads(run_python("-m", "safeops", "doctor", "--json", TRITON_INTERPRET="0"))
-    assert findings["ok"]
-    assert findings["versions"]["transformers"] == transformers.__version__
-    choice = findings["backends"][str(DEVICE)]["loss"]
-    assert choice["backend"] == "kernel" if DEVICE.type == "cuda" else choice["passed_over"]["kernel"]
-
-
-@pytest.mark.slow
-def test_doctor_runs_each_kernel_and_notices_a_wrong_one(launches, monkeypatch):
-    result = command("doctor")
-    assert result.exit_code == 0, result.output
-    assert {"_gather_rows", "_gather_qkv", "_rotate", "_softmax_tile"} <= set(launches)
-
-    from safeops_kernels import _launch
-
-    launch = _launch.launch
-    monkeypatch.setattr(
-        _launch, "launch", lambda kernel, *a, **k: kernel.fn.__name__ == "_rotate" or launch(kernel, *a, **k)
-    )
-    result = command("doctor")
-    assert result.exit_code == 1
-    assert {line.split()[1] for line in result.output.splitlines() if "failed" in line} == {"rotary"}
-
-
-def statuses():
-    return {check["name"]: check for check in json.loads(command("doctor --json").stdout)["checks"]}
-
-
-@pytest.mark.simulated
-def test_doctor_notices_a_kernel_that_is_wrong_only_in_half_precision(monkeypatch):
-    from safeops_kernels import _launch
-
-    launch = _launch.launch
-
-    def without_bfloat16_rotation(kernel, programs, device, first, *args, **constants):
-        if (kernel.fn.__name__, first.dtype) != ("_rotate", torch.bfloat16):
-            launch(kernel, programs, device, first, *args, **constants)
-
-    monkeypatch.setattr(_launch, "launch", without_bfloat16_rotation)
-    checks = statuses()
-    assert {name: check["status"] for name, check in checks.items() if check["status"] != "passed"} == {
-        "rotary kernel in bfloat16 on cuda:0": "failed",
-        "rotary kernel in bfloat16 on cuda:1": "failed",
-    }
-    assert {"GATv2 kernel in float16 on cuda:1", "varlen attention in bfloat16 on cuda:0"} <= checks.keys()
-
-
-@pytest.mark.simulated
-def test_doctor_says_why_it_skips_bfloat16_on_a_t4_with_an_old_triton(monkeypatch):
-    monkeypatch.setattr(backends, "_triton_version", lambda: TorchVersion("3.2.0"))
-    with simcuda.capability(7, 5):
-        result = command("doctor")
-    assert result.exit_code == 0, result.output
-    for finding in (
-        "skipped  rotary kernel in bfloat16 on cuda:0: bfloat16 on a GPU before Ampere needs Triton 3.3",
-        "passed   rotary kernel in float16 on cuda:0",
-        "passed   row gather and pad kernel in bfloat16 on cuda:0",
-        "passed   sdpa attention in float16 on cuda:0",
-        "rope in bfloat16       reference",
-        "not varlen: it needs an Ampere or newer GPU",
-    ):
-        assert finding in result.output
-
-
-@pytest.mark.simulated
-@pytest.mark.usefixtures("shared_card")
-def test_doctor_reports_a_shared_card_and_a_faulty_link():
-    assert "passed   copies between cuda:0 and cuda:1" in command("doctor").output
-    with simcuda.faulty_link():
-        result = command("doctor")
-    assert result.exit_code == 1
-    for finding in (
-        "cuda:1  simulated GPU: 6.5 GiB of 16.0 GiB free; other processes hold 9.0 GiB (56%)",
-        "failed   copies between cuda:0 and cuda:1: SafeOpsError: A test copy from cuda:0 to cuda:1",
-    ):
-        assert finding in result.output
-
-
-@pytest.mark.simulated
-def test_doctor_reports_a_full_card_and_goes_on():
-    with simcuda.memory_limit(GIB), simcuda.memory_held_elsewhere(GIB, device=0):
-        checks = statuses()
-    assert "out of memory" in checks["loss kernel in float32 on cuda:0"]["detail"]
-    assert checks["loss kernel in float32 on cuda:1"]["status"] == "passed"

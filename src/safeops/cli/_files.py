@@ -7,11 +7,10 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
+from safeops.cli import _delimited
+from safeops.cli._cells import Rows, find_columns, key, read_lines
 from safeops.errors import InputError
-from safeops.evaluation import _delimited
-from safeops.evaluation._cells import Rows, find_columns, key, read_lines
-from safeops.evaluation._packages import require_package
-from safeops.evaluation._texts import check_text
+from safeops.evaluation.internal import check_text, require_package
 
 MAX_JSON_BYTES = 2**28
 

@@ -6,9 +6,9 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from safeops.cli._cells import Rows, find_columns, key, read_lines
 from safeops.errors import InputError
-from safeops.evaluation._cells import Rows, find_columns, key, read_lines
-from safeops.evaluation._texts import MAX_CHARACTERS
+from safeops.evaluation.internal import MAX_CHARACTERS
 
 HEADER_SEARCH = 50
 """Lines in which a header is looked for, below any title."""

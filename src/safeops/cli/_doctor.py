@@ -1,0 +1,41 @@
+"""`safeops doctor`."""
+
+import json
+from typing import Any
+
+import click
+
+from safeops.cli._printing import printable
+
+
+@click.command()
+@click.option("--json", "as_json", is_flag=True, help="Print the findings as JSON.")
+def doctor(as_json: bool) -> None:
+    """Check this machine's back ends, kernels and GPUs. Exits with 1 if a check fails."""
+    from safeops.diagnostics.internal import examine
+
+    findings = examine()
+    click.echo(json.dumps(findings, indent=2) if as_json else printable("\n".join(_describe(findings))))
+    if not findings["ok"]:
+        raise SystemExit(1)
+
+
+def _describe(findings: dict[str, Any]) -> list[str]:
+    from safeops.diagnostics.internal import readable
+
+    lines = ["Versions", *(f"  {name:14}{version or 'absent'}" for name, version in findings["versions"].items())]
+    for device, operations in findings["backends"].items():
+        lines += ["", f"Back ends on {device}"]
+        for operation, choice in operations.items():
+            lines.append(f"  {operation:23}{choice['backend']}")
+            lines += [f"    not {name}: {why}" for name, why in choice["passed_over"].items()]
+    lines += ["", "GPUs" if findings["gpus"] else "GPUs: none"]
+    for device, gpu in findings["gpus"].items():
+        lines.append(
+            f"  {device}  {gpu['name']}: {readable(gpu['free'])} of {readable(gpu['total'])} free; "
+            f"other processes hold {readable(gpu['others'])} ({gpu['others'] / gpu['total']:.0%})"
+        )
+    lines += ["", "Checks"]
+    for check in findings["checks"]:
+        lines.append(f"  {check['status']:9}{check['name']}" + (f": {check['detail']}" if check["detail"] else ""))
+    return lines
