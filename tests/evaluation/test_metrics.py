@@ -4,7 +4,7 @@ import pytest
 import sacrebleu
 import torch
 
-from safeops import InputError
+from safeops import InputError, evaluation
 from safeops.evaluation import _metrics, evaluate
 from tests.evaluation.models import build, sentences, tokenizer
 from tests.support import DEVICE
@@ -16,8 +16,7 @@ SEVERAL = [[text for text in pair if text] for pair in zip(FIRST, SECOND, strict
 
 
 def score(metrics, predictions=PREDICTIONS, references=FIRST, **options):
-    corpus = _metrics.Corpus(predictions=predictions, references=references)
-    return _metrics.score(_metrics.resolve(metrics), corpus, **options)
+    return evaluation.score(predictions, references, metrics=metrics, **options)
 
 
 @pytest.mark.parametrize(
@@ -26,20 +25,20 @@ def score(metrics, predictions=PREDICTIONS, references=FIRST, **options):
 @pytest.mark.parametrize(("references", "streams"), [(FIRST, [FIRST]), (SEVERAL, [FIRST, SECOND])])
 def test_as_sacrebleu_on_the_whole_corpus(name, metric, references, streams):
     theirs, ours = metric(), score(name, references=references)
-    assert ours.values[name] == pytest.approx(theirs.corpus_score(PREDICTIONS, streams).score, rel=1e-12)
+    assert ours.scores[name] == pytest.approx(theirs.corpus_score(PREDICTIONS, streams).score, rel=1e-12)
     assert ours.signatures[name] == str(theirs.get_signature())
 
 
 def test_a_configured_sacrebleu_metric():
     expected = sacrebleu.corpus_bleu(PREDICTIONS, [FIRST], tokenize="char").score
-    assert score([sacrebleu.BLEU(tokenize="char")]).values == {"bleu": pytest.approx(expected)}
+    assert score([sacrebleu.BLEU(tokenize="char")]).scores == {"bleu": pytest.approx(expected)}
 
 
 def test_as_jiwer_and_exact_match():
     jiwer = pytest.importorskip("jiwer")
     expected = {"wer": jiwer.wer(FIRST, PREDICTIONS), "cer": jiwer.cer(FIRST, PREDICTIONS), "exact_match": 0.2}
-    assert score("wer, CER,exact_match").values == pytest.approx(expected)
-    assert score("wer", ["a b"], [["x y z", "a c"]]).values == {"wer": 0.5}
+    assert score("wer, CER,exact_match").scores == pytest.approx(expected)
+    assert score("wer", ["a b"], [["x y z", "a c"]]).scores == {"wer": 0.5}
 
 
 @pytest.mark.parametrize("name", ["rouge1", "rouge2", "rougeL"])
@@ -50,10 +49,10 @@ def test_as_rouge_score_and_right_for_other_scripts(name):
     expected = sum(
         scorer.score_multi(refs, text)[name].fmeasure for refs, text in zip(SEVERAL, PREDICTIONS, strict=True)
     )
-    assert score(name, references=SEVERAL).values[name] == pytest.approx(expected / 5)
+    assert score(name, references=SEVERAL).scores[name] == pytest.approx(expected / 5)
     texts = ["река течёт быстро", "नदी तेज़ बहती है", "河水上涨了"]
     assert scorer.score(texts[0], texts[0])[name].fmeasure == 0
-    assert score(name, texts, texts).values[name] == 1
+    assert score(name, texts, texts).scores[name] == 1
 
 
 def test_words_in_any_script():
@@ -64,7 +63,7 @@ def test_callables():
     def longer(predictions, references):
         return sum(map(len, predictions)) / sum(map(len, references))
 
-    assert score([longer, lambda p, r: {"rows": len(p)}], ["abcd"], ["ab"]).values == {"longer": 2, "rows": 1}
+    assert score([longer, lambda p, r: {"rows": len(p)}], ["abcd"], ["ab"]).scores == {"longer": 2, "rows": 1}
     for metrics in ([lambda p, r: "good"], [lambda p, r: 0, lambda p, r: 1], ["ter", lambda p, r: {"ter": 0}]):
         with pytest.raises(InputError):
             score(metrics)

@@ -3,11 +3,13 @@
 from typing import TYPE_CHECKING, Any
 
 from safeops.evaluation._evaluate import EvaluationResult, evaluate
+from safeops.evaluation._metrics import Scores
+from safeops.evaluation._score import score
 
 if TYPE_CHECKING:
     from safeops.evaluation._trainer import GenerationTrainer
 
-__all__ = ["EvaluationResult", "GenerationTrainer", "evaluate"]
+__all__ = ["EvaluationResult", "GenerationTrainer", "Scores", "evaluate", "score"]
 
 
 def __getattr__(name: str) -> Any:

@@ -121,11 +121,14 @@ def evaluate(
             ranks.first(lambda: stack.enter_context(folder.claimed(weights | run.identity)))
         predictions, hit_limit = run.generate(token_budget, progress)
         corpus = _metrics.Corpus(
-            predictions=predictions, references=run.references, losses=run.losses(token_budget, progress)
+            predictions=predictions,
+            references=run.references,
+            losses=run.losses(token_budget, progress),
+            inputs=run.inputs,
         )
         scores = ranks.first(lambda: _metrics.score(run.metrics, corpus, bootstrap, seed))
         result = EvaluationResult(
-            scores=scores.values,
+            scores=scores.scores,
             predictions=predictions,
             hit_limit=hit_limit,
             num_hit_limit=sum(hit_limit),

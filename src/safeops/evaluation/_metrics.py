@@ -1,5 +1,6 @@
 """Corpus scores. Each named metric is a sum of counts over rows, which is also what a bootstrap resamples."""
 
+import inspect
 import math
 import unicodedata
 from collections import Counter
@@ -32,6 +33,8 @@ class Corpus:
     predictions: Sequence[str]
     references: Sequence[str | list[str]]
     losses: Sequence[tuple[float, int]] = ()
+    inputs: Sequence[Any] | None = None
+    """Indexed by row, and only for a metric function that asks for them: it may be a lazy view."""
 
     def pairs(self) -> Iterable[tuple[str, list[str]]]:
         lists = ([own] if isinstance(own, str) else own for own in self.references)
@@ -40,9 +43,11 @@ class Corpus:
 
 @dataclass(frozen=True, kw_only=True)
 class Scores:
-    values: dict[str, float]
+    scores: dict[str, float]
     signatures: dict[str, str]
+    """How each score was computed."""
     intervals: dict[str, tuple[float, float]]
+    """95% intervals of the scores, if `bootstrap` was given."""
 
 
 _Scorer = Callable[[Array], dict[str, float]]
@@ -78,16 +83,16 @@ def needs_loss(metrics: dict[str, Any]) -> bool:
 
 def score(metrics: dict[str, Any], corpus: Corpus, bootstrap: int = 0, seed: int = 0) -> Scores:
     """With `bootstrap` resamples, also 95% percentile intervals."""
-    scores, count = Scores(values={}, signatures={}, intervals={}), len(corpus.predictions or corpus.losses)
+    scores, count = Scores(scores={}, signatures={}, intervals={}), len(corpus.predictions or corpus.losses)
     for name, metric in metrics.items():
         scorer, signature = _scorer(name, metric, corpus)
         values = scorer(np.arange(count))
-        if clash := values.keys() & scores.values.keys():
+        if clash := values.keys() & scores.scores.keys():
             raise InputError(f"Two metrics both give a score called {min(clash)!r}. Rename one.")
         rng = np.random.default_rng(seed)
         samples = [scorer(rng.integers(count, size=count)) for _ in range(bootstrap)]
         for key, value in values.items():
-            scores.values[key], scores.signatures[key] = value, signature
+            scores.scores[key], scores.signatures[key] = value, signature
             if samples:
                 low, high = np.percentile([sample[key] for sample in samples], (2.5, 97.5))
                 scores.intervals[key] = float(low), float(high)
@@ -96,9 +101,16 @@ def score(metrics: dict[str, Any], corpus: Corpus, bootstrap: int = 0, seed: int
 
 def _scorer(name: str, metric: Any, corpus: Corpus) -> tuple[_Scorer, str]:
     if callable(metric):
+        columns = {"inputs": corpus.inputs, "indices": range(len(corpus.predictions))}
+        asked = inspect.signature(metric).parameters
+        extras = {key: column for key, column in columns.items() if key in asked and column is not None}
 
         def call(rows: Array) -> dict[str, float]:
-            value = metric([corpus.predictions[row] for row in rows], [corpus.references[row] for row in rows])
+            value = metric(
+                [corpus.predictions[row] for row in rows],
+                [corpus.references[row] for row in rows],
+                **{key: [column[row] for row in rows.tolist()] for key, column in extras.items()},
+            )
             try:
                 return {
                     str(key): float(own)

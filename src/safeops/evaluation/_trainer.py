@@ -156,7 +156,7 @@ class GenerationTrainer(Trainer):
         if labels:
             metrics |= _metrics.score(
                 {"loss": "loss"}, _metrics.Corpus(predictions=(), references=(), losses=summed)
-            ).values
+            ).scores
         if predictions is not None and (named := self._named_metrics()) and (labels or references):
             texts = tokenizer.batch_decode(predictions, skip_special_tokens=True)
             references = references or [
@@ -164,8 +164,8 @@ class GenerationTrainer(Trainer):
             ]
             named = {name: own for name, own in named.items() if labels or own not in _metrics.LOSS_METRICS}
             metrics |= _metrics.score(
-                named, _metrics.Corpus(predictions=texts, references=references, losses=summed)
-            ).values
+                named, _metrics.Corpus(predictions=texts, references=references, losses=summed, inputs=inputs)
+            ).scores
         elif predictions is not None and label_ids is not None and callable(self.compute_metrics):
             metrics |= self._call_metrics(predictions, label_ids, _stack(inputs, options.pad))
         prefix = f"{metric_key_prefix}_"
