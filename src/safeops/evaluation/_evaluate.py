@@ -13,6 +13,7 @@ import safeops
 from safeops._core.checks import Array, require_count
 from safeops.errors import InputError, InsufficientMemoryError, UnsupportedError
 from safeops.evaluation import _identity, _metrics, _tasks, _texts
+from safeops.evaluation._chat import Chat
 from safeops.evaluation._folder import LOSSES, PREDICTIONS, RESULTS, Folder
 from safeops.evaluation._model import Model
 from safeops.evaluation._options import Options
@@ -29,6 +30,8 @@ class EvaluationResult:
     hit_limit: list[bool] = field(repr=False)
     """For each row, whether its output was cut at its limit."""
     num_hit_limit: int
+    num_empty: int
+    """Predictions that are empty, or only white space."""
     num_truncated: int
     """Inputs that were cut, which happens only with `truncation=True`."""
     intervals: dict[str, tuple[float, float]]
@@ -47,6 +50,7 @@ class EvaluationResult:
             "signatures": self.signatures,
             "num_rows": len(self.predictions),
             "num_hit_limit": self.num_hit_limit,
+            "num_empty": self.num_empty,
             "num_truncated": self.num_truncated,
         }
 
@@ -59,6 +63,9 @@ def evaluate(
     *,
     metrics: Any = None,
     prefix: str = "",
+    chat: bool = False,
+    system: str | None = None,
+    chat_template_kwargs: dict[str, Any] | None = None,
     output_dir: str | os.PathLike[str] | None = None,
     token_budget: int | None = None,
     truncation: bool = False,
@@ -79,6 +86,9 @@ def evaluate(
         metrics: Names, sacrebleu metrics and `function(predictions, references)`s, or a dict that names
             them. BLEU and chrF by default.
         prefix: Put before each input.
+        chat: Take each string for a user's message, and put it through the chat template.
+        system: A system message for every row. It implies `chat`.
+        chat_template_kwargs: For the template. They imply `chat`.
         output_dir: Record rows there as they finish. The same call then resumes.
         token_budget: The input and expected output tokens in a batch. It changes speed and memory only.
         truncation: Cut inputs that are too long for the model, where the default is an error.
@@ -106,7 +116,9 @@ def evaluate(
                 "A run folder identifies the weights, and no rank holds all of a sharded model's.\n"
                 "Leave output_dir out, or evaluate a saved checkpoint."
             )
-        encoder = _texts.Encoder(tokenizer, options, prefix, max_input_tokens, truncation)
+        encoder = _texts.Encoder(
+            tokenizer, options, prefix, max_input_tokens, truncation, Chat.of(chat, system, chat_template_kwargs, False)
+        )
         prepared.append(_Run(ranks, encoder, inputs, references, metrics, require_count("seed", seed), output_dir))
         return prepared[0].identity
 
@@ -132,6 +144,7 @@ def evaluate(
             predictions=predictions,
             hit_limit=hit_limit,
             num_hit_limit=sum(hit_limit),
+            num_empty=sum(not text.strip() for text in predictions),
             num_truncated=run.encoder.truncated,
             intervals=scores.intervals,
             signatures=scores.signatures,

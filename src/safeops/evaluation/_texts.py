@@ -9,6 +9,7 @@ import numpy as np
 from safeops._core.checks import Array
 from safeops.errors import InputError
 from safeops.evaluation import _tasks, _teacher
+from safeops.evaluation._chat import Chat
 from safeops.evaluation._options import Options
 
 MAX_CHARACTERS = 1_000_000
@@ -65,7 +66,10 @@ def read_references(references: Any, count: int) -> list[str | list[str]]:
 class Encoder:
     """Tokenises with a copy, because every call resets a fast tokenizer's padding and truncation."""
 
-    def __init__(self, tokenizer: Any, options: Options, prefix: str, longest: int | None, truncation: bool) -> None:
+    def __init__(
+        self, tokenizer: Any, options: Options, prefix: str, longest: int | None, truncation: bool, chat: Chat
+    ) -> None:
+        self.chat = chat
         if not (callable(tokenizer) and hasattr(tokenizer, "decode")):
             raise InputError(f"tokenizer is a {type(tokenizer).__name__}. Pass the model's transformers tokenizer.")
         model = options.model
@@ -80,6 +84,10 @@ class Encoder:
                 self.longest -= 1
 
     def prompt(self, row: int, value: Input) -> Array:
+        if isinstance(value, str) and self.chat.wraps_text:
+            value = [{"role": "user", "content": self.prefix + value}]
+        elif self.prefix and not isinstance(value, str):
+            raise InputError(f"Row {row} is a list of messages, which has no place for prefix. Put it in a message.")
         is_chat = not isinstance(value, str)
         text = self._chat_text(row, value) if not isinstance(value, str) else self.prefix + value
         ids = self.tokenizer(text, add_special_tokens=not is_chat, verbose=False)["input_ids"]
@@ -93,11 +101,10 @@ class Encoder:
         return prompt
 
     def _chat_text(self, row: int, messages: list[dict[str, Any]]) -> str:
-        if not getattr(self.tokenizer, "chat_template", None):
-            raise InputError(f"Row {row} is a list of messages, but the tokenizer has no chat template. Pass text.")
-        if self.prefix:
-            raise InputError(f"Row {row} is a list of messages, which has no place for prefix. Put it in a message.")
-        return str(self.tokenizer.apply_chat_template(messages, tokenize=False, add_generation_prompt=True))
+        turns, answer = self.chat.split(row, messages)
+        if answer is not None:
+            raise InputError(f"Row {row} ends with an assistant turn.\nRemove it, and pass it as the reference.")
+        return str(self.chat.apply(row, self.tokenizer, turns, tokenize=False))
 
     def scored(self, row: int, prompt: Array, reference: str) -> tuple[Array, Array]:
         """The ids and labels for a reference's loss. Its end token counts."""
