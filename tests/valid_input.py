@@ -116,7 +116,8 @@ def attention(q, k, v, cu_seqlens, window, scale, softcap):
     offsets = cu_seqlens.tolist()
     return (
         (offsets[:1] == [0] and offsets == sorted(offsets) and offsets[-1] == len(q) == len(k))
-        and (k.shape == v.shape and q.shape[2] == k.shape[2] > 0 and q.shape[1] % k.shape[1] == 0)
+        and (v.ndim == 3 and v.shape[:2] == k.shape[:2] and v.shape[2] > 0)
+        and (q.shape[2] == k.shape[2] > 0 and q.shape[1] % k.shape[1] == 0)
         and (count(window, 1) and number(scale, 0) and number(softcap, 0))
     )
 

@@ -49,7 +49,8 @@ def _gather_qkv(
     v: tl.tensor, v_out: tl.tensor, v_b: tl.tensor, v_s: tl.tensor, v_h: tl.tensor,
     q_index: tl.tensor, q_rows: tl.tensor, q_out_rows: tl.tensor, q_length: tl.tensor, q_tiles: tl.tensor,
     k_index: tl.tensor, k_rows: tl.tensor, k_out_rows: tl.tensor, k_length: tl.tensor, k_tiles: tl.tensor,
-    Q_HEADS: tl.constexpr, K_HEADS: tl.constexpr, D: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr,
+    Q_HEADS: tl.constexpr, K_HEADS: tl.constexpr, D: tl.constexpr, V_D: tl.constexpr,
+    ROWS: tl.constexpr, COLUMNS: tl.constexpr,
 ) -> None:
     tile = tl.program_id(0).to(tl.int64)
     if tile < q_tiles:
@@ -60,7 +61,7 @@ def _gather_qkv(
                      k_b, k_s, k_h, K_HEADS, D, ROWS, COLUMNS)
     else:
         _gather_tile(tile - q_tiles - k_tiles, v, k_index, v_out, k_rows, k_out_rows, k_length,
-                     v_b, v_s, v_h, K_HEADS, D, ROWS, COLUMNS)
+                     v_b, v_s, v_h, K_HEADS, V_D, ROWS, COLUMNS)
 # fmt: on
 
 
@@ -68,7 +69,7 @@ def _gather_qkv(
 def gather_qkv(
     q: Tensor, k: Tensor, v: Tensor, q_index: Tensor, q_inverse: Tensor, k_index: Tensor, k_inverse: Tensor
 ) -> tuple[Tensor, Tensor, Tensor]:
-    """[T, H, D] rows of each input. The indices count flattened tokens and are as in `gather_rows`."""
+    """[T, H, D] rows of each input; v may have another D. The indices count flattened tokens, as in `gather_rows`."""
     q_heads, k_heads, head_size = q.shape[2], k.shape[2], q.shape[3]
     rows, columns = _launch.copy_tile(k_heads * head_size, q.element_size())
     outputs = []
@@ -84,12 +85,13 @@ def gather_qkv(
         args += [index, batch * length, len(index), max(length, 1), tiles[-1]]
     _launch.launch(
         _gather_qkv,
-        tiles[0] + 2 * tiles[1],
+        sum(tiles) + triton.cdiv(len(k_index), rows) * triton.cdiv(k_heads * v.shape[3], columns),
         q.device,
         *args,
         Q_HEADS=q_heads,
         K_HEADS=k_heads,
         D=head_size,
+        V_D=v.shape[3],
         ROWS=rows,
         COLUMNS=columns,
     )

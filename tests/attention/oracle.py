@@ -10,7 +10,9 @@ def layout_of(lengths):
     return SequenceLayout.from_cu_seqlens(tensor([0, *lengths]).cumsum(0))
 
 
-def oracle(q, k, v, q_lengths, k_lengths, *, causal=True, scale=None, window=None, softcap=None, columns=None):
+def oracle(
+    q, k, v, q_lengths, k_lengths, *, causal=True, scale=None, window=None, softcap=None, sinks=None, columns=None
+):
     columns = torch.arange(len(k), device=k.device) if columns is None else columns
     k, v = (x.double().repeat_interleave(q.shape[1] // k.shape[1], 1) for x in (k, v))
     outputs = []
@@ -22,13 +24,16 @@ def oracle(q, k, v, q_lengths, k_lengths, *, causal=True, scale=None, window=Non
             scores = softcap * torch.tanh(scores / softcap)
         behind = (at[len(key) - len(query) :, None] if causal or window else at.new_zeros(len(query), 1)) - at
         hidden = ((behind < 0) & causal) | (behind.abs() >= (window or 2**30))
-        outputs.append(torch.einsum("hqk,khd->qhd", scores.masked_fill(hidden, -torch.inf).softmax(-1), value))
+        scores = scores.masked_fill(hidden, -torch.inf)
+        if sinks is not None:
+            scores = torch.cat((scores, sinks.double()[:, None, None].expand(-1, len(query), 1)), -1)
+        outputs.append(torch.einsum("hqk,khd->qhd", scores.softmax(-1)[..., : len(key)], value))
     return torch.cat(outputs)
 
 
-def inputs(queries, keys, heads=4, kv_heads=2, size=8, dtype=torch.float32):
-    shapes = ((queries, heads), (keys, kv_heads), (keys, kv_heads))
-    return [randn(*shape, size, dtype=dtype, grad=True) for shape in shapes]
+def inputs(queries, keys, heads=4, kv_heads=2, size=8, dtype=torch.float32, value_size=None):
+    shapes = ((queries, heads, size), (keys, kv_heads, size), (keys, kv_heads, value_size or size))
+    return [randn(*shape, dtype=dtype, grad=True) for shape in shapes]
 
 
 def assert_matches(out, expected, qkv, tolerance=1e-5):

@@ -10,9 +10,9 @@ import torch
 from safeops import UnsupportedError
 from safeops.attention import _dispatch, _flash_attn, varlen_attention
 from tests import flash_attn_source
-from tests.attention.oracle import inputs, layout_of, oracle
+from tests.attention.oracle import assert_matches, inputs, layout_of, oracle
 from tests.attention.test_gpu_backends import HALF, LENGTHS, OPTIONS, run
-from tests.support import assert_near
+from tests.support import assert_near, randn
 
 pytestmark = pytest.mark.simulated
 
@@ -29,6 +29,14 @@ def kernel(q, k, v, cu_seqlens_q, cu_seqlens_k, max_seqlen_q, max_seqlen_k, caus
     return oracle(q, k, v, *lengths, causal=causal or right == 0, **options).to(q.dtype)
 
 
+def with_log_sum_exp(q, k, v, cu_seqlens_q, cu_seqlens_k, max_seqlen_q, max_seqlen_k, **given):
+    """torch's copy of FlashAttention 2, which saves and returns the same tensors."""
+    from torch.nn.attention.varlen import AuxRequest, varlen_attn
+
+    options = {"scale": given["softmax_scale"], "window_size": (-1, 0), "return_aux": AuxRequest(lse=True)}
+    return varlen_attn(q, k, v, cu_seqlens_q, cu_seqlens_k, max_seqlen_q, max_seqlen_k, enable_gqa=True, **options)
+
+
 @pytest.fixture
 def install(monkeypatch):
     """Makes these releases importable, and returns a list of their calls."""
@@ -39,6 +47,8 @@ def install(monkeypatch):
 
             def body(release=release, **given):
                 calls.append((release, given))
+                if given.get("return_attn_probs") or given.get("return_lse"):
+                    return with_log_sum_exp(**given)
                 return (kernel(**given), None) if release == 4 else kernel(**given)
 
             own = function or flash_attn_source.varlen_function(release, body)
@@ -60,6 +70,15 @@ def test_calls_fit_the_signatures(release, options, install):
     assert len(calls) == 1
 
 
+@pytest.mark.parametrize("release", [2, 4, "2.6.3"])
+def test_sinks_and_narrow_values(release, install):
+    calls, (q_lengths, k_lengths) = install(release), LENGTHS["ragged"]
+    qkv, sinks = inputs(15, 27, size=16, value_size=8, dtype=torch.bfloat16), randn(4, grad=True)
+    out = varlen_attention(*qkv, layout_of(q_lengths), key_layout=layout_of(k_lengths), sinks=sinks)
+    assert_matches(out, oracle(*qkv, q_lengths, k_lengths, sinks=sinks), [*qkv, sinks], 2**-6)
+    assert len(calls) == 1
+
+
 def test_dropout_goes_to_the_version_that_has_it(install):
     calls = install(3, 2, 4)
     varlen_attention(*inputs(4, 4, dtype=torch.bfloat16), layout_of([1, 3]), dropout=0.1)
@@ -77,6 +96,9 @@ def test_dropout_goes_to_the_version_that_has_it(install):
         ((3, 4), {"dropout": 0.1}, "sdpa"),
         ((4,), {"head_size": 256}, "varlen"),
         ((2,), {"dropout": 0.1, "softcap": 30.0}, "sdpa"),
+        ((2,), {"has_sinks": True, "softcap": 30.0}, "flash_attn"),
+        ((2,), {"has_sinks": True, "dropout": 0.1}, "sdpa"),
+        ((3,), {"has_sinks": True}, "varlen"),
         ((2,), {"dtype": torch.float32}, "sdpa"),
         ((2,), {"head_size": 320}, "sdpa"),
         ((2,), {"window": 4, "window_spans_holes": True}, "sdpa"),

@@ -81,6 +81,7 @@ def cases():
         "rows odd": lambda: gather_rows(torch.empty(10, 32001, dtype=half), index, index),
         "qkv bf16": lambda: gather_qkv(heads(32), heads(8), heads(8), *[index] * 4),
         "qkv 9 heads": lambda: gather_qkv(heads(9, 64), heads(3, 64), heads(3, 64), *[index] * 4),
+        "qkv narrow values": lambda: gather_qkv(heads(16, 192), heads(16, 192), heads(16), *[index] * 4),
         "rotary bf16": rope(128, 128, half, half),
         "rotary autocast backward": rope(64, 64, half, torch.float32, transposed=True),
         "rotary interleaved partial": rope(256, 64, torch.float16, torch.float16, interleaved=True),

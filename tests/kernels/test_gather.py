@@ -81,6 +81,13 @@ def test_qkv_in_one_launch(dtype, heads, kv_heads, size, share, launches):
     assert launches == ["_gather_qkv"] * 2
 
 
+@pytest.mark.parametrize("value_size", [8, 700])
+def test_values_of_another_size(value_size):
+    q, k, v = (randn(2, 5, 2, size, grad=True) for size in (24, 24, value_size))
+    rows = RowIndex(np.array([0, 1, 4, 7, 8]), 10)
+    assert_same_both_ways(lambda backend: gather_qkv(q, k, v, rows, rows, backend), q, k, v)
+
+
 def test_opcheck():
     from safeops_kernels.gather_qkv import gather_qkv
     from safeops_kernels.gather_rows import gather_rows

@@ -26,13 +26,19 @@ class Attention:
     def _scale(self, q: Tensor) -> float:
         return q.shape[-1] ** -0.5 if self.scale is None else self.scale
 
-    def _weights(self, q: Tensor, k: Tensor) -> Tensor:
+    def _scores(self, q: Tensor, k: Tensor) -> Tensor:
         scores = q.float() @ _repeat_heads(k, q.shape[1]).mT * self._scale(q)
         if self.bias is not None:
             scores += self.bias
         if self.visible is not None:
             scores.masked_fill_(~self.visible, -torch.inf)
-        return torch._safe_softmax(scores, -1)
+        return scores
+
+    def _weights(self, q: Tensor, k: Tensor) -> Tensor:
+        return torch._safe_softmax(self._scores(q, k), -1)
+
+    def log_sum_exp(self, q: Tensor, k: Tensor) -> Tensor:
+        return self._scores(q, k).logsumexp(-1)
 
     def _drop(self, weights: Tensor) -> Tensor:
         if not self.dropout:
@@ -43,11 +49,14 @@ class Attention:
     def forward(self, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
         return self._drop(self._weights(q, k)) @ _repeat_heads(v, q.shape[1])
 
-    def backward(self, grad: Tensor, q: Tensor, k: Tensor, v: Tensor) -> tuple[Tensor, Tensor, Tensor, Tensor]:
-        """The gradients of q, k, v and the bias."""
+    def backward(
+        self, grad: Tensor, q: Tensor, k: Tensor, v: Tensor, out: Tensor | None = None
+    ) -> tuple[Tensor, Tensor, Tensor, Tensor]:
+        """The gradients of q, k, v and the bias. Given the saved `out`, it trusts that, as the real kernels do."""
         grad, weights, heads = grad.float(), self._weights(q, k), q.shape[1]
         grad_weights = self._drop(grad @ _repeat_heads(v, heads).mT)
-        grad_scores = weights * (grad_weights - (grad_weights * weights).sum(-1, keepdim=True))
+        mean = (grad_weights * weights if out is None else grad * out).sum(-1, keepdim=True)
+        grad_scores = weights * (grad_weights - mean)
         return (
             grad_scores @ _repeat_heads(k, heads) * self._scale(q),
             _sum_repeated_heads(grad_scores.mT @ q.float() * self._scale(q), k.shape[1]),

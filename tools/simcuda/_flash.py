@@ -111,10 +111,12 @@ def _forward(*args: object, num_splits: int | None = None, **options: object) ->
     call.check_one_query_each()
     _counts.count("op flash varlen")
     q, out = call.q, torch.empty_like(call.q)
+    log_sum_exp = q.new_empty(q.shape[1], len(q), dtype=torch.float32)
     for queries, keys, attention in call.batches():
         _write(out, queries, attention.forward(_read(q, queries), _read(call.k, keys), _read(call.v, keys)))
-    # The backward stand-in needs neither the log-sum-exp nor the random state, so they stay unwritten.
-    log_sum_exp = q.new_empty(q.shape[1], len(q), dtype=torch.float32)
+        own = attention.log_sum_exp(_read(q, queries), _read(call.k, keys))
+        on_host(log_sum_exp)[:, queries] = own.transpose(0, 1).nan_to_num(torch.nan, neginf=torch.inf)  # With no keys.
+    # The backward stand-in does not need the random state, so it stays unwritten.
     return out, log_sum_exp, q.new_empty(2, dtype=torch.uint64), q.new_empty((), dtype=torch.uint64), q.new_empty(0)
 
 
@@ -126,7 +128,9 @@ def _backward(
     _counts.count("op flash varlen backward")
     results = tuple(torch.empty_like(x) for x in (q, k, v))
     for queries, keys, attention in call.batches():
-        grads = attention.backward(_read(grad, queries), _read(q, queries), _read(k, keys), _read(v, keys))
+        grads = attention.backward(
+            _read(grad, queries), _read(q, queries), _read(k, keys), _read(v, keys), _read(out, queries)
+        )
         for result, rows, values in zip(results, (queries, keys, keys), grads[:3], strict=True):
             _write(result, rows, values)
     return results

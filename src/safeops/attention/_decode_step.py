@@ -25,7 +25,7 @@ class DecodeStep:
         self.columns = upload(np.array(columns), device)
         self.is_4d = mask.is_4d
 
-    def attend(self, q: Tensor, k: Tensor, v: Tensor, request: Request) -> Tensor:
+    def attend(self, q: Tensor, k: Tensor, v: Tensor, request: Request, sinks: Tensor | None = None) -> Tensor:
         """[B, H, 1, D] queries to [B, 1, H, D]. A cache fills from the left, and slides once it is full."""
         width = k.shape[2]
         age = self.columns.to(q.device).clamp(max=width) - 1 - torch.arange(width, device=q.device)
@@ -33,4 +33,4 @@ class DecodeStep:
         if request.window is not None and not self.is_4d:  # A 4-D mask has the last word.
             mask = mask & (age < request.window)
         q, k, v = (x.to(request.dtype) for x in (q, k, v))
-        return _dense.attend(q, k, v, mask[:, None, None], request).transpose(1, 2)
+        return _dense.attend(q, k, v, sinks, mask[:, None, None], request).transpose(1, 2)

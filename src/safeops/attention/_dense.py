@@ -30,35 +30,99 @@ def _takes_groups(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, dropout:
     return cuda.can_use_flash_attention(cuda.SDPAParams(q, k, v, None, dropout, causal, True))
 
 
-def sdpa(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, request: Request, causal: bool = False) -> Tensor:
+def widen(x: Tensor, size: int) -> Tensor:
+    """Channels of zeros change no score, and give outputs that can be cut off."""
+    return x if x.shape[-1] == size else F.pad(x, (0, size - x.shape[-1]))
+
+
+def narrow(x: Tensor, size: int) -> Tensor:
+    return x if x.shape[-1] == size else x[..., :size]
+
+
+def _scale(q: Tensor, request: Request) -> float:
+    return q.shape[-1] ** -0.5 if request.scale is None else request.scale
+
+
+def sdpa(
+    q: Tensor, k: Tensor, v: Tensor, sinks: Tensor | None, mask: Tensor | None, request: Request, causal: bool = False
+) -> Tensor:
     """Fused attention. Every query must see a key; `causal` is for equal lengths and no mask."""
+    # Only CUDA has fused kernels for values of another size.
+    if sinks is None and (q.shape[3] == v.shape[3] or q.is_cuda):
+        return _sdpa(q, k, v, mask, request.dropout, causal, request.scale)
+    if q.shape[2] == 1:  # Its few scores cost less than a copy of the cache.
+        return explicit(q, k, v, sinks, mask, request)[0]
+    scale, size = _scale(q, request), v.shape[3]
+    if sinks is not None:
+        q, k, v, mask = _with_sink_key(q, k, v, sinks, mask, scale)
+    skips_first = causal and sinks is not None
+    if skips_first:  # A query for the sink's key keeps the diagonal in place.
+        q = F.pad(q, (0, 0, 1, 0))
+    q, k, v = (widen(x, max(q.shape[3], size)) for x in (q, k, v))
+    out = narrow(_sdpa(q, k, v, mask, request.dropout, causal, scale), size)
+    return out[:, :, 1:] if skips_first else out
+
+
+def _with_sink_key(
+    q: Tensor, k: Tensor, v: Tensor, sinks: Tensor, mask: Tensor | None, scale: float
+) -> tuple[Tensor, Tensor, Tensor, Tensor | None]:
+    """A first key with no value, which alone reads the further channels in which each query carries its sink.
+
+    As a bias, the sinks would need a mask for each head, and a gradient that most fused kernels do not give.
+    """
+    limit, size = torch.finfo(q.dtype).max, q.shape[3]
+    exact = (sinks.to(torch.promote_types(q.dtype, torch.float32)) / scale).clamp(-limit, limit)
+    rounded = exact.to(q.dtype)
+    channels = widen(torch.stack((rounded, (exact - rounded).detach().to(q.dtype)), 1), 8)  # Kernels read 8 at once.
+    q = torch.cat((q, channels[:, None].expand(*q.shape[:3], -1)), 3)
+    k = F.pad(k, (0, 8, 1, 0))
+    k[:, :, 0, size:].fill_(1)
+    if mask is not None:
+        mask = F.pad(mask, (1, 0), value=mask.dtype == torch.bool)
+    return q, k, F.pad(v, (0, max(q.shape[3] - v.shape[3], 0), 1, 0)), mask
+
+
+def _sdpa(
+    q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, dropout: float, causal: bool, scale: float | None
+) -> Tensor:
     shape, options = q.shape, {}
     if shape[1] != k.shape[1]:
         if shape[2] == 1 and (mask is None or mask.shape[1] == 1):
             # A decode step: heads that share keys become queries of one head, and no key is copied.
             q, causal = q.reshape(shape[0], k.shape[1], -1, shape[3]), False
-        elif _takes_groups(q, k, v, mask, request.dropout, causal):
+        elif _takes_groups(q, k, v, mask, dropout, causal):
             options["enable_gqa"] = True
         else:
             k, v = _spread(k, shape[1]), _spread(v, shape[1])
     out = F.scaled_dot_product_attention(
-        q, k, v, attn_mask=mask, dropout_p=request.dropout, is_causal=causal, scale=request.scale, **options
+        q, k, v, attn_mask=mask, dropout_p=dropout, is_causal=causal, scale=scale, **options
     )
-    return out.reshape(shape)
+    return out.reshape(*shape[:3], v.shape[3])
 
 
-def explicit(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, request: Request) -> tuple[Tensor, Tensor]:
-    """The output and the attention weights. Every query must see a key."""
-    scale = q.shape[-1] ** -0.5 if request.scale is None else request.scale
-    scores = (q * scale) @ _spread(k, q.shape[1]).mT
+def _grouped_matmul(x: Tensor, shared: Tensor) -> Tensor:
+    """The heads of a group become rows of one matrix, so that what they share is not copied."""
+    return (x.reshape(*shared.shape[:2], -1, x.shape[3]) @ shared).view(*x.shape[:3], -1)
+
+
+def explicit(
+    q: Tensor, k: Tensor, v: Tensor, sinks: Tensor | None, mask: Tensor | None, request: Request
+) -> tuple[Tensor, Tensor]:
+    """The output and the attention weights, which lack the sinks' share. Every query must see a key."""
+    scores = _grouped_matmul(q * (_scale(q, request) / (request.softcap or 1)), k.mT)
     scores = scores.to(torch.promote_types(scores.dtype, torch.float32))
     if request.softcap:
-        scores = request.softcap * torch.tanh(scores / request.softcap)
+        scores = request.softcap * torch.tanh(scores)
     if mask is not None:
-        scores = scores.masked_fill(~mask, -torch.inf) if mask.dtype == torch.bool else scores + mask
-    weights = F.dropout(scores.softmax(-1).to(v.dtype), request.dropout)
-    return weights @ _spread(v, q.shape[1]), weights
+        scores = scores.where(mask, -torch.inf) if mask.dtype == torch.bool else scores + mask
+    if sinks is None:
+        weights = scores.softmax(-1)
+    else:
+        column = sinks.to(scores.dtype)[:, None, None].expand(*scores.shape[:3], 1)
+        weights = torch.cat((scores, column), -1).softmax(-1)[..., :-1]
+    weights = F.dropout(weights.to(v.dtype), request.dropout)
+    return _grouped_matmul(weights, v), weights
 
 
-def attend(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, request: Request) -> Tensor:
-    return explicit(q, k, v, mask, request)[0] if request.softcap else sdpa(q, k, v, mask, request)
+def attend(q: Tensor, k: Tensor, v: Tensor, sinks: Tensor | None, mask: Tensor | None, request: Request) -> Tensor:
+    return explicit(q, k, v, sinks, mask, request)[0] if request.softcap else sdpa(q, k, v, sinks, mask, request)

@@ -25,7 +25,14 @@ class _Backend(Protocol):
     def why_slower(self, request: Request) -> str | None: ...
 
     def attend(
-        self, q: Tensor, k: Tensor, v: Tensor, queries: SequenceLayout, keys: SequenceLayout, request: Request
+        self,
+        q: Tensor,
+        k: Tensor,
+        v: Tensor,
+        sinks: Tensor | None,
+        queries: SequenceLayout,
+        keys: SequenceLayout,
+        request: Request,
     ) -> Tensor: ...
 
 
@@ -71,23 +78,27 @@ def make_request(
     dropout: float,
     window: int | None,
     softcap: float | None,
+    value_size: int = 0,
+    has_sinks: bool = False,
 ) -> Request:
     """Options that change nothing are dropped here, so that they rule out no back end."""
     spans_holes = window is not None and keys is not None and window < keys.shape[1] and keys._has_holes
     if window is not None and keys is not None and not spans_holes and window >= keys.max_seqlen:
         window = None
-    is_plain = window is None and not softcap
+    is_plain = window is None and not softcap and not has_sinks
+    head_size, scale = max(q.shape[-1], value_size), q.shape[-1] ** -0.5 if scale is None else scale
     return Request(
         device=q.device,
         dtype=compute_dtype(q.device, q.dtype),
-        head_size=q.shape[-1],
+        head_size=head_size,
         causal=causal,
-        scale=None if scale == q.shape[-1] ** -0.5 else scale,
+        scale=None if head_size == q.shape[-1] and scale == head_size**-0.5 else scale,
         dropout=dropout,
         window=window,
         softcap=softcap,
+        has_sinks=has_sinks,
         window_spans_holes=spans_holes,
-        query_elements=q.numel(),
+        query_elements=q.numel() // q.shape[-1] * head_size,
         is_rectangular=is_plain and queries is not None and keys is not None and _is_rectangle(queries, keys, causal),
     )
 
@@ -102,6 +113,7 @@ def run(
     q: Tensor,
     k: Tensor,
     v: Tensor,
+    sinks: Tensor | None,
     queries: SequenceLayout,
     keys: SequenceLayout,
     request: Request,
@@ -109,9 +121,10 @@ def run(
     """Attention on checked input."""
     q, k, v = (x.to(request.dtype) for x in (q, k, v))
     if len(q) == 0 or len(k) == 0:
-        # Nothing to compute, but every rank's backward must still reach q, k and v.
-        return torch.zeros_like(q) + (q[:0].sum() + k[:0].sum() + v[:0].sum()).to(q.dtype)
-    return _BACKENDS[name].attend(q, k, v, queries, keys, request)
+        # Nothing to compute, but every rank's backward must still reach every input.
+        nothing = torch.stack([x[:0].sum().to(q.dtype) for x in (q, k, v, sinks) if x is not None]).sum()
+        return q.new_zeros(*q.shape[:2], v.shape[2]) + nothing
+    return _BACKENDS[name].attend(q, k, v, sinks, queries, keys, request)
 
 
 @never_compiled
@@ -127,6 +140,7 @@ def varlen_attention(
     dropout: float = 0.0,
     window: int | None = None,
     softcap: float | None = None,
+    sinks: Tensor | None = None,
     backend: AttentionBackend = "auto",
 ) -> Tensor:
     """Attention within each sequence of unpadded tokens, with no host sync.
@@ -134,7 +148,7 @@ def varlen_attention(
     Args:
         q: [T, H, D] queries.
         k: [T, H_kv, D] keys, where H_kv divides H.
-        v: Values, shaped like `k`.
+        v: [T, H_kv, D_v] values, of any size D_v.
         layout: The sequences of `q`, and by default of `k` and `v`.
         key_layout: The sequences of `k` and `v` where they differ. Under causality or a window the queries are
             each sequence's last tokens, as when they follow a cache. A query with no keys gives zeros.
@@ -144,11 +158,13 @@ def varlen_attention(
         window: A query sees keys fewer than this many columns away, so `window` keys if causal.
             Holes in a row count as columns, as they do under a dense mask.
         softcap: Scores become `softcap * tanh(scores / softcap)`.
+        sinks: [H] logits, one for each query head, that join the softmax's denominator and have no value, as in
+            gpt-oss. They are neither scaled nor capped.
         backend: "auto" takes the first of "flash_attn", "varlen" and "sdpa" that honours every option.
             On sequences of one length it prefers "sdpa" to FlashAttention 2's kernel.
 
     Returns:
-        [T, H, D] outputs.
+        [T, H, D_v] outputs.
 
     Examples:
         >>> import torch
@@ -159,6 +175,7 @@ def varlen_attention(
     """
     keys = layout if key_layout is None else key_layout
     _check_tensors(q, k, v)
+    _check_sinks(q, sinks)
     _check_layouts(q, k, layout, keys, is_aligned=bool(causal) or window is not None)
     if window is not None:
         window = require_count("window", window, 1)
@@ -168,9 +185,18 @@ def varlen_attention(
         if value is not None and not (isinstance(value, int | float) and 0 < value < math.inf):
             raise InputError(f"{name} is {value!r}. Pass a finite number above 0, or None.")
     request = make_request(
-        q, layout, keys, causal=bool(causal), scale=scale, dropout=dropout, window=window, softcap=softcap
+        q,
+        layout,
+        keys,
+        causal=bool(causal),
+        scale=scale,
+        dropout=dropout,
+        window=window,
+        softcap=softcap,
+        value_size=v.shape[2],
+        has_sinks=sinks is not None,
     )
-    return run(choose(backend, request)[0], q, k, v, layout, keys, request)
+    return run(choose(backend, request)[0], q, k, v, sinks, layout, keys, request)
 
 
 def _check_tensors(q: Tensor, k: Tensor, v: Tensor) -> None:
@@ -181,15 +207,29 @@ def _check_tensors(q: Tensor, k: Tensor, v: Tensor) -> None:
                 f"{name} has shape {tuple(x.shape)} but must be (tokens, heads, head size).\n"
                 "Unpad a (B, S, H, D) tensor with layout.unpad()."
             )
-    if k.shape != v.shape or q.shape[2] != k.shape[2] or q.shape[1] % k.shape[1]:
+    if k.shape[:2] != v.shape[:2] or q.shape[2] != k.shape[2] or q.shape[1] % k.shape[1]:
         raise InputError(
             f"q, k and v have shapes {tuple(q.shape)}, {tuple(k.shape)} and {tuple(v.shape)}.\n"
-            "Give k and v one shape, with the head size of q and a head count that divides that of q."
+            "Give k the head size of q and a head count that divides that of q, and v the tokens and heads of k."
         )
     kinds = {(x.device, compute_dtype(x.device, x.dtype)) for x in named.values()}
     if len(kinds) > 1 or not all(x.is_floating_point() for x in named.values()):
         came = ", ".join(f"{name} is {x.dtype} on {x.device}" for name, x in named.items())
         raise InputError(f"{came}.\nGive all three one floating dtype and one device.")
+
+
+def _check_sinks(q: Tensor, sinks: Tensor | None) -> None:
+    if sinks is None:
+        return
+    if (
+        require_tensor("sinks", sinks).shape != q.shape[1:2]
+        or not sinks.is_floating_point()
+        or sinks.device != q.device
+    ):
+        raise InputError(
+            f"sinks has shape {tuple(sinks.shape)} and is {sinks.dtype} on {sinks.device}.\n"
+            f"Pass one floating logit for each query head: shape ({q.shape[1]},) on {q.device}."
+        )
 
 
 def _check_layouts(q: Tensor, k: Tensor, queries: SequenceLayout, keys: SequenceLayout, is_aligned: bool) -> None:

@@ -56,7 +56,7 @@ def _why_unusable(version: int, number: str, parameters: Mapping[str, inspect.Pa
     return None
 
 
-def _options(request: Request) -> dict[str, object]:
+def _options(version: int, request: Request) -> dict[str, object]:
     options: dict[str, object] = {"softmax_scale": request.scale, "causal": request.causal}
     if request.window is not None:
         options["window_size"] = request.window_size
@@ -64,6 +64,8 @@ def _options(request: Request) -> dict[str, object]:
         options["dropout_p"] = request.dropout
     if request.softcap:
         options["softcap"] = request.softcap
+    if request.has_sinks:  # Not version 4's own option for them, which some of its releases give no gradient.
+        options["return_lse" if version == 4 else "return_attn_probs"] = True
     if torch.are_deterministic_algorithms_enabled():
         options["deterministic"] = True
     return options
@@ -81,7 +83,9 @@ def _why_not_version(version: int, request: Request) -> str | None:
         return "flash-attn 3 has no deterministic backward at head sizes above 192"
     if request.softcap and request.dropout:
         return "flash-attn cannot combine a soft cap with dropout"
-    lacking = [name for name in (*_INPUTS, *_options(request)) if name not in release.parameters]
+    if request.has_sinks and request.dropout:
+        return "with dropout flash-attn gives the log-sum-exp, which sinks need, only beside all the weights"
+    lacking = [name for name in (*_INPUTS, *_options(version, request)) if name not in release.parameters]
     return f"this flash-attn {version} takes no {lacking[0]}" if lacking else None
 
 
@@ -105,14 +109,20 @@ def why_slower(request: Request) -> str | None:
     return _fused.why_slower(request) if _chosen(request) == 2 else None
 
 
-def attend(q: Tensor, k: Tensor, v: Tensor, queries: SequenceLayout, keys: SequenceLayout, request: Request) -> Tensor:
-    release = _installed()[_chosen(request)]
-    options = _options(request) | {name: None for name in _UNUSED if name in release.parameters}
+def attend(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    sinks: Tensor | None,
+    queries: SequenceLayout,
+    keys: SequenceLayout,
+    request: Request,
+) -> Tensor:
+    version = _chosen(request)
+    release = _installed()[version]
+    options = _options(version, request) | {name: None for name in _UNUSED if name in release.parameters}
 
-    def kernel(*inputs: object) -> Tensor:
-        out = release.function(**dict(zip(_INPUTS, inputs, strict=True)), **options)
-        # Version 4, and version 3 in its first releases, also return the log-sum-exp.
-        result: Tensor = out[0] if isinstance(out, tuple) else out
-        return result
+    def kernel(*inputs: object) -> Any:
+        return release.function(**dict(zip(_INPUTS, inputs, strict=True)), **options)
 
-    return _fused.run(kernel, q, k, v, queries, keys)
+    return _fused.run(kernel, q, k, v, sinks, queries, keys)

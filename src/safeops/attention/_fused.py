@@ -6,13 +6,17 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from safeops.attention import _dense, _sinks
 from safeops.attention._request import MAX_SEQUENCES, Request
 from safeops.padding import SequenceLayout
 
 DTYPES = (torch.float16, torch.bfloat16)
 
-Kernel = Callable[[Tensor, Tensor, Tensor, Tensor, Tensor, int, int], Tensor]
-"""Takes q, k and v, the cumulative lengths of queries and of keys, and an upper bound on a length of each."""
+Kernel = Callable[[Tensor, Tensor, Tensor, Tensor, Tensor, int, int], Tensor | tuple[Tensor, ...]]
+"""Takes q, k and v, the cumulative lengths of queries and of keys, and an upper bound on a length of each.
+
+Gives the output, or a tuple that starts with it. For sinks the [H, T] log-sum-exp must come next.
+"""
 
 
 def gpu_capability(device: torch.device) -> tuple[int, int] | None:
@@ -43,14 +47,17 @@ def why_slower(request: Request) -> str | None:
     return "on sequences of one length SDPA is at least as fast" if request.is_rectangular else None
 
 
-def run(kernel: Kernel, q: Tensor, k: Tensor, v: Tensor, queries: SequenceLayout, keys: SequenceLayout) -> Tensor:
-    q, k, v = (x.contiguous() for x in (q, k, v))
+def run(
+    kernel: Kernel, q: Tensor, k: Tensor, v: Tensor, sinks: Tensor | None, queries: SequenceLayout, keys: SequenceLayout
+) -> Tensor:
+    size = v.shape[2]
+    q, k, v = (_dense.widen(x, max(q.shape[2], size)).contiguous() for x in (q, k, v))
     if len(queries.lengths) <= MAX_SEQUENCES:
-        return _launch(kernel, q, k, v, queries, keys)
+        return _dense.narrow(_launch(kernel, sinks, q, k, v, queries, keys), size)
     query_parts, key_parts = _parts(queries, q.device), _parts(keys, q.device)
     pairs = ((q, query_parts), (k, key_parts), (v, key_parts))
     pieces = zip(*(x.split([part.num_tokens for part in own]) for x, own in pairs), query_parts, key_parts, strict=True)
-    return torch.cat([_launch(kernel, *piece) for piece in pieces if len(piece[0])])
+    return _dense.narrow(torch.cat([_launch(kernel, sinks, *piece) for piece in pieces if len(piece[0])]), size)
 
 
 def _parts(layout: SequenceLayout, device: torch.device) -> list[SequenceLayout]:
@@ -58,8 +65,15 @@ def _parts(layout: SequenceLayout, device: torch.device) -> list[SequenceLayout]
     return [SequenceLayout(lengths, None, device) for lengths in np.split(np.array(layout.lengths), cuts)]
 
 
-def _launch(kernel: Kernel, q: Tensor, k: Tensor, v: Tensor, queries: SequenceLayout, keys: SequenceLayout) -> Tensor:
+def _launch(
+    kernel: Kernel, sinks: Tensor | None, q: Tensor, k: Tensor, v: Tensor, queries: SequenceLayout, keys: SequenceLayout
+) -> Tensor:
     longest = queries.max_seqlen
-    if longest == 1 and len(q) < len(queries.lengths):
-        longest = 2  # At 1, the kernels reshape grouped heads as if every sequence had a query.
-    return kernel(q, k, v, queries._cu_seqlens_on(q.device), keys._cu_seqlens_on(q.device), longest, keys.max_seqlen)
+    if longest == 1 and (len(q) < len(queries.lengths) or sinks is not None):
+        # At 1, the kernels reshape grouped heads, and the log-sum-exp, as if every sequence had a query.
+        longest = 2
+    inputs = q, k, v, queries._cu_seqlens_on(q.device), keys._cu_seqlens_on(q.device), longest, keys.max_seqlen
+    if sinks is not None:
+        return _sinks.attend(lambda: kernel(*inputs), sinks)
+    out = kernel(*inputs)
+    return out[0] if isinstance(out, tuple) else out

@@ -112,48 +112,60 @@ class Plan:
             raise _dispatch.refusal(backend, reason)
         return reason
 
-    def attend(self, backend: str, q: Tensor, k: Tensor, v: Tensor, options: LayerOptions) -> Attended:
-        """[B, H, S, D] tensors to [B, S, H, D]."""
+    def attend(
+        self, backend: str, q: Tensor, k: Tensor, v: Tensor, options: LayerOptions, sinks: Tensor | None = None
+    ) -> Attended:
+        """[B, H, S, D] tensors to [B, S, H, D], with the values' D. `sinks` has a logit for each query head."""
         # Layers that ask alike share one choice, which a decode step would otherwise spend its time on.
-        key = backend, options, q.shape, q.device, compute_dtype(q.device, q.dtype)
+        key = backend, options, q.shape, v.shape[3], sinks is None, q.device, compute_dtype(q.device, q.dtype)
         if key not in self._choices:
-            self._choices[key] = self._choose(backend, q, options)
+            self._choices[key] = self._choose(backend, q, v, sinks, options)
         request, is_dense, name, passed_over = self._choices[key]
         if not q.dtype == k.dtype == v.dtype == request.dtype:
             q, k, v = (x.to(request.dtype) for x in (q, k, v))
         if is_dense:
-            return Attended(*self._attend_dense(q, k, v, request), name, passed_over)
-        return Attended(self._attend_unpadded(name, q, k, v, request), None, name, passed_over)
+            return Attended(*self._attend_dense(q, k, v, sinks, request), name, passed_over)
+        return Attended(self._attend_unpadded(name, q, k, v, sinks, request), None, name, passed_over)
 
-    def _choose(self, backend: str, q: Tensor, options: LayerOptions) -> tuple[Request, bool, str, dict[str, str]]:
+    def _choose(
+        self, backend: str, q: Tensor, v: Tensor, sinks: Tensor | None, options: LayerOptions
+    ) -> tuple[Request, bool, str, dict[str, str]]:
         why_dense = self.why_dense(backend)
         if self.mask.is_4d:  # As in stock attention, a 4-D mask has the last word.
             options = options._replace(causal=True, window=None)
         layouts = (None, None) if why_dense else (self.queries, self._keys(self.mask.keys.shape[1]))
-        request = _dispatch.make_request(q, *layouts, **options._asdict())
+        request = _dispatch.make_request(
+            q, *layouts, **options._asdict(), value_size=v.shape[3], has_sinks=sinks is not None
+        )
         if why_dense:
             return request, True, "sdpa", {"flash_attn": why_dense, "varlen": why_dense}
         return request, False, *_dispatch.choose(backend, request)
 
-    def _attend_unpadded(self, backend: str, q: Tensor, k: Tensor, v: Tensor, request: Request) -> Tensor:
+    def _attend_unpadded(
+        self, backend: str, q: Tensor, k: Tensor, v: Tensor, sinks: Tensor | None, request: Request
+    ) -> Tensor:
         """[B, H, S, D] tensors to [B, S, H, D], on real tokens only."""
         q, k, v = (x.transpose(1, 2) for x in (q, k, v))
         queries = self.queries
         if self.is_unpadded:
             if queries.num_tokens == 0:  # The stand-in token of an empty batch sees only itself.
                 queries = SequenceLayout._from_host(np.ones((1, 1), dtype=bool), None, self.device)
-            return _dispatch.run(backend, q.squeeze(0), k.squeeze(0), v.squeeze(0), queries, queries, request)[None]
+            q, k, v = (x.squeeze(0) for x in (q, k, v))
+            return _dispatch.run(backend, q, k, v, sinks, queries, queries, request)[None]
         width = min(k.shape[1], self.mask.keys.shape[1])
         if width < k.shape[1]:  # A preallocated cache.
             k, v = k[:, :width], v[:, :width]
         keys = self._keys(width)
         if not keys._is_padded:
-            out = _dispatch.run(backend, q.flatten(0, 1), k.flatten(0, 1), v.flatten(0, 1), queries, keys, request)
-            return out.reshape(q.shape)
+            q, k, v = (x.flatten(0, 1) for x in (q, k, v))
+            out = _dispatch.run(backend, q, k, v, sinks, queries, keys, request)
+            return out.reshape(*self.real.shape, *out.shape[1:])
         q, k, v = gather_qkv(q, k, v, queries._rows, keys._rows)
-        return queries.pad(_dispatch.run(backend, q, k, v, queries, keys, request))
+        return queries.pad(_dispatch.run(backend, q, k, v, sinks, queries, keys, request))
 
-    def _attend_dense(self, q: Tensor, k: Tensor, v: Tensor, request: Request) -> tuple[Tensor, Tensor | None]:
+    def _attend_dense(
+        self, q: Tensor, k: Tensor, v: Tensor, sinks: Tensor | None, request: Request
+    ) -> tuple[Tensor, Tensor | None]:
         """[B, H, S, D] tensors to [B, S, H, D] and the weights, if wanted."""
         mask, sees_nothing = self._dense_mask(k.shape[2], request)
         if mask is not None and mask.is_floating_point():
@@ -163,9 +175,9 @@ class Plan:
             mask = mask if sees_nothing is None else mask.masked_fill(sees_nothing, 0)
         weights = None
         if self.needs_weights:
-            out, weights = _dense.explicit(q, k, v, mask, request)
+            out, weights = _dense.explicit(q, k, v, sinks, mask, request)
         else:
-            out = _dense.attend(q, k, v, mask, request)
+            out = _dense.attend(q, k, v, sinks, mask, request)
         if sees_nothing is not None:
             out = out.masked_fill(sees_nothing, 0)
             weights = None if weights is None else weights.masked_fill(sees_nothing, 0)

@@ -15,11 +15,13 @@ class Request:
     device: torch.device
     dtype: torch.dtype
     head_size: int
+    """The larger of the keys' and the values'."""
     causal: bool = True
     scale: float | None = None
     dropout: float = 0.0
     window: int | None = None
     softcap: float | None = None
+    has_sinks: bool = False
     window_spans_holes: bool = False
     query_elements: int = 0
     is_rectangular: bool = False

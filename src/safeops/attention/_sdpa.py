@@ -38,7 +38,8 @@ def why_slower(request: Request) -> None:
 
 def _buckets(queries: SequenceLayout, keys: SequenceLayout, request: Request) -> Buckets:
     """A CPU pays for padding and a GPU for launches, of which a mask or explicit scores take many."""
-    is_one_launch = request.causal and queries is keys and request.window is None and not request.softcap
+    is_one_launch = request.causal and queries is keys and request.window is None
+    is_one_launch = is_one_launch and not (request.softcap or request.has_sinks)
     calls = None if request.device.type == "cpu" else 4 if is_one_launch else 2
     known = _KNOWN.setdefault(queries, weakref.WeakKeyDictionary()).setdefault(keys, {})
     if calls not in known:
@@ -46,7 +47,15 @@ def _buckets(queries: SequenceLayout, keys: SequenceLayout, request: Request) ->
     return known[calls]
 
 
-def attend(q: Tensor, k: Tensor, v: Tensor, queries: SequenceLayout, keys: SequenceLayout, request: Request) -> Tensor:
+def attend(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    sinks: Tensor | None,
+    queries: SequenceLayout,
+    keys: SequenceLayout,
+    request: Request,
+) -> Tensor:
     buckets = _buckets(queries, keys, request)
     columns = keys._rows.index(q.device) if request.window_spans_holes else None
     real = None
@@ -64,10 +73,11 @@ def attend(q: Tensor, k: Tensor, v: Tensor, queries: SequenceLayout, keys: Seque
     outputs = []
     for bucket, *qkv, own_columns, own_real in parts:
         if bucket.length and not bucket.width:
-            outputs.append(torch.zeros_like(qkv[0]))
+            outputs.append(qkv[0].new_zeros(*qkv[0].shape[:2], qkv[2].shape[2]))
         elif bucket.length:
             q, k, v = (x.unflatten(0, (bucket.rows, -1)).transpose(1, 2) for x in qkv)
-            out = _attend_bucket(q, k, v, own_columns, own_real if _sees_padding(bucket, request) else None, request)
+            marked = own_real if _sees_padding(bucket, request) else None
+            out = _attend_bucket(q, k, v, sinks, own_columns, marked, request)
             outputs.append(out.transpose(1, 2).flatten(0, 1))
     out = torch.cat(outputs) if len(outputs) > 1 else outputs[0]
     return buckets.slots[0].gather(out) if buckets.slots else out
@@ -84,7 +94,7 @@ def _split(x: Tensor, sizes: list[int]) -> tuple[Tensor, ...]:
 
 
 def _attend_bucket(
-    q: Tensor, k: Tensor, v: Tensor, columns: Tensor | None, real: Tensor | None, request: Request
+    q: Tensor, k: Tensor, v: Tensor, sinks: Tensor | None, columns: Tensor | None, real: Tensor | None, request: Request
 ) -> Tensor:
     """`columns` are the keys' own where they do not count up from 0, and `real` marks those that are not padding."""
     length, width = q.shape[2], k.shape[2]
@@ -93,13 +103,13 @@ def _attend_bucket(
     holds_scores = request.softcap or (request.dropout and q.device.type != "cuda")
     if not (windowed or holds_scores or real is not None or (request.causal and 1 < length < width)):
         with _cudnn_only_for_stock_shapes(request):
-            return _dense.sdpa(q, k, v, None, request, causal=request.causal and length > 1)
+            return _dense.sdpa(q, k, v, sinks, None, request, causal=request.causal and length > 1)
 
     columns = torch.arange(width, device=q.device)[None] if columns is None else columns.view(len(q), width)
     real = None if real is None else real.view(len(q), width)
     rows = _block_rows(q, width, columns, real, request, bool(holds_scores))
     if length <= rows:
-        return _attend_block(q, [k], [v], columns, real, width - length, 0, request)
+        return _attend_block(q, [k], [v], sinks, columns, real, width - length, 0, request)
     # Each block reads only the keys in its reach and is recomputed in the backward, so memory stays linear.
     k_blocks, v_blocks = k.split(rows, 2), v.split(rows, 2)
     left, right = request.window_size
@@ -107,7 +117,7 @@ def _attend_bucket(
     for start, q_block in zip(itertools.count(width - length, rows), q.split(rows, 2)):
         low = 0 if left < 0 else max(start - left, 0) // rows
         reach = slice(low, None if right < 0 else (start + rows - 1 + right) // rows + 1)
-        block = (q_block, k_blocks[reach], v_blocks[reach], columns, real, start, low * rows, request)
+        block = (q_block, k_blocks[reach], v_blocks[reach], sinks, columns, real, start, low * rows, request)
         outputs.append(checkpoint(_attend_block, *block, use_reentrant=False))
     return torch.cat(outputs, 2)
 
@@ -124,6 +134,7 @@ def _attend_block(
     q: Tensor,
     k_blocks: list[Tensor],
     v_blocks: list[Tensor],
+    sinks: Tensor | None,
     columns: Tensor,
     real: Tensor | None,
     query_start: int,
@@ -140,7 +151,7 @@ def _attend_block(
     elif real is not None:  # So does a sequence with no keys, whose values are all 0.
         mask = (real >= real.any(1, keepdim=True))[:, None]
     with _cudnn_only_for_stock_shapes(request):
-        return _dense.attend(q, k, v, None if mask is None else mask[:, None], request)
+        return _dense.attend(q, k, v, sinks, None if mask is None else mask[:, None], request)
 
 
 @contextlib.contextmanager

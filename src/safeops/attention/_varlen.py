@@ -12,11 +12,13 @@ from safeops.attention import _fused
 from safeops.attention._request import Request
 from safeops.padding import SequenceLayout
 
+_MODULE = "torch.nn.attention.varlen"
+
 
 @functools.cache
 def _function() -> Callable[..., Tensor] | None:
     try:
-        function: Callable[..., Tensor] = importlib.import_module("torch.nn.attention.varlen").varlen_attn
+        function: Callable[..., Tensor] = importlib.import_module(_MODULE).varlen_attn
     except ImportError:
         return None
     return function
@@ -43,6 +45,8 @@ def why_not(request: Request) -> str | None:
         return "varlen_attn has no dropout"
     if request.softcap:
         return "varlen_attn has no soft cap"
+    if request.has_sinks and torch.version.hip:
+        return "on ROCm varlen_attn has another layout for the log-sum-exp, which sinks need"
     if request.window is not None and not _takes("window_size"):
         return "varlen_attn has windows from torch 2.11"
     if request.scale is not None and not _takes("scale"):
@@ -54,7 +58,15 @@ def why_slower(request: Request) -> str | None:
     return _fused.why_slower(request)
 
 
-def attend(q: Tensor, k: Tensor, v: Tensor, queries: SequenceLayout, keys: SequenceLayout, request: Request) -> Tensor:
+def attend(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    sinks: Tensor | None,
+    queries: SequenceLayout,
+    keys: SequenceLayout,
+    request: Request,
+) -> Tensor:
     function = _function()
     assert function is not None
     options: dict[str, object] = (
@@ -64,4 +76,6 @@ def attend(q: Tensor, k: Tensor, v: Tensor, queries: SequenceLayout, keys: Seque
         options["scale"] = request.scale
     if q.shape[1] != k.shape[1] and _takes("enable_gqa"):  # Before that option, the kernel took groups unasked.
         options["enable_gqa"] = True
-    return _fused.run(functools.partial(function, **options), q, k, v, queries, keys)
+    if sinks is not None:
+        options["return_aux"] = importlib.import_module(_MODULE).AuxRequest(lse=True)
+    return _fused.run(functools.partial(function, **options), q, k, v, sinks, queries, keys)
