@@ -2,15 +2,18 @@
 
 import functools
 
+import numpy as np
 import torch
 import torch.nn.functional as F
 import transformers
 from transformers.models.llama import modeling_llama
 
 from benchmarks.workloads.setting import CUDA, DEVICE, QUICK, SMOKE, NotRun, Workload, by_size, peer, ragged_mask
+from safeops.attention.internal import Plan
 from safeops.guard import guard_indices
 from safeops.loss import linear_cross_entropy
 from safeops.padding import pad_input, unpad_input
+from safeops.padding.internal import Mask
 from safeops.rope import RotaryEmbedding, apply_rotary_pos_emb
 
 
@@ -116,12 +119,40 @@ def rows(direction):
     return Workload(sides, bytes_moved=(mask.sum().item() + written) * width * 2)
 
 
+def prefixes(share):
+    """Planning 64 x 8,192 ids on the host, where groups of 8 rows have this share of their tokens in common."""
+    length = by_size(8192, 1024, 32)
+
+    def build(side):
+        ids, prompt = np.random.default_rng(0).integers(64, 50_000, (64, length)), int(length * share)
+        ids[:, 0] = ids[:, prompt] = np.arange(64)
+        ids[:, :prompt] = ids[::8, :prompt].repeat(8, 0)
+        real, positions = np.ones(ids.shape, dtype=bool), np.tile(np.arange(length), (64, 1))
+
+        def planned():
+            plan = Plan(Mask(keys=real), ~real, DEVICE, is_unpadded=True)
+            plan.share_prefixes(ids, positions, 4096)
+            return (torch.tensor(plan.tokens_computed),)
+
+        def trie():
+            nodes = {}
+            for row in ids.tolist():
+                functools.reduce(lambda node, token: nodes.setdefault((node, token), len(nodes)), row, -1)
+            return (torch.tensor(len(nodes)),)
+
+        return planned if side == "safeops" else trie
+
+    return Workload({side: functools.partial(build, side) for side in ("safeops", "a trie in Python")})
+
+
 WORKLOADS = {
     "unpad": rows("unpad"),
     "pad": rows("pad"),
     "rotary-forward": rotary(backward=False),
     "rotary-both-ways": rotary(backward=True),
     "guard": guard(),
+    "find-prefixes-half": prefixes(0.5),
+    "find-prefixes-none": prefixes(0),
     "loss-100k": loss(100_000, 256 if QUICK else 2048),
 }
 if not QUICK:

@@ -9,14 +9,14 @@ import torch
 from torch import Tensor
 
 from safeops._core.backends import compute_dtype
-from safeops._core.checks import Array, upload
-from safeops._core.torch_private import leave_size_open
-from safeops.attention import _dense, _dispatch
+from safeops._core.checks import Array
+from safeops._core.torch_private import leave_size_open, reshape_new
+from safeops.attention import _dispatch, _shared
 from safeops.attention._decode_step import DecodeStep
+from safeops.attention._padded_batch import PaddedBatch
 from safeops.attention._request import Request
-from safeops.errors import MaskError
 from safeops.padding import SequenceLayout
-from safeops.padding.internal import Mask, gather_qkv, visible
+from safeops.padding.internal import Mask, RepeatedRows, SharedPrefixes, gather_qkv
 
 _HEADER = struct.Struct("3q2?")
 
@@ -41,7 +41,8 @@ class Attended(NamedTuple):
 class Plan:
     """Travels to every layer in its arguments. A plain class, which FSDP leaves alone there.
 
-    `is_unpadded` means that the layers see [1, T] real tokens and not the [B, S] batch.
+    `is_unpadded` means that the layers see [1, T] computed tokens and not the [B, S] batch. Those are the real
+    tokens or, after `share_prefixes`, the distinct ones among them.
     """
 
     def __init__(
@@ -51,7 +52,9 @@ class Plan:
         self.is_unpadded, self.needs_weights = is_unpadded, needs_weights
         self.real = mask.keys[:, mask.keys.shape[1] - splits.shape[1] :]
         self._key_layouts: dict[int, SequenceLayout] = {}
-        self._dense_masks: dict[tuple[object, ...], tuple[Tensor | None, Tensor | None]] = {}
+        self._padded_batch = PaddedBatch(mask, self.real, splits, needs_weights)
+        self._prefixes: SharedPrefixes | None = None
+        self._recomputes = True
         self._choices: dict[tuple[object, ...], tuple[Request, bool, str, dict[str, str]]] = {}
         self.decode_step: DecodeStep | None = None
         """What a compiled layer reads in place of this plan, if the cache is preallocated."""
@@ -59,31 +62,96 @@ class Plan:
         self.code = self._encode()
 
     def _encode(self) -> Tensor:
-        """The plan as bytes in a host tensor, whose length a compiled graph leaves open."""
+        """The plan as bytes in a host tensor, whose length a compiled graph leaves open.
+
+        It is made ahead, since a compiled layer cannot make it and nothing says whether a layer is compiled.
+        """
         header = _HEADER.pack(*self.mask.keys.shape, self.splits.shape[1], self.is_unpadded, self.mask.is_4d)
-        code = torch.frombuffer(bytearray(header + self.mask.keys.tobytes() + self.splits.tobytes()), dtype=torch.uint8)
+        arrays = [self.mask.keys, self.splits]
+        arrays += [] if self._prefixes is None else [self._prefixes.order, self._prefixes.shared]
+        code = torch.frombuffer(bytearray().join([header, *(x.tobytes() for x in arrays)]), dtype=torch.uint8)
         leave_size_open(code)
         return code
 
     @classmethod
     def decode(cls, code: bytes, device: torch.device) -> "Plan":
+        """For the compiled operator, which keeps only its inputs and recomputes the rest by itself."""
         rows, width, length, is_unpadded, is_4d = _HEADER.unpack_from(code)
-        keys, splits = np.split(np.frombuffer(code, bool, offset=_HEADER.size), [rows * width])
-        return cls(
-            Mask(keys=keys.reshape(rows, width), is_4d=is_4d),
-            splits.reshape(rows, length),
-            device,
-            is_unpadded=is_unpadded,
-        )
+        body = np.frombuffer(code, bool, offset=_HEADER.size)
+        keys, splits, prefixes = np.split(body, [rows * width, rows * (width + length)])
+        mask = Mask(keys=keys.reshape(rows, width), is_4d=is_4d)
+        plan = cls(mask, splits.reshape(rows, length), device, is_unpadded=is_unpadded)
+        if len(prefixes):
+            plan._prefixes = SharedPrefixes(plan._given, *prefixes.view(np.int64).reshape(2, -1))
+        plan._recomputes = False
+        return plan
+
+    def share_prefixes(self, ids: Array, positions: Array, hidden_size: int) -> str | None:
+        """Compute only once the tokens that have the same ids and positions up to them, or say why not.
+
+        It takes checked [B, S] host arrays, before any layer runs. The caller vouches that tokens meet only in
+        causal attention, and that nothing else, such as dropout, tells copies apart.
+        """
+        if not self.is_unpadded:
+            return "the layers see the padded batch"
+        prefixes = SharedPrefixes.find(self._given, ids, positions)
+        if reason := _shared.why_not(prefixes, hidden_size):
+            return reason
+        self._prefixes = prefixes
+        self.code = self._encode()
+        return None
 
     @functools.cached_property
-    def queries(self) -> SequenceLayout:
+    def _given(self) -> SequenceLayout:
         return SequenceLayout._from_host(self.real, self.splits, self.device)
+
+    @property
+    def queries(self) -> SequenceLayout:
+        """The computed tokens. Its own `pad` would leave out their copies."""
+        return self._given if self._prefixes is None else self._prefixes.queries
+
+    @property
+    def tokens_given(self) -> int:
+        return self._given.num_tokens
+
+    @property
+    def tokens_computed(self) -> int:
+        return self.queries.num_tokens
+
+    @property
+    def computed(self) -> Array:
+        """[B, S] bool: where the computed tokens come from."""
+        return self.real if self.queries._real is None else self.queries._real
+
+    def sources(self) -> Array:
+        """[B * S]: the number of the computed token that stands for each position, or -1 at padding."""
+        sources = np.full(self.real.size, -1)
+        sources[self.real.ravel()] = np.arange(self.tokens_given) if self._prefixes is None else self._prefixes.sources
+        return sources
+
+    def unpad(self, x: Tensor) -> Tensor:
+        """[B, S, ...] to the [T, ...] computed tokens."""
+        return self.queries.unpad(x) if self.queries._is_padded else x.flatten(0, 1)
+
+    def pad(self, x: Tensor) -> Tensor:
+        """[T, ...] computed tokens to [B, S, ...], with zeros at padding."""
+        if self._prefixes is None:
+            return self._given.pad(x)
+        return reshape_new(self._all_rows.gather(x), (*self.real.shape, *x.shape[1:]))
+
+    @functools.cached_property
+    def _all_rows(self) -> RepeatedRows:
+        return RepeatedRows(self.sources(), self.tokens_computed)
+
+    def take(self, x: Tensor, positions: Array) -> Tensor:
+        """`pad(x).flatten(0, 1)[positions]`, without the rest. Rows of `x` after the computed tokens are ignored."""
+        rows = self.sources()[positions]
+        return x if np.array_equal(rows, np.arange(len(x))) else RepeatedRows(rows, len(x)).gather(x)
 
     def _keys(self, width: int) -> SequenceLayout:
         """The layout of the last `width` columns, which is all that a sliding cache still holds."""
         if width == self.real.shape[1]:
-            return self.queries
+            return self.queries if self._prefixes is None else self._prefixes.keys
         if width not in self._key_layouts:
             self._key_layouts[width] = SequenceLayout._from_host(self.mask.keys[:, -width:], None, self.device)
         return self._key_layouts[width]
@@ -124,7 +192,7 @@ class Plan:
         if not q.dtype == k.dtype == v.dtype == request.dtype:
             q, k, v = (x.to(request.dtype) for x in (q, k, v))
         if is_dense:
-            return Attended(*self._attend_dense(q, k, v, sinks, request), name, passed_over)
+            return Attended(*self._padded_batch.attend(q, k, v, sinks, request), name, passed_over)
         return Attended(self._attend_unpadded(name, q, k, v, sinks, request), None, name, passed_over)
 
     def _choose(
@@ -151,6 +219,10 @@ class Plan:
             if queries.num_tokens == 0:  # The stand-in token of an empty batch sees only itself.
                 queries = SequenceLayout._from_host(np.ones((1, 1), dtype=bool), None, self.device)
             q, k, v = (x.squeeze(0) for x in (q, k, v))
+            if self._prefixes is not None:
+                return _shared.attend(backend, q, k, v, sinks, self._prefixes, request, recomputes=self._recomputes)[
+                    None
+                ]
             return _dispatch.run(backend, q, k, v, sinks, queries, queries, request)[None]
         width = min(k.shape[1], self.mask.keys.shape[1])
         if width < k.shape[1]:  # A preallocated cache.
@@ -162,64 +234,3 @@ class Plan:
             return out.reshape(*self.real.shape, *out.shape[1:])
         q, k, v = gather_qkv(q, k, v, queries._rows, keys._rows)
         return queries.pad(_dispatch.run(backend, q, k, v, sinks, queries, keys, request))
-
-    def _attend_dense(
-        self, q: Tensor, k: Tensor, v: Tensor, sinks: Tensor | None, request: Request
-    ) -> tuple[Tensor, Tensor | None]:
-        """[B, H, S, D] tensors to [B, S, H, D] and the weights, if wanted."""
-        mask, sees_nothing = self._dense_mask(k.shape[2], request)
-        if mask is not None and mask.is_floating_point():
-            # Not cached: a learned bias must join the graph anew in each checkpointed layer.
-            lowest = torch.finfo(q.dtype).min
-            mask = mask.to(q.dtype).clamp(min=lowest).masked_fill(~visible(mask), -torch.inf)
-            mask = mask if sees_nothing is None else mask.masked_fill(sees_nothing, 0)
-        weights = None
-        if self.needs_weights:
-            out, weights = _dense.explicit(q, k, v, sinks, mask, request)
-        else:
-            out = _dense.attend(q, k, v, sinks, mask, request)
-        if sees_nothing is not None:
-            out = out.masked_fill(sees_nothing, 0)
-            weights = None if weights is None else weights.masked_fill(sees_nothing, 0)
-        return out.transpose(1, 2), weights
-
-    def _dense_mask(self, width: int, request: Request) -> tuple[Tensor | None, Tensor | None]:
-        """The mask, and the queries that see nothing, which it lets see everything to keep softmax finite."""
-        key = (width, request.device, request.causal, request.window)
-        if key not in self._dense_masks:
-            if self.mask.dense is None:
-                mask, sees_nothing = self._build_mask(width, request)
-            else:
-                mask = self.mask.dense
-                if mask.shape[-1] > width:
-                    raise MaskError(f"attention_mask has {mask.shape[-1]} keys but the layer has {width}.")
-                if self.splits.any():
-                    same = self._same_document(mask.shape[-1], mask.device)
-                    mask = mask & same if mask.dtype == torch.bool else mask.where(same, -torch.inf)
-                sees_nothing = ~visible(mask).any(-1, keepdim=True).to(request.device)
-            if mask is not None and sees_nothing is not None and mask.dtype == torch.bool:
-                mask = mask.to(request.device) | sees_nothing
-            self._dense_masks[key] = mask, sees_nothing
-        mask, sees_nothing = self._dense_masks[key]
-        if mask is None:
-            return None, sees_nothing
-        if (missing := width - mask.shape[-1]) > 0:  # The unfilled part of a preallocated cache.
-            mask = torch.nn.functional.pad(mask, (0, missing), value=False if mask.dtype == torch.bool else -torch.inf)
-        return mask.to(request.device), sees_nothing
-
-    def _build_mask(self, width: int, request: Request) -> tuple[Tensor | None, Tensor | None]:
-        device, length = request.device, self.real.shape[1]
-        keys = self.mask.keys[:, -width:]
-        seen = keys.shape[1]
-        keys = np.pad(keys, ((0, 0), (0, width - seen))) if seen < width else keys
-        sees_nothing = None if self.real.all() else upload(~self.real, device)[:, None, :, None]
-        if length == 1 and (request.window is None or request.window >= seen):
-            return (None if keys.all() else upload(keys, device)[:, None, None]), sees_nothing
-        columns = torch.arange(width, device=device)
-        mask = _dense.band(columns[seen - length : seen], columns, request) & upload(keys, device)[:, None, None]
-        return (mask & self._same_document(width, device) if self.splits.any() else mask), sees_nothing
-
-    def _same_document(self, width: int, device: torch.device) -> Tensor:
-        length = self.splits.shape[1]
-        document = upload(np.pad(self.splits.cumsum(1), ((0, 0), (0, width - length))), device)
-        return document[:, None, :length, None] == document[:, None, None]

@@ -1,8 +1,11 @@
 """Moving rows by a checked index: the reference, and the way to the kernels."""
 
 import math
+from typing import Any
 
+import numpy as np
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from safeops._core import backends
@@ -48,6 +51,51 @@ class RowIndex:
         else:  # Unlike index_copy_, this does not keep `x` alive for the backward.
             rows = allocate(x, self.size, *x.shape[1:]).zero_().index_put_((self.index(x.device),), x)
         return reshape_new(rows, (*leading, *x.shape[1:]))
+
+
+class RepeatedRows:
+    """Rows out of `size`, in range, that may repeat. -1 stands for a row of zeros."""
+
+    def __init__(self, rows: Array, size: int) -> None:
+        self.rows, self.size = rows.astype("int64", copy=False), size
+        self._picks: dict[torch.device, tuple[Tensor, Tensor | None]] = {}
+        self._groups: dict[torch.device, tuple[Tensor, Tensor]] = {}
+
+    def gather(self, x: Tensor) -> Tensor:
+        """[size, ...] to [len(rows), ...]. The backward adds up a row's gradients in the same order at every run."""
+        if x.device.type not in ("cpu", "cuda") or backends.is_transformed():
+            return self._pick(x)
+        out: Tensor = _GatherRepeated.apply(x, self)
+        return out
+
+    def _pick(self, x: Tensor) -> Tensor:
+        if x.device not in self._picks:
+            zeros = np.flatnonzero(self.rows < 0)
+            self._picks[x.device] = upload(self.rows.clip(0), x.device), upload(zeros, x.device) if len(zeros) else None
+        index, zero_rows = self._picks[x.device]
+        out = x.index_select(0, index)
+        return out if zero_rows is None else out.index_fill_(0, zero_rows, 0)
+
+    def _add_up(self, x: Tensor) -> Tensor:
+        """On CUDA `index_select`'s own backward adds atomically: in no fixed order, and rounding after each term."""
+        if x.device not in self._groups:
+            ends = np.bincount(self.rows + 1, minlength=self.size + 1).cumsum()
+            order = self.rows.argsort(kind="stable")[ends[0] :]
+            self._groups[x.device] = upload(order, x.device), upload(ends[:-1] - ends[0], x.device)
+        members, starts = self._groups[x.device]
+        rows = x.reshape(len(x), math.prod(x.shape[1:])).contiguous()
+        return F.embedding_bag(members, rows, starts, mode="sum").view(self.size, *x.shape[1:])
+
+
+class _GatherRepeated(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, rows: RepeatedRows) -> Tensor:
+        ctx.rows = rows
+        return rows._pick(x)
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None]:
+        return ctx.rows._add_up(grad), None
 
 
 def _use_kernel(backend: Backend, x: Tensor) -> bool:

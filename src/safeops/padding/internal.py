@@ -2,12 +2,15 @@
 
 from safeops.padding._documents import find_splits, read_offsets, require_offsets, require_position_ids
 from safeops.padding._masks import Mask, MaskReader, visible
-from safeops.padding._rows import RowIndex, gather_qkv
+from safeops.padding._prefixes import SharedPrefixes
+from safeops.padding._rows import RepeatedRows, RowIndex, gather_qkv
 
 __all__ = [
     "Mask",
     "MaskReader",
+    "RepeatedRows",
     "RowIndex",
+    "SharedPrefixes",
     "find_splits",
     "gather_qkv",
     "read_offsets",
