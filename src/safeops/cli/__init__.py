@@ -15,6 +15,8 @@ class _Commands(click.Group):
     def invoke(self, ctx: click.Context) -> Any:
         try:
             return super().invoke(ctx)
+        except click.UsageError as error:
+            raise click.UsageError(printable(error.format_message())) from error  # Without the lines on usage.
         except (safeops.SafeOpsError, OSError) as error:
             # One line, unless the message holds a table.
             message = str(error) if "\n\n" in str(error) else str(error).replace("\n", " ")
