@@ -2,30 +2,25 @@
 
 import inspect
 import math
-import unicodedata
-from collections import Counter
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from importlib.metadata import version
 from typing import Any
 
 import numpy as np
-import regex
 import sacrebleu
 from sacrebleu.metrics.base import Metric as SacreMetric
 
 from safeops._core.checks import Array
 from safeops.errors import InputError
+from safeops.evaluation import _rouge, _words
 from safeops.evaluation._packages import require_package
 
+DEFAULT_METRICS = ("bleu", "chrf")
 LOSS_METRICS = ("loss", "perplexity")
-_SACRE = {"bleu": sacrebleu.BLEU, "chrf": sacrebleu.CHRF, "ter": sacrebleu.TER}
-NAMES = (*_SACRE, "wer", "cer", "rouge1", "rouge2", "rougeL", "exact_match", *LOSS_METRICS)
-_PACKAGES = {"wer": "jiwer", "cer": "jiwer", "rougeL": "rapidfuzz"}
-
-# Scripts that are written without spaces give a token for each character.
-_UNSPACED = r"[\p{Han}\p{Hiragana}\p{Katakana}\p{Thai}\p{Lao}\p{Khmer}\p{Myanmar}]"
-_WORD = regex.compile(rf"(?V1)[{_UNSPACED}&&[\p{{L}}\p{{N}}]]\p{{M}}*|[[\p{{L}}\p{{N}}\p{{M}}]--{_UNSPACED}]+")
+_SACRE = ("bleu", "chrf", "ter")
+NAMES = (*_SACRE, "wer", "cer", *_rouge.NAMES, "exact_match", *LOSS_METRICS)
+_PACKAGES = {"wer": ["jiwer"], "cer": ["jiwer"], **{name: _rouge.packages(name) for name in _rouge.NAMES}}
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -66,10 +61,12 @@ def resolve(metrics: Any) -> dict[str, Any]:
         if isinstance(metric, str) and metric.lower() in known:
             metric = known[metric.lower()]
             name = name or metric
-            if metric in _PACKAGES:  # Found out now, and not after hours of generation.
-                require_package(_PACKAGES[metric], f"The metric {metric}")
+            for package in _PACKAGES.get(metric, ()):  # Found out now, and not after hours of generation.
+                require_package(package, f"The metric {metric}")
         elif callable(metric) or isinstance(metric, SacreMetric):
             name = name or getattr(metric, "__name__", type(metric).__name__.lower())
+            if callable(metric):
+                _keywords(name, metric)
         else:
             raise InputError(f"There is no metric {metric!r}. Choose from {', '.join(NAMES)}.")
         if resolved.setdefault(name, metric) != metric:
@@ -93,48 +90,89 @@ def score(metrics: dict[str, Any], corpus: Corpus, bootstrap: int = 0, seed: int
         samples = [scorer(rng.integers(count, size=count)) for _ in range(bootstrap)]
         for key, value in values.items():
             scores.scores[key], scores.signatures[key] = value, signature
-            if samples:
-                low, high = np.percentile([sample[key] for sample in samples], (2.5, 97.5))
+            if samples:  # A score for a group of rows is absent from a resample that has none of them.
+                resampled = [sample[key] for sample in samples if key in sample] or [math.nan]
+                low, high = np.percentile(resampled, (2.5, 97.5))
                 scores.intervals[key] = float(low), float(high)
     return scores
 
 
 def _scorer(name: str, metric: Any, corpus: Corpus) -> tuple[_Scorer, str]:
     if callable(metric):
-        columns = {"inputs": corpus.inputs, "indices": range(len(corpus.predictions))}
-        asked = inspect.signature(metric).parameters
-        extras = {key: column for key, column in columns.items() if key in asked and column is not None}
-
-        def call(rows: Array) -> dict[str, float]:
-            value = metric(
-                [corpus.predictions[row] for row in rows],
-                [corpus.references[row] for row in rows],
-                **{key: [column[row] for row in rows.tolist()] for key, column in extras.items()},
-            )
-            try:
-                return {
-                    str(key): float(own)
-                    for key, own in (value if isinstance(value, Mapping) else {name: value}).items()
-                }
-            except (TypeError, ValueError) as error:
-                raise InputError(
-                    f"The metric {name} returned {value!r:.60}. Return a number, or a dict of them."
-                ) from error
-
-        return call, f"callable:{getattr(metric, '__qualname__', name)}"
+        return _function_scorer(name, metric, corpus), f"callable:{getattr(metric, '__qualname__', name)}"
     counts, finish, signature = _counts(metric, corpus)
     table = np.array(counts)
     return lambda rows: {name: float(finish(table[rows].sum(0).tolist()))}, signature
+
+
+def _keywords(name: str, function: Any) -> dict[str, bool]:
+    """Which of `inputs` and `indices` a metric function asks for, and whether it can do without each."""
+    try:
+        outermost, parameters = (
+            inspect.signature(function, follow_wrapped=False),
+            inspect.signature(function).parameters,
+        )
+    except ValueError:  # A builtin.
+        return {}
+    asked = {
+        key: own.default is None
+        for place, (key, own) in enumerate(parameters.items())
+        if key in ("inputs", "indices")
+        and (place >= 2 or own.kind is own.KEYWORD_ONLY)
+        and (own.default is None or own.default is own.empty)  # Any other, as partial() leaves, is the user's value.
+    }
+    try:
+        outermost.bind("predictions", "references", **asked)
+    except TypeError as error:
+        raise InputError(
+            f"The metric {name} cannot be called with predictions and references: {error}.\n"
+            "Take those two first. A function may also ask for inputs and indices by keyword."
+        ) from error
+    return asked
+
+
+def _function_scorer(name: str, function: Any, corpus: Corpus) -> _Scorer:
+    extras: dict[str, Any] = {"inputs": corpus.inputs, "indices": range(len(corpus.predictions))}
+    keywords = _keywords(name, function)
+    if corpus.inputs is None and not keywords.pop("inputs", True):
+        raise InputError(f"The metric {name} asks for inputs, and there are none. Pass inputs.")
+
+    def call(rows: Array) -> dict[str, float]:
+        def pick(column: Sequence[Any]) -> list[Any]:
+            return [column[row] for row in rows.tolist()]
+
+        value = function(
+            pick(corpus.predictions), pick(corpus.references), **{key: pick(extras[key]) for key in keywords}
+        )
+        try:
+            named = value if isinstance(value, Mapping) else {name: value}
+            return {str(key): float(own) for key, own in named.items()}
+        except (TypeError, ValueError) as error:
+            raise InputError(
+                f"The metric {name} returned {value!r:.60}. Return a number, or a dict of them."
+            ) from error
+
+    return call
 
 
 def _ratio(sums: list[float]) -> float:
     return sums[0] / max(sums[1], 1)
 
 
+def _sacre_metric(name: str, corpus: Corpus) -> SacreMetric:
+    """sacrebleu's defaults split at spaces, and so take a Chinese sentence for one word."""
+    if name == "chrf":
+        return sacrebleu.CHRF()
+    tokenizer = _words.bleu_tokenizer(text for _, refs in corpus.pairs() for text in refs)
+    if name == "bleu":
+        return sacrebleu.BLEU(tokenize=tokenizer)
+    return sacrebleu.TER(normalized=tokenizer != "13a", asian_support=tokenizer != "13a")
+
+
 def _counts(metric: Any, corpus: Corpus) -> tuple[Sequence[Any], Callable[[list[float]], float], str]:
     """Each row's counts, the score of their sum, and the signature."""
     if isinstance(metric, SacreMetric) or metric in _SACRE:
-        sacre = metric if isinstance(metric, SacreMetric) else _SACRE[metric]()
+        sacre = metric if isinstance(metric, SacreMetric) else _sacre_metric(metric, corpus)
         # A row at a time: on a whole corpus, sacrebleu first keeps every reference's n-grams.
         counts = [sacre._extract_corpus_statistics([text], [[own] for own in refs])[0] for text, refs in corpus.pairs()]
         sizes = {len(refs) for _, refs in corpus.pairs()}
@@ -160,23 +198,5 @@ def _counts(metric: Any, corpus: Corpus) -> tuple[Sequence[Any], Callable[[list[
             _ratio,
             "strip:yes|case:mixed",
         )
-    counts = [(max(_rouge(metric, words(text), words(own)) for own in refs), 1) for text, refs in corpus.pairs()]
-    return counts, _ratio, "f1|tok:unicode|stem:no|reference:best"
-
-
-def words(text: str) -> list[str]:
-    """For ASCII text, rouge-score's tokens. For other scripts, which that drops, their words or characters."""
-    found: list[str] = _WORD.findall(unicodedata.normalize("NFC", text).lower())
-    return found
-
-
-def _rouge(kind: str, text: list[str], reference: list[str]) -> float:
-    if kind == "rougeL":
-        from rapidfuzz.distance import LCSseq
-
-        shared, total = LCSseq.similarity(text, reference), len(text) + len(reference)
-    else:
-        n = int(kind[-1])
-        ours, theirs = (Counter(zip(*(own[k:] for k in range(n)), strict=False)) for own in (text, reference))
-        shared, total = (ours & theirs).total(), ours.total() + theirs.total()
-    return 2 * shared / max(total, 1)
+    rouge = _rouge.Rouge(metric)
+    return [(max(rouge.f1(text, own) for own in refs), 1) for text, refs in corpus.pairs()], _ratio, rouge.signature

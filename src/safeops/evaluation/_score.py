@@ -4,7 +4,8 @@ from collections.abc import Iterable
 from typing import Any
 
 from safeops._core.checks import require_count
-from safeops.evaluation import _metrics
+from safeops.errors import InputError
+from safeops.evaluation import _metrics, _texts
 
 
 def score(
@@ -26,8 +27,19 @@ def score(
         bootstrap: Resamples for 95% intervals.
         seed: For those.
     """
+    resolved = _metrics.resolve(_metrics.DEFAULT_METRICS if metrics is None else metrics)
+    if _metrics.needs_loss(resolved):
+        raise InputError("The loss and the perplexity need a model. Use evaluate for them.")
+    texts, answers = _texts._rows("predictions", predictions), _texts._rows("references", references)
+    sources = None if inputs is None else _texts._rows("inputs", inputs)
+    if not texts:
+        raise InputError("predictions is empty. Pass at least one row.")
+    for name, rows in (("references", answers), ("inputs", sources)):
+        if rows is not None and len(rows) != len(texts):
+            raise InputError(f"There are {len(texts)} predictions but {len(rows)} {name}. Pass one item for each row.")
     corpus = _metrics.Corpus(
-        predictions=list(predictions), references=list(references), inputs=None if inputs is None else list(inputs)
+        predictions=[_texts.check_text(f"Row {row} of predictions", text) for row, text in enumerate(texts)],
+        references=_texts.read_references(answers, len(texts)),
+        inputs=sources,
     )
-    resolved = _metrics.resolve(("bleu", "chrf") if metrics is None else metrics)
     return _metrics.score(resolved, corpus, require_count("bootstrap", bootstrap), require_count("seed", seed))
