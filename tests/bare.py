@@ -1,4 +1,4 @@
-"""An interpreter like that of many GPU images: this one's packages, less safeops and three of its dependencies."""
+"""An interpreter like that of many GPU images: this one's packages, less safeops and four of its dependencies."""
 
 import re
 import site
@@ -6,7 +6,7 @@ import sysconfig
 import venv
 from pathlib import Path
 
-MISSING = ("jiwer", "rapidfuzz", "duckdb")
+MISSING = ("jiwer", "rapidfuzz", "nltk", "polars")
 
 
 def bare_python(folder):

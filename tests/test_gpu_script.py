@@ -89,7 +89,7 @@ def test_each_test_file_is_in_one_part(script):
 
 @pytest.mark.simulated
 @pytest.mark.slow
-def test_each_part_works_uninstalled_and_without_jiwer_rapidfuzz_and_duckdb(script, tmp_path):
+def test_each_part_works_uninstalled_and_without_the_packages_of_single_features(script, tmp_path):
     done = script("--smoke", python=bare_python(tmp_path / "python"), JOBS="0")
     assert done.returncode == 0, done.stdout[-6000:] + done.stderr[-3000:]
     logs = {part: (tmp_path / "out" / f"{part}.log").read_text() for part in PARTS}

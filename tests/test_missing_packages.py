@@ -1,4 +1,4 @@
-"""Without jiwer, rapidfuzz and duckdb, only the metrics and the file format that they serve are lost."""
+"""Without jiwer, rapidfuzz, nltk and polars, only the metrics and the file format that they serve are lost."""
 
 import json
 import os
@@ -33,7 +33,9 @@ sys.exit(pytest.main(["--collect-only", "-q", "-m", "", "tests", "benchmarks"]))
 """
 
 
-@pytest.mark.parametrize(("metric", "package"), [("wer", "jiwer"), ("cer", "jiwer"), ("rougeL", "rapidfuzz")])
+@pytest.mark.parametrize(
+    ("metric", "package"), [("wer", "jiwer"), ("cer", "jiwer"), ("rougeL", "rapidfuzz"), ("rouge1_stem", "nltk")]
+)
 def test_a_metric_names_its_missing_package_before_anything_is_generated(monkeypatch, metric, package):
     monkeypatch.setitem(sys.modules, package, None)
     batches = watch_batches(model := build())
@@ -43,11 +45,11 @@ def test_a_metric_names_its_missing_package_before_anything_is_generated(monkeyp
 
 
 def test_parquet_names_its_missing_package_before_the_model_loads(monkeypatch, tmp_path):
-    monkeypatch.setitem(sys.modules, "duckdb", None)
+    monkeypatch.setitem(sys.modules, "polars", None)
     (path := tmp_path / "a.parquet").touch()
     result = CliRunner().invoke(main, ["eval", "--model", "absent/model/folder", "--data", path, "--input-column", "x"])
     assert (result.exit_code, result.stderr.count("\n")) == (1, 1)
-    assert "pip install duckdb" in result.stderr
+    assert "pip install polars" in result.stderr
 
 
 @pytest.mark.slow
@@ -63,6 +65,6 @@ def test_the_package_the_benchmarks_and_the_tests_start(tmp_path):
     )
     assert done.returncode == 0, done.stdout[-3000:] + done.stderr[-3000:]
     assert "test_speed[full-unpad-safeops]" in done.stdout
-    assert "test_command.py::test_parquet" in done.stdout
+    assert "test_files.py::test_parquet" in done.stdout
     versions = json.loads((tmp_path / "run" / "results.json").read_text())["versions"]
     assert versions.keys() - {"safeops", "torch", "transformers"} == {"sacrebleu"}

@@ -1,0 +1,24 @@
+"""Parquet."""
+
+from collections.abc import Sequence
+from pathlib import Path
+
+from safeops.cli._columns import Rows, find_columns
+from safeops.errors import InputError
+from safeops.evaluation.internal import require_package
+
+
+def read(path: Path, columns: Sequence[str], limit: int | None) -> Rows:
+    require_package("polars", f"Reading {path} as Parquet")
+    import polars
+
+    try:
+        table = polars.scan_parquet(path.resolve(), n_rows=limit, glob=False, hive_partitioning=False)
+        places = find_columns(path, table.collect_schema().names(), columns)
+        wanted = table.select(polars.nth(place).alias(str(n)) for n, place in enumerate(places))
+        # As a Python float, a 32-bit 0.1 would read 0.10000000149011612.
+        rows = wanted.with_columns(polars.col(polars.Float32).fill_nan(None).cast(polars.String)).collect().rows()
+    except (polars.exceptions.PolarsError, polars.exceptions.PanicException, OSError) as error:
+        reason = str(error).partition("\n")[0]
+        raise InputError(f"{path} cannot be read as Parquet: {reason}") from error
+    return ((f"row {number}", list(cells)) for number, cells in enumerate(rows, 1))

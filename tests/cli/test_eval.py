@@ -1,0 +1,216 @@
+import json
+import os
+import shlex
+import shutil
+from pathlib import Path
+
+import pytest
+import tokenizers
+import transformers
+from click.testing import CliRunner
+
+from safeops.cli import main
+from safeops.cli._printing import printable
+from safeops.evaluation import evaluate
+from tests.evaluation.models import alone, build, sentences, tokenizer
+
+TEMPLATE = (
+    "{% for m in messages %}{{ raise_exception('No tools') if m.role == 'tool' else m.content }} w1 {% endfor %}"
+    "{{ ending | default('w2') }}"
+)
+has_templates = pytest.mark.skipif(not hasattr(tokenizer(), "apply_chat_template"), reason="needs chat templates")
+
+
+def test_a_model_saved_without_its_tokenizer(command):
+    build().save_pretrained("bare")
+    assert command("--model bare --inputs 0.txt").exit_code == 1
+    assert command("--model bare --inputs 0.txt --tokenizer model").exit_code == 0
+
+
+@pytest.fixture
+def command(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    build().save_pretrained("model")
+    tokenizer().save_pretrained("model")
+    for seed in range(3):
+        (tmp_path / f"{seed}.txt").write_text("\r\n".join(sentences(seed=seed)) + "\r\n" * seed)
+    (tmp_path / "a.csv").write_text(
+        "in,out\n" + "".join(f"{a},{b}\n" for a, b in zip(sentences(), sentences(seed=1), strict=True))
+    )
+    return lambda line: CliRunner().invoke(main, shlex.split(f"eval --max-new-tokens 4 {line}"))
+
+
+def test_scores_from_a_table_and_from_aligned_files(command):
+    def expected(*seeds, rows=14, **options):
+        references = list(zip(*(sentences(seed=seed)[:rows] for seed in seeds), strict=True))
+        return evaluate(build(), tokenizer(), sentences()[:rows], references, max_new_tokens=4, **options).scores
+
+    table = "--model model --data a.csv --input-column in --reference-column out"
+    assert json.loads(command(f"{table} --json").stdout)["scores"] == expected(1)
+    result = command(
+        "--model model --inputs 0.txt --references 1.txt 2.txt --limit 9 --metrics chrf --num-beams 2 --json"
+    )
+    assert json.loads(result.stdout)["scores"] == expected(1, 2, rows=9, metrics="chrf", num_beams=2)
+    result = command(f"{table} --metrics chrf --bootstrap 5 --output-dir out")
+    assert result.stdout.split()[:2] == ["chrf", f"{expected(1)['chrf']:.4f}"]
+    assert "14/14" in result.stderr
+    assert (
+        command("--model model --inputs 0.txt").stdout.splitlines()
+        == evaluate(build(), tokenizer(), sentences(), max_new_tokens=4).predictions
+    )
+
+
+@pytest.mark.parametrize(
+    ("line", "message"),
+    [
+        ("--data a.csv --input-column x", "Its columns are 'in', 'out'"),
+        ("--inputs 0.txt --references a.csv", "14 lines but a.csv has 15 lines"),
+        ("--inputs 0.txt --references 1.txt --metrics blue", "no metric 'blue'"),
+        ("--inputs 0.txt --metrics bleu", "needs references"),
+        ("--inputs 0.txt --device gpu", "device 'gpu'"),
+        ("--inputs 0.txt --device hpu", "device 'hpu'"),
+        ("--inputs 0.txt --device meta", "device 'meta'"),
+        ("--inputs 0.txt --references 1.txt --metrics chrf --bleu-tokenizer zh", "not among --metrics"),
+        ("--inputs 0.txt --base-model model", "is for an adapter"),
+        ("--inputs 0.txt", "Cannot load 'absent/model/folder'"),
+    ],
+)
+def test_one_clear_line_before_the_model_loads(command, line, message):
+    result = command(f"--model absent/model/folder {line}")
+    assert (result.exit_code, result.stdout, result.stderr.count("\n")) == (1, "", 1)
+    assert message in result.stderr
+
+
+@pytest.mark.parametrize(
+    "flags",
+    [
+        "--do-sample --temperature nan",
+        "--top-p nan",
+        "--repetition-penalty inf",
+        f"--seed {2**64}",
+        "--encoding ansi-ish",
+        "--encoding hex",
+        "--stop ''",
+        "--chat-template-kwargs [1]",
+        "--chat-template-kwargs {",
+        "--beams 2",
+    ],
+)
+def test_a_bad_flag_gives_one_line(flags):
+    result = CliRunner().invoke(main, ["eval", "--model", "absent/model/folder", *shlex.split(flags)])
+    assert (result.exit_code, result.stderr.count("\n")) == (2, 1)
+    assert next(flag for flag in reversed(flags.split()) if flag.startswith("--")) in result.stderr
+
+
+def refusal(result):
+    """The last line, below whatever transformers printed as it loaded."""
+    assert (type(result.exception), result.exit_code, result.stdout) == (SystemExit, 1, "")
+    line = result.stderr.splitlines()[-1]
+    assert line.startswith("Error: ")
+    return line
+
+
+def test_broken_weights(command):
+    weights = max(Path("model").iterdir(), key=os.path.getsize)
+    for broken in (weights.read_bytes()[:3000], b"version 1\noid sha256:0\n"):
+        weights.write_bytes(broken)
+        assert "Cannot load 'model'" in refusal(command("--model model --inputs 0.txt"))
+
+
+def test_a_checkpoint_without_its_head_is_not_scored_with_a_random_one(command):
+    build("llama").model.save_pretrained("headless")
+    assert "lm_head.weight" in refusal(command("--model headless --tokenizer model --inputs 0.txt"))
+
+
+def test_a_line_of_output_for_each_line_of_input(command):
+    words = ["a\xa0b", "c\u200cd\u200de\u3000f", "g\nh", "i\x1b[2J\r\x85\u2028j"] * 8
+    vocabulary = {f"{word}{n}": n for n, word in enumerate(words[:29])} | {"?": 29}
+    core = tokenizers.Tokenizer(tokenizers.models.WordLevel(vocabulary, "?"))
+    transformers.PreTrainedTokenizerFast(tokenizer_object=core).save_pretrained("odd")
+    build("llama").save_pretrained("odd")
+    Path("in.txt").write_text("\nx\n \ny\n\n")
+    first, second = json.loads(command("--model odd --inputs in.txt --json").stdout)["predictions"]
+    lines = command("--model odd --inputs in.txt").stdout.splitlines()
+    assert lines == [printable(text).replace("\n", "\\n") for text in ("", first, "", second, "")]
+    assert list(map(printable, words[:4])) == [*words[:3], r"i\x1b[2J\r\x85\u2028j"]
+
+
+def test_the_tokenizer_of_bleu(command):
+    result = command("--model model --inputs 0.txt --references 1.txt --bleu-tokenizer char")
+    assert "tok:char" in result.stdout.splitlines()[0]
+
+
+@pytest.fixture
+def chat_model(command):
+    model, words = build("llama"), tokenizer()
+    words.chat_template = TEMPLATE
+    model.save_pretrained("chat")
+    words.save_pretrained("chat")
+    return model
+
+
+@has_templates
+@pytest.mark.parametrize(
+    ("flags", "prompt"),
+    [
+        ("", "{}"),
+        ("--chat", "{} w1 w2"),
+        ("--system 'w5 w6' --prefix 'w7 '", "w5 w6 w1 w7 {} w1 w2"),
+        ("""--chat-template-kwargs '{"ending": "w9"}'""", "{} w1 w9"),
+    ],
+)
+def test_chat(command, chat_model, flags, prompt):
+    result = command(f"--model chat --inputs 0.txt --limit 4 {flags}")
+    assert result.stdout.splitlines() == alone(chat_model, map(prompt.format, sentences()[:4]), max_new_tokens=4)
+    assert ("pass --chat" in result.stderr) == (not flags)
+
+
+def lora(family, **options):
+    peft = pytest.importorskip("peft")
+    build(family).save_pretrained("base")
+    tokenizer().save_pretrained("base")
+    base = build(family)
+    if rows := options.pop("rows", None):
+        base.resize_token_embeddings(rows)
+    base.name_or_path = "base"
+    task = "SEQ_2_SEQ_LM" if family == "t5" else "CAUSAL_LM"
+    model = peft.get_peft_model(base, peft.LoraConfig(task_type=task, init_lora_weights=False, **options)).eval()
+    model.save_pretrained("lora")
+    return model
+
+
+@pytest.mark.parametrize("family", ["llama", "t5"])
+def test_a_lora_folder(command, family):
+    expected = alone(lora(family, lora_alpha=256), sentences(), max_new_tokens=4)
+    assert expected != alone(build(family), sentences(), max_new_tokens=4)
+    assert command("--model lora --inputs 0.txt").stdout.splitlines() == expected
+    shutil.copy("base/config.json", "lora")  # As some training tools do.
+    shutil.move("base", "moved")
+    assert command("--model lora --base-model moved --inputs 0.txt").stdout.splitlines() == expected
+
+
+def test_a_lora_folder_with_added_tokens(command):
+    model, words = lora("llama", rows=32, modules_to_save=["embed_tokens", "lm_head"]), tokenizer()
+    words.add_tokens(["new"])
+    words.save_pretrained("lora")
+    Path("in.txt").write_text("w1 new")
+    expected = evaluate(model, words, ["w1 new"], max_new_tokens=4).predictions
+    assert command("--model lora --inputs in.txt").stdout.splitlines() == expected
+
+
+def test_an_adapter_whose_weights_do_not_fit_its_config(command):
+    lora("llama")
+    config = Path("lora/adapter_config.json")
+    config.write_text(config.read_text().replace("q_proj", "k_proj"))
+    assert "missing adapter keys" in refusal(command("--model lora --inputs 0.txt"))
+
+
+def test_languages_of_t5(command):
+    model = build(task_specific_params={"translation_en_to_de": {"prefix": "w5 "}, "summarization": {"prefix": "w6 "}})
+    model.save_pretrained("model")
+    expected = alone(model, [f"w5 {text}" for text in sentences()], max_new_tokens=4)
+    assert command("--model model --inputs 0.txt --source-lang en --target-lang de").stdout.splitlines() == expected
+    assert "such as en_to_de" in refusal(command("--model model --inputs 0.txt --target-lang fr"))
+    assert "Leave --prefix out" in refusal(command("--model model --inputs 0.txt --target-lang de --prefix w1"))
+    build().save_pretrained("model")
+    assert "takes no language codes" in refusal(command("--model model --inputs 0.txt --target-lang de"))
