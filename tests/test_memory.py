@@ -86,7 +86,7 @@ def test_the_500_000_word_model():
 
 
 def test_each_saving_is_what_that_change_saves(monkeypatch):
-    monkeypatch.setattr(_devices, "gpus", list)
+    monkeypatch.setattr(_devices, "gpus", lambda: [0, 1])
 
     def total(module, **changes):
         return estimate_memory(module, **{"ema": True, "tokens": 4096} | changes).total_bytes
@@ -96,9 +96,10 @@ def test_each_saving_is_what_that_change_saves(monkeypatch):
         "tied": total(failure_five(tied=True)),
         "sharding": total(failure_five(), shards=2),
         "the tiled": total(failure_five(), tokens=0),
+        "an 8-bit": total(failure_five(), optimizer="adam8bit"),
     }
     savings = estimate_memory(failure_five(), ema=True, tokens=4096).savings
-    assert len(savings) == 4
+    assert len(savings) == 5
     for start, after in changed.items():
         assert next(size for name, size in savings.items() if name.startswith(start)) == total(failure_five()) - after
 
@@ -158,7 +159,11 @@ def test_this_machines_own_memory_and_a_containers_limit(tmp_path, monkeypatch):
 
 @pytest.mark.parametrize(
     "options",
-    [{"optimizer": "lion"}, {"tokens": -1}, {"shards": 0}, {"model": "gpt2"}, {"model": nn.ReLU(), "tokens": 1}],
+    [
+        *({"optimizer": "lion"}, {"tokens": -1}, {"shards": 0}, {"model": "gpt2"}, {"model": nn.ReLU(), "tokens": 1}),
+        *({"lora_rank": 0}, {"lora_targets": ["1"]}, {"lora_rank": 4, "lora_targets": ["q_proj"]}),
+        *({"quantize": "2bit"}, {"model": nn.Sequential(nn.Linear(4, 4), nn.Linear(4, 4)), "quantize": "4bit"}),
+    ],
 )
 def test_bad_arguments(options):
     with pytest.raises(InputError):

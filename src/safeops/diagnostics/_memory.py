@@ -1,28 +1,17 @@
 """The least memory that training a model can take."""
 
-import math
 import weakref
-from collections.abc import Callable
-from dataclasses import dataclass, field, replace
-from typing import Any
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass, field
 
 import torch
 from torch import Tensor, nn
 
 from safeops._core.checks import require_count
 from safeops.diagnostics import _devices
+from safeops.diagnostics._job import OPTIMIZERS, Job
+from safeops.diagnostics._weights import QUANTIZATIONS, classes, output_layer, read_weights
 from safeops.errors import InputError, InsufficientMemoryError
-
-SUBWORDS = 50_000
-
-# The state elements that each optimizer keeps for a parameter of a given shape.
-OPTIMIZERS: dict[str, Callable[[tuple[int, ...]], int]] = {
-    "sgd": lambda shape: 0,
-    "sgd_momentum": math.prod,
-    "adam": lambda shape: 2 * math.prod(shape),
-    "adamw": lambda shape: 2 * math.prod(shape),
-    "adafactor": lambda shape: math.prod(shape[:-2]) * sum(shape[-2:]) if shape else 1,
-}
 
 
 def readable(size: int) -> str:
@@ -32,69 +21,16 @@ def readable(size: int) -> str:
 
 
 @dataclass(frozen=True, kw_only=True)
-class _Weight:
-    name: str
-    shape: tuple[int, ...]
-    element_size: int
-    trainable: bool
-    is_alias: bool
-    """Whether another parameter owns its memory. It still has a gradient and state of its own."""
-    is_table: bool
-    """Whether its first axis is a vocabulary."""
-
-    @property
-    def size(self) -> int:
-        return math.prod(self.shape) * self.element_size
-
-
-@dataclass(frozen=True, kw_only=True)
-class _Job:
-    weights: tuple[_Weight, ...]
-    buffers: int
-    optimizer: str
-    ema: bool
-    tokens: int
-    vocabulary: int
-    shards: int
-
-    def parts(self) -> dict[str, int]:
-        trained = [weight for weight in self.weights if weight.trainable]
-        sharded = {
-            "weights": sum(weight.size for weight in self.weights if not weight.is_alias),
-            "gradients": sum(weight.size for weight in trained),
-            "optimizer state": sum(OPTIMIZERS[self.optimizer](w.shape) * w.element_size for w in trained),
-            "moving average": sum(weight.size for weight in trained) * self.ema,
-        }
-        own = {name: -(-size // self.shards) for name, size in sharded.items()}
-        return {**own, "buffers": self.buffers, "logits": self.tokens * self.vocabulary * 4}
-
-    def remedies(self) -> dict[str, "_Job"]:
-        subword = tuple(
-            replace(w, shape=(min(w.shape[0], SUBWORDS), *w.shape[1:])) if w.is_table else w for w in self.weights
-        )
-        shared = {w.shape if w.is_table and len(w.shape) == 2 else w.name: w for w in self.weights}
-        shards = max(len(_devices.gpus()), 2 * self.shards)
-        return {
-            f"a subword vocabulary of {SUBWORDS:,} pieces": replace(
-                self, weights=subword, vocabulary=min(self.vocabulary, SUBWORDS)
-            ),
-            "tied tables: one for the embeddings and the output": replace(self, weights=tuple(shared.values())),
-            f"sharding over {shards} devices, with FSDP or ZeRO-3": replace(self, shards=shards),
-            "the tiled loss, safeops.loss.linear_cross_entropy": replace(self, tokens=0),
-        }
-
-
-@dataclass(frozen=True, kw_only=True)
 class MemoryReport:
     """A floor on one device's memory in training. Activations come on top. `print` it for a table."""
 
     parts: dict[str, int]
-    """Bytes for weights, gradients, optimizer state, moving average, buffers and logits."""
+    """Bytes for weights, gradients, any master weights, optimizer state, moving average, buffers and logits."""
     parameters: int
     largest: dict[str, int]
     """The five largest tensors, with the bytes of one whole copy."""
     savings: dict[str, int]
-    """Changes that would lower the floor, with the bytes that each would save alone."""
+    """Changes open to this job that would lower the floor by 1% or more, with the bytes that each would save alone."""
     _resident: Callable[[torch.device], int] = field(repr=False, compare=False)
 
     @property
@@ -135,16 +71,33 @@ class MemoryReport:
 
 
 def estimate_memory(
-    model: nn.Module, *, optimizer: str = "adam", ema: bool = False, tokens: int = 0, shards: int = 1
+    model: nn.Module,
+    *,
+    optimizer: str = "adam",
+    ema: bool = False,
+    tokens: int = 0,
+    shards: int = 1,
+    master_weights: bool = False,
+    lora_rank: int | None = None,
+    lora_targets: Sequence[str] = (),
+    quantize: str | None = None,
+    pretrained: bool | None = None,
 ) -> MemoryReport:
     """The memory that training `model` takes before any activations. It allocates nothing.
 
     Args:
-        model: A real model, or one built on the meta device.
-        optimizer: "sgd", "sgd_momentum", "adam", "adamw" or "adafactor", with state as torch keeps it.
+        model: A real model, or one built on the meta device. Its adapters and bitsandbytes layers are counted.
+        optimizer: torch's "sgd", "sgd_momentum", "adam", "adamw" or "adafactor"; bitsandbytes' "adam8bit" or
+            "adamw8bit"; or the Trainer's "adamw_8bit", which keeps float32 state for embeddings.
         ema: Whether a moving average of the trainable weights is kept.
         tokens: The tokens in one device's batch, for one float32 copy of their logits.
         shards: The devices over which weights, gradients and state are fully sharded.
+        master_weights: Whether half-precision weights are stepped through a float32 copy, as DeepSpeed does.
+        lora_rank: Count the model as if it were frozen and given LoRA adapters of this rank.
+        lora_targets: The layers that get them, as PEFT's `target_modules`. By default, all linear ones but the head.
+        quantize: Count its frozen linear layers as if bitsandbytes held them: "4bit", "4bit_double" or "8bit".
+        pretrained: Whether the weights have to be kept, which decides the advice. By default, true of a
+            transformers model and of one with adapters or quantized weights.
 
     Examples:
         >>> estimate_memory(nn.Linear(1024, 1024, bias=False, device="meta")).total_bytes // 2**20
@@ -156,76 +109,60 @@ def estimate_memory(
         raise InputError(f"optimizer is {optimizer!r}. Pass one of {', '.join(OPTIMIZERS)}.")
     if lazy := [name for name, parameter in model.named_parameters() if nn.parameter.is_lazy(parameter)]:
         raise InputError(f"{lazy[0]} has no shape yet. Run one forward to initialise the lazy modules.")
-    head = _output_layer(model)
+    head = output_layer(model)
     if require_count("tokens", tokens) and head is None and not hasattr(model, "get_output_embeddings"):
         raise InputError(
             "tokens is given, but the model has no linear or embedding layer to give logits. Leave it out."
         )
-    job = _Job(
-        weights=_weights(model, head),
+    job = Job(
+        weights=read_weights(model, head),
         buffers=sum(buffer.numel() * buffer.element_size() for buffer in model.buffers()),
         optimizer=optimizer.lower(),
+        master_weights=bool(master_weights),
         ema=bool(ema),
         tokens=int(tokens),
-        vocabulary=0 if head is None else _classes(head),
+        vocabulary=0 if head is None else classes(head),
         shards=require_count("shards", shards, 1),
     )
+    job = _planned(job, lora_rank, lora_targets, quantize)
     parts = job.parts()
-    savings = {name: sum(parts.values()) - sum(other.parts().values()) for name, other in job.remedies().items()}
+    total = sum(parts.values())
+    remedies = job.remedies(_is_pretrained(model, job) if pretrained is None else pretrained, len(_devices.gpus()))
+    savings = {name: total - sum(other.parts().values()) for name, other in remedies}
     owned = sorted((weight for weight in job.weights if not weight.is_alias), key=lambda weight: -weight.size)
     return MemoryReport(
         parts=parts,
-        parameters=sum(math.prod(weight.shape) for weight in owned),
+        parameters=sum(weight.count for weight in owned),
         largest={f"{weight.name} {weight.shape}": weight.size for weight in owned[:5]},
-        savings={name: size for name, size in sorted(savings.items(), key=lambda item: -item[1]) if size > 0},
+        savings={
+            name: size for name, size in sorted(savings.items(), key=lambda item: -item[1]) if 100 * size >= total > 0
+        },
         _resident=_Resident(model, parts),
     )
 
 
-def _classes(layer: Any) -> int:
-    return int(getattr(layer, "out_features", None) or layer.num_embeddings)
-
-
-def _output_layer(model: Any) -> nn.Module | None:
-    """The layer that gives the logits: the model's own answer if it has one, else the likeliest."""
-    if hasattr(model, "get_output_embeddings"):
-        head: nn.Module | None = model.get_output_embeddings()
-        if head is None or hasattr(head, "out_features"):
-            return head
-    linear = [module for module in model.modules() if isinstance(module, nn.Linear)]
-    tables = [module for module in model.modules() if isinstance(module, nn.Embedding)]
-    widest = max(linear, key=_classes, default=None)
-    largest = max(tables, key=_classes, default=None)
-    if largest is None:
-        return linear[-1] if linear else None
-    # A vocabulary projection is as wide as a table, or the widest by far; failing one, the table is reused.
-    matching = [
-        layer for layer in linear if _classes(layer) in map(_classes, tables) and _classes(layer) > layer.in_features
-    ]
-    if matching:
-        return max(matching, key=_classes)
-    return widest if widest is not None and _classes(widest) > 8 * widest.in_features else largest
-
-
-def _weights(model: nn.Module, head: nn.Module | None) -> tuple[_Weight, ...]:
-    tables = [module for module in model.modules() if isinstance(module, nn.Embedding) or module is head]
-    in_tables = {id(parameter) for table in tables for parameter in table.parameters(recurse=False)}
-    weights, places = [], set()
-    for name, parameter in model.named_parameters():
-        has_memory = type(parameter.data) is Tensor and parameter.numel() and not parameter.is_meta
-        where = (parameter.device, parameter.data_ptr(), parameter.numel()) if has_memory else name
-        weights.append(
-            _Weight(
-                name=name,
-                shape=tuple(getattr(parameter, "ds_shape", parameter.shape)),  # ZeRO-3 leaves an empty stand-in.
-                element_size=parameter.element_size(),
-                trainable=parameter.requires_grad,
-                is_alias=where in places,
-                is_table=id(parameter) in in_tables and parameter.ndim > 0,
-            )
+def _planned(job: Job, lora_rank: int | None, lora_targets: Sequence[str], quantize: str | None) -> Job:
+    """With the changes that the user plans, and has not made to the model."""
+    targets = [lora_targets] if isinstance(lora_targets, str) else list(lora_targets)
+    if lora_rank is not None:
+        job = job.with_lora(require_count("lora_rank", lora_rank, 1), [] if targets == ["all-linear"] else targets)
+    elif targets:
+        raise InputError("LoRA targets are given without a rank. Pass lora_rank (--lora-rank) too.")
+    if quantize is None:
+        return job
+    if not isinstance(quantize, str) or quantize not in QUANTIZATIONS:
+        raise InputError(f"quantize is {quantize!r}. Pass one of {', '.join(QUANTIZATIONS)}.")
+    if not any(weight.is_linear and not weight.trainable for weight in job.weights):
+        raise InputError(
+            "Quantized weights cannot be trained, and no linear layer of the model is frozen.\n"
+            "Pass lora_rank (--lora-rank) to train adapters on them."
         )
-        places.add(where)
-    return tuple(weights)
+    return job.quantized(QUANTIZATIONS[quantize])
+
+
+def _is_pretrained(model: nn.Module, job: Job) -> bool:
+    from_transformers = any(hasattr(type(module), "save_pretrained") for module in model.modules())
+    return from_transformers or job.has_adapters or any(weight.quantization for weight in job.weights)
 
 
 class _Resident:
@@ -238,12 +175,13 @@ class _Resident:
         model = self._model()
         if model is None:
             return 0
-        held: dict[str, list[Tensor]] = {
-            "weights": list(model.parameters()),
-            "gradients": [parameter.grad for parameter in model.parameters() if parameter.grad is not None],
-            "buffers": list(model.buffers()),
+
+        def there(tensors: Iterable[Tensor | None]) -> int:
+            return sum(x.numel() * x.element_size() for x in tensors if x is not None and x.device == device)
+
+        held = {
+            "weights": sum(weight.size for weight in read_weights(model, None) if weight.device == device),
+            "gradients": there(parameter.grad for parameter in model.parameters()),
+            "buffers": there(model.buffers()),
         }
-        return sum(
-            min(sum(x.numel() * x.element_size() for x in tensors if x.device == device), self._parts[part])
-            for part, tensors in held.items()
-        )
+        return sum(min(size, self._parts[part]) for part, size in held.items())

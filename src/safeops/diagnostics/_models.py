@@ -3,7 +3,7 @@
 import torch
 from torch import nn
 
-from safeops.errors import InputError
+from safeops.errors import InputError, UnsupportedError
 
 
 def from_config(name: str, dtype: torch.dtype) -> nn.Module:
@@ -25,6 +25,22 @@ def from_config(name: str, dtype: torch.dtype) -> nn.Module:
         raise InputError(f"Cannot build a model from the config of {name!r}: {reason}") from error
     sized: nn.Module = nn.Module.to(model, dtype)
     return sized
+
+
+def stored_quantization(model: nn.Module) -> str | None:
+    """The `quantize` of `estimate_memory` for the checkpoint that a model's config describes."""
+    stored = getattr(getattr(model, "config", None), "quantization_config", None)
+    if not stored:
+        return None
+    settings = stored if isinstance(stored, dict) else stored.to_dict()
+    if settings.get("load_in_4bit"):
+        return "4bit_double" if settings.get("bnb_4bit_use_double_quant") else "4bit"
+    if settings.get("load_in_8bit"):
+        return "8bit"
+    raise UnsupportedError(
+        f"The checkpoint is quantized with {settings.get('quant_method')}, and only bitsandbytes' sizes are known.\n"
+        "Pass --quantize with the nearest of them, or --quantize none if you train it dequantized."
+    )
 
 
 def translation_model(

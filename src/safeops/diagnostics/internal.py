@@ -3,6 +3,6 @@
 from safeops.diagnostics._doctor import examine
 from safeops.diagnostics._memory import readable
 from safeops.diagnostics._models import from_config as model_from_config
-from safeops.diagnostics._models import translation_model
+from safeops.diagnostics._models import stored_quantization, translation_model
 
-__all__ = ["examine", "model_from_config", "readable", "translation_model"]
+__all__ = ["examine", "model_from_config", "readable", "stored_quantization", "translation_model"]
