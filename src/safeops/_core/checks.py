@@ -82,7 +82,10 @@ def require_tensor(name: str, value: object, error: type[InputError] = InputErro
 def require_integers(name: str, value: object, error: type[InputError] = InputError) -> Tensor:
     tensor = require_tensor(name, value, error)
     if tensor.dtype not in INTEGERS:
-        raise error(f"{name} has dtype {tensor.dtype} but must hold integers. Build it with dtype=torch.long.")
+        fix = "Build it with dtype=torch.long."
+        if name.endswith(("target", "labels")) and tensor.is_floating_point() and tensor.frac().any():
+            fix = "A cast would destroy soft targets. Pass class indices, or use F.cross_entropy on the logits."
+        raise error(f"{name} has dtype {tensor.dtype} but must hold integers. {fix}")
     return tensor
 
 
