@@ -26,14 +26,20 @@ def attempt(label: str, call: Callable[[], object]) -> None:
 
 def main() -> None:
     model = GPT2LMHeadModel(GPT2Config(n_positions=16, n_embd=32, n_layer=1, n_head=2))
-    for title, ids in (
-        ("A pad token that was added to the tokenizer only", torch.tensor([[464, 7850, 50257]])),
-        ("An input longer than the position table", torch.ones(1, 20, dtype=torch.long)),
+    for title, call in (
+        ("A pad token that was added to the tokenizer only", lambda: model(torch.tensor([[464, 7850, 50257]]))),
+        ("An input longer than the position table", lambda: model(torch.ones(1, 20, dtype=torch.long))),
+        ("Labels that mark padding with -1", lambda: model(torch.tensor([[464, 0]]), labels=torch.tensor([[464, -1]]))),
     ):
         print(title)
-        attempt("stock", lambda ids=ids: model(ids))
+        attempt("stock", call)
         with guard_indices(model):
-            attempt("guarded", lambda ids=ids: model(ids))
+            attempt("guarded", call)
+
+    print("Sampling from a model that has diverged")
+    model.lm_head.weight.data[0] = torch.nan
+    with guard_indices():  # What `safeops run` does to a whole program.
+        attempt("guarded", lambda: model.generate(torch.tensor([[464]]), do_sample=True, max_new_tokens=1))
 
     rope, q = RotaryEmbedding(8), torch.randn(1, 2, 4, 8)
     cos, sin = (angles[0] for angles in rope(q, torch.arange(4)[None]))

@@ -33,7 +33,7 @@ def test_finetune_on_a_file_saved_by_windows(tmp_path):
 @pytest.mark.slow
 def test_device_side_assert():
     output = example("device_side_assert")
-    assert (output.count("IndexError"), output.count("InputError"), output.count("PositionError")) == (3, 1, 3)
+    assert (output.count("IndexError"), output.count("InputError"), output.count("PositionError")) == (4, 3, 3)
     assert output.count("computed angles: no error") == 2
 
 

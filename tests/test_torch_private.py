@@ -1,5 +1,7 @@
 """Each private torch API that safeops uses still does what it is used for."""
 
+import inspect
+
 import pytest
 import torch
 from torch import nn
@@ -7,7 +9,7 @@ from torch.autograd import forward_ad
 
 from safeops._core import backends, torch_private
 from safeops_kernels import _torch_private as of_kernels
-from tests.support import allocations
+from tests.support import allocations, run_python
 
 can_compile = pytest.mark.skipif(not backends.HAS_CUSTOM_OPS, reason="needs torch 2.4")
 
@@ -111,3 +113,59 @@ def test_a_watch_notices_an_edit_through_a_view():
     assert not watch.is_unchanged(x.clone())
     x[:1].zero_()
     assert not watch.is_unchanged(x)
+
+
+@pytest.mark.slow
+@pytest.mark.cpu_only
+def test_compiling_can_be_stopped():
+    program = (
+        "import torch; from safeops._core.torch_private import stop_compiling; stop_compiling();"
+        "model = torch.compile(torch.nn.Linear(1, 1), backend=lambda *_: 1 / 0, fullgraph=True);"
+        "print(model(torch.ones(1)).numel(), *model.state_dict())"
+    )
+    assert run_python("-c", program).split() == ["1", "_orig_mod.weight", "_orig_mod.bias"]
+
+
+def test_only_torchs_own_backward_formulas_are_named():
+    seen, x = [], torch.ones(1, requires_grad=True)
+
+    class Custom(torch.autograd.Function):
+        forward = staticmethod(lambda ctx, x: x.clone())
+        backward = staticmethod(lambda ctx, grad: seen.append(torch_private.builtin_backward()) or grad)
+
+    out = Custom.apply(x).sin()
+    out.grad_fn.register_hook(lambda *_: seen.append(torch_private.builtin_backward()))
+    out.backward()
+    assert (*seen, torch_private.builtin_backward()) == ("SinBackward0", "", "")
+
+
+def test_torch_function_can_be_left_out():
+    with torch.device("meta"), torch_private.without_torch_function():
+        assert torch.ones(1).is_cpu
+
+
+def test_the_frame_of_a_module_call_holds_the_module():
+    module, seen = nn.Identity(), []
+    module.forward = lambda: seen.extend(info.frame for info in inspect.stack(0))
+    module()
+    assert [frame.f_locals["self"] for frame in seen if frame.f_code is torch_private.MODULE_CALL] == [module]
+
+
+@pytest.mark.parametrize(
+    ("name", "count", "written"), [("tril_", 1, ["self"]), ("fliplr", 1, []), ("unheard_of", 0, [])]
+)
+def test_an_overload_is_met_before_its_kernel_until_it_is_unregistered(name, count, written):
+    def kernel(keys, *args, **kwargs):
+        seen.append(overload.parameters[0])
+        return overload.proceed(keys, args, kwargs)()
+
+    overloads, x = torch_private.Overload.all_of(name), torch.arange(4.0).view(2, 2)
+    assert len(overloads) == count
+    for overload in overloads:
+        expected, seen, library = getattr(x.clone(), name)(), [], torch.library.Library("aten", "IMPL")
+        overload.register(library, kernel)
+        assert torch.equal(getattr(x.clone(), name)(), expected)
+        torch_private.unregister(library)
+        del library
+        getattr(x, name)()
+        assert (seen, overload.written) == (["self"], written)

@@ -1,5 +1,5 @@
 """What is compared. Sides are built apart, so that a fresh process can measure one alone."""
 
-from benchmarks.workloads import evaluation, gnn, llama, operations
+from benchmarks.workloads import evaluation, gnn, guard, llama, operations
 
-WORKLOADS = llama.WORKLOADS | operations.WORKLOADS | gnn.WORKLOADS | evaluation.WORKLOADS
+WORKLOADS = llama.WORKLOADS | operations.WORKLOADS | guard.WORKLOADS | gnn.WORKLOADS | evaluation.WORKLOADS

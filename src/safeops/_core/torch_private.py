@@ -1,8 +1,12 @@
 """Every use of a private torch API. tests/test_torch_private.py notices when one of them changes."""
 
 import contextlib
+import functools
+import importlib
+import inspect
+import operator
 import weakref
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any, TypeVar, cast
 
 import torch
@@ -126,3 +130,93 @@ class TensorWatch:
 
     def is_unchanged(self, tensor: object) -> bool:
         return isinstance(tensor, Tensor) and self._reference() is tensor and self._count_edits(tensor) == self._edits
+
+
+def stop_compiling() -> None:
+    """From now on, what `torch.compile` returns runs as plain Python. It keeps its type and its checkpoint keys."""
+    if hasattr(torch.compiler, "set_stance"):
+        torch.compiler.set_stance("force_eager")
+    else:
+        importlib.import_module("torch._dynamo").config.disable = True
+
+
+def builtin_backward() -> str:
+    """The name of the backward formula that this thread is running, if it is one of torch's own."""
+    node = torch._C._current_autograd_node()
+    return "" if node is None or isinstance(node, torch.autograd.function.BackwardCFunction) else node.name()
+
+
+def without_torch_function() -> contextlib.AbstractContextManager[None]:
+    """Inside, no subclass or mode sees a call through `__torch_function__`."""
+    return torch._C.DisableTorchFunction()
+
+
+MODULE_CALL = nn.Module._call_impl.__code__
+"""The code that runs a module's hooks and `forward`. Its frame has the module as `self`."""
+
+
+class Overload:
+    """One overload of an aten operator, at the last stop before its CPU or CUDA kernel.
+
+    That stop is the dispatch key BackendSelect, which every thread passes, after autocast, autograd, `torch.func`
+    and tensor subclasses have had their turn. An operator with no kernel of its own is met before autograd, where
+    torch would take it apart.
+    """
+
+    def __init__(self, op: Any) -> None:
+        self._op = op
+        self._is_composite = self._has_kernel("CompositeImplicitAutograd")
+        self.parameters: list[str] = [each.name for each in op._schema.arguments]
+        self.written: list[str] = [a.name for a in op._schema.arguments if a.alias_info and a.alias_info.is_write]
+
+    @classmethod
+    def all_of(cls, name: str) -> list["Overload"]:
+        """Those with a kernel of their own, or else the default one. None, if this torch lacks the operator."""
+        packet = getattr(torch.ops.aten, name, None)
+        ops = [] if packet is None else [getattr(packet, each) for each in packet.overloads()]
+        known = [cls(op) for op in ops if torch._C._dispatch_has_kernel(op.name())]
+        return [each for each in known if each._has_kernel("CPU")] or [
+            each for each in known if not each._op._schema.overload_name
+        ]
+
+    def _has_kernel(self, key: str) -> bool:
+        return torch._C._dispatch_has_kernel_for_dispatch_key(self._op.name(), key)
+
+    def has_plain_arguments(self) -> bool:
+        """False where a mode or a transform has yet to see this call, so that its tensors may have no values."""
+        return not self._is_composite or not (torch._C._len_torch_dispatch_stack() or is_transformed())
+
+    def register(self, library: torch.library.Library, kernel: Callable[..., Any]) -> None:
+        """Have torch call `kernel(keys, *args, **kwargs)`, which goes on with `proceed`."""
+        for key in ("BackendSelect", *(("AutogradCPU", "AutogradCUDA") if self._is_composite else ())):
+            if _PASSES_KEYS:
+                library.impl(self._op, kernel, key, with_keyset=True)
+            else:
+                library.impl(self._op, functools.partial(kernel, None), key)
+
+    def proceed(self, keys: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Callable[[], Any]:
+        """The rest of the call. Run it under `without_torch_function`: those handlers have seen it already."""
+        key: Any = torch._C.DispatchKey
+        if self._is_composite:
+            return functools.partial(self._op._op_dk, key.CompositeImplicitAutograd, *args, **kwargs)
+        if keys is not None:
+            return functools.partial(self._op._handle.redispatch_boxed, keys & _BACKENDS, *args, **kwargs)
+        keys = functools.reduce(operator.or_, map(torch._C._dispatch_keys, tensors_in((*args, *kwargs.values()))))
+        backend = torch._ops.resolve_key(self._op, (keys & _BACKENDS).highestPriorityTypeId())
+        return functools.partial(self._op._op_dk, backend, *args, **kwargs)
+
+
+_PASSES_KEYS = "with_keyset" in inspect.signature(torch.library.Library.impl).parameters
+_BACKENDS = torch._C._dispatch_keyset_full_after(torch._C.DispatchKey.BackendSelect)
+
+
+def tensors_in(arguments: Iterable[object]) -> list[Tensor]:
+    """The tensors among an operator's arguments, and in its lists."""
+    parts = (part for each in arguments for part in (each if isinstance(each, list | tuple) else (each,)))
+    return [part for part in parts if isinstance(part, Tensor)]
+
+
+def unregister(library: torch.library.Library) -> None:
+    """Take its kernels away. An older torch does so when the last reference to it goes."""
+    if hasattr(library, "_destroy"):
+        library._destroy()

@@ -1,0 +1,253 @@
+"""The operators that can assert on a CUDA device, and the values that each of them accepts.
+
+The ranges are those of the asserts in torch's aten/src/ATen/native/cuda. Operations that torch builds from these,
+such as `take_along_dim` and `cross_entropy`, need no rule. A rule takes its operator's arguments by name, with
+`input` for `self`.
+"""
+
+import math
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from typing import Any, Literal
+
+import torch
+from torch import Tensor
+
+Kind = Literal["index", "row", "label", "probability", "target", "sample", "features", "other"]
+
+
+@dataclass(frozen=True)
+class Range:
+    """All of `values` must lie between `low` and `high`, both included."""
+
+    name: str
+    values: Tensor
+    low: float
+    high: float
+    needed: str
+    """The limit in words, to follow "but"."""
+    kind: Kind = "other"
+    """What the values stand for, which decides the advice."""
+    ignored: int | None = None
+    source: Tensor | None = None
+    """The argument that the values were computed from, if they are not one themselves."""
+    valid: int | None = 0
+    """A value that the argument may be filled with, or None if there is no such value."""
+    masks: tuple[Tensor, ...] = ()
+    """The values are not read if one of these selects nothing."""
+
+
+Ranges = Iterator[Range]
+
+
+@dataclass(frozen=True)
+class Rule:
+    title: str
+    """The operation as a user knows it."""
+    ranges: Callable[..., Ranges]
+
+
+def unexpanded(x: Tensor) -> Tensor:
+    """Without the repeats of `expand`. Each value that is left keeps the first place that it had."""
+    return x[tuple(slice(1) if step == 0 else slice(None) for step in x.stride())] if 0 in x.stride() else x
+
+
+def _indices(name: str, index: Tensor, size: int, holder: str, wraps: bool = False, **more: Any) -> Range:
+    low = -size if wraps else 0
+    needed = f"{holder}, so it must be from {low} to {size - 1}" if size else holder
+    return Range(name, index, low, size - 1, needed, **{"kind": "index", "valid": 0 if size else None, **more})
+
+
+def _on_dimension(index: Tensor, input: Tensor, dim: int, wraps: bool = False, **more: Any) -> Range:
+    size = input.shape[dim] if input.ndim else 1
+    holder = f"dimension {dim} of a tensor of shape {tuple(input.shape)} has size {size}"
+    return _indices("index", index, size, holder, wraps, **more)
+
+
+def _subscripts(input: Tensor, indices: list[Tensor | None], **_: Any) -> Ranges:
+    given = [index for index in indices if index is not None]
+    if not input.numel() or not all(index.numel() for index in given):
+        return
+    masks, dim = tuple(index for index in given if index.dtype in (torch.bool, torch.uint8)), 0
+    for index in indices:
+        is_mask = any(index is mask for mask in masks)
+        if index is not None and not is_mask:
+            yield _on_dimension(index, input, dim, wraps=True, masks=masks)
+        dim += index.ndim if index is not None and is_mask else 1
+
+
+def _elements(input: Tensor, dim: int, index: Tensor, **_: Any) -> Ranges:
+    yield _on_dimension(index, input, dim)
+
+
+def _slices(input: Tensor, dim: int, index: Tensor, wraps: bool = False, **_: Any) -> Ranges:
+    # No kernel runs for empty slices.
+    if all(size for axis, size in enumerate(input.shape) if axis != dim % max(input.ndim, 1)):
+        yield _on_dimension(index, input, dim, wraps)
+
+
+def _filled_slices(input: Tensor, dim: int, index: Tensor, **_: Any) -> Ranges:
+    return _slices(input, dim, index, wraps=True)
+
+
+def _flat(input: Tensor, index: Tensor, **_: Any) -> Ranges:
+    if input.numel():  # The host refuses an empty one.
+        yield _indices("index", index, input.numel(), f"the tensor has {input.numel()} elements", wraps=True)
+
+
+def table_rows(indices: Tensor, rows: int, table: str = "the table", wraps: bool = False) -> Range:
+    return _indices("the input", indices, rows, f"{table} has {rows} rows", wraps, kind="row")
+
+
+def _embedding(weight: Tensor, indices: Tensor, **_: Any) -> Ranges:
+    if all(weight.shape[1:]):
+        yield table_rows(indices, weight.shape[0])
+
+
+def _max_norm(input: Tensor, indices: Tensor, **_: Any) -> Ranges:
+    yield table_rows(indices, input.shape[0], wraps=True)
+
+
+def _ends(name: str, ends: Tensor, source: Tensor, total: int, unit: str) -> Ranges:
+    """Where each of several consecutive parts stops."""
+    yield Range(name, ends, 0, total, f"there are {total} {unit}, so it must be from 0 to {total}", source=source)
+    steps = ends.diff(prepend=ends.new_zeros(1))
+    yield Range(f"the step between {name}", steps, 0, math.inf, f"{name} must not decrease", source=source)
+
+
+def _bags(weight: Tensor, indices: Tensor, offsets: Tensor, include_last_offset: bool = False, **_: Any) -> Ranges:
+    yield from _embedding(weight, indices)
+    if offsets.ndim == 1 and len(offsets) > 1 + include_last_offset:
+        # The kernel reads neither the first offset nor the one that closes the last bag.
+        starts = torch.cat([offsets.new_zeros(1), offsets[1 : len(offsets) - include_last_offset]])
+        yield from _ends("offsets", starts, offsets, indices.numel(), "ids")
+
+
+def _groups(input: Tensor, mat2: Tensor, offs: Tensor | None = None, **_: Any) -> Ranges:
+    if offs is not None and offs.ndim == 1:
+        total = mat2.shape[1] if input.ndim == 3 else input.shape[0 if mat2.ndim == 3 else 1]
+        yield from _ends("offs", offs, offs, total, "rows or columns to divide")
+
+
+def _classes(name: str, labels: Tensor, count: int, ignored: int | None = None, **more: Any) -> Range:
+    needed = f"there are {count} classes, so it must be from 0 to {count - 1}"
+    needed += "" if ignored is None else f", or ignore_index, which is {ignored}"
+    return Range(name, labels, 0, count - 1, needed, "label", ignored, valid=0 if count else None, **more)
+
+
+def _one_hot(input: Tensor, num_classes: int = -1, **_: Any) -> Ranges:
+    if num_classes == -1:
+        yield Range("the input", input, 0, math.inf, "a class must not be negative", "label")
+    elif num_classes > 0:
+        yield _classes("the input", input, num_classes)
+
+
+def _targets(input: Tensor, target: Tensor, ignore_index: int | None = None, **_: Any) -> Ranges:
+    yield _classes("target", target, input.shape[min(input.ndim - 1, 1)] if input.ndim else 1, ignore_index)
+
+
+def _margin_targets(input: Tensor, target: Tensor, **_: Any) -> Ranges:
+    if input.numel():  # The host refuses an input with no classes.
+        yield from _targets(input, target)
+
+
+def _target_lists(input: Tensor, target: Tensor, **_: Any) -> Ranges:
+    if input.numel():
+        listed = target.masked_fill((target < 0).cumsum(-1) > 0, 0)  # A negative entry ends a row's list.
+        yield _classes("target", listed, input.shape[-1] if input.ndim else 1, source=target)
+
+
+def _probabilities(name: str, values: Tensor, kind: Kind = "probability") -> Range:
+    return Range(name, values, 0, 1, "it must be from 0 to 1", kind)
+
+
+def _binary_cross_entropy(input: Tensor, target: Tensor, **_: Any) -> Ranges:
+    yield _probabilities("the input", input)
+    yield _probabilities("target", target, "target")
+
+
+def _bernoulli(input: Tensor, **_: Any) -> Ranges:
+    yield _probabilities("the probability", input)
+
+
+def _bernoulli_in_place(p: Tensor | float = 0.5, **_: Any) -> Ranges:
+    if isinstance(p, Tensor):
+        yield from _bernoulli(p)
+
+
+def _poisson(input: Tensor, **_: Any) -> Ranges:
+    yield Range("the rate", input, 0, math.inf, "it must be at least 0", "probability")
+
+
+def _multinomial(input: Tensor, **_: Any) -> Ranges:
+    if input.is_floating_point() and input.numel():
+        largest = torch.finfo(input.dtype).max
+        needed = "each entry must be finite and at least 0"
+        yield Range("the probability tensor", input, 0, largest, needed, "sample", valid=1)
+        needed, possible = "each row needs an entry above 0", input.amax(-1).gt(0).long()
+        yield Range("the sum of probabilities", possible, 1, 1, needed, "sample", source=input, valid=1)
+
+
+def _masked_scatter(input: Tensor, mask: Tensor, source: Tensor, **_: Any) -> Ranges:
+    if mask.numel():
+        distinct = unexpanded(mask)
+        count = distinct.count_nonzero() * (input.numel() // distinct.numel())
+        needed = f"source, of shape {tuple(source.shape)}, has only {source.numel()} elements"
+        yield Range("the number of places that mask selects", count, 0, source.numel(), needed, "features", source=mask)
+
+
+def _repeats(repeats: Tensor, output_size: int | None = None, **_: Any) -> Ranges:
+    # Without output_size the host reads the repeats, and checks them.
+    if output_size is not None and repeats.ndim == 1 and len(repeats) and repeats.dtype in (torch.int32, torch.int64):
+        yield Range("repeats", repeats, 0, math.inf, "it must not be negative", valid=None)
+        needed = f"output_size is {output_size}"
+        yield Range("the sum of repeats", repeats.sum(), output_size, output_size, needed, valid=None)
+
+
+def _unpooled(indices: Tensor, output_size: list[int], **_: Any) -> Ranges:
+    size = math.prod(output_size)
+    yield _indices("indices", indices, size, f"an output of size {tuple(output_size)} has {size} places")
+
+
+def _assertion(input: Tensor, assert_msg: str = "", **_: Any) -> Ranges:
+    if input.numel() == 1:
+        needed = f"it must be true: {assert_msg}" if assert_msg else "it must be true"
+        yield Range("the condition", input.ne(0).long().reshape(()), 1, 1, needed, source=input, valid=1)
+
+
+def _with_in_place(ranges: Callable[..., Ranges], *names: str) -> dict[str, Rule]:
+    return {name + end: Rule(name + end, ranges) for name in names for end in ("", "_")}
+
+
+RULES = {
+    "index": Rule("x[index]", _subscripts),
+    "_index_put_impl_": Rule("x[index] = value", _subscripts),
+    "index_select": Rule("index_select", _slices),
+    **_with_in_place(_slices, "index_add", "index_copy", "index_reduce"),
+    "index_fill_": Rule("index_fill", _filled_slices),
+    "gather": Rule("gather", _elements),
+    **_with_in_place(_elements, "scatter", "scatter_add", "scatter_reduce"),
+    "take": Rule("take", _flat),
+    "put_": Rule("put", _flat),
+    "masked_scatter_": Rule("masked_scatter", _masked_scatter),
+    "repeat_interleave": Rule("repeat_interleave", _repeats),
+    "max_unpool2d": Rule("max_unpool", _unpooled),
+    "max_unpool3d": Rule("max_unpool3d", _unpooled),
+    "_grouped_mm": Rule("grouped_mm", _groups),
+    "embedding": Rule("embedding", _embedding),
+    "embedding_renorm_": Rule("embedding with max_norm", _max_norm),
+    "_embedding_bag": Rule("embedding_bag", _bags),
+    "_embedding_bag_forward_only": Rule("embedding_bag", _bags),
+    "one_hot": Rule("one_hot", _one_hot),
+    "nll_loss_forward": Rule("cross_entropy or nll_loss", _targets),
+    "nll_loss2d_forward": Rule("cross_entropy or nll_loss", _targets),
+    "multi_margin_loss": Rule("multi_margin_loss", _margin_targets),
+    "multilabel_margin_loss_forward": Rule("multilabel_margin_loss", _target_lists),
+    "binary_cross_entropy": Rule("binary_cross_entropy", _binary_cross_entropy),
+    "multinomial": Rule("multinomial", _multinomial),
+    "bernoulli": Rule("bernoulli", _bernoulli),
+    "bernoulli_": Rule("bernoulli", _bernoulli_in_place),
+    "poisson": Rule("poisson", _poisson),
+    "_assert_async": Rule("an assertion on a tensor", _assertion),
+}
+"""By the operator's name in aten."""

@@ -1,0 +1,247 @@
+"""What a guard covers, and what it works beside."""
+
+import contextlib
+import copy
+import pickle
+import threading
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+import torch
+import torch.nn.functional as F
+import transformers
+from torch import nn
+
+from safeops import InputError
+from safeops._core import backends
+from safeops.guard import guard_indices
+from tests.guard.models import IDS, MASK, TINY, llama
+from tests.support import DEVICE, ROOT, randn, run_python, run_ranks, tensor
+from tools import simcuda
+
+can_compile = pytest.mark.skipif(not backends.HAS_CUSTOM_OPS, reason="needs torch 2.4")
+
+
+class Picker(nn.Module):
+    def forward(self, index):
+        return torch.ones(3, device=index.device)[index]
+
+
+def is_checked(call):
+    """On the CPU, where an index that is not checked does no harm."""
+    with pytest.raises(IndexError) as caught:
+        call(torch.tensor([3]))
+    return isinstance(caught.value, InputError)
+
+
+def test_a_model_is_covered_however_it_is_called_and_nothing_else_is():
+    model, other = nn.Sequential(Picker()), nn.Sequential(Picker())
+    with guard_indices(model):
+        assert all(map(is_checked, (model, model.forward, model[0])))
+        assert not any(map(is_checked, (other, other.forward, torch.ones(3).take)))
+    assert not is_checked(model)
+    assert vars(model[0]).keys() == vars(other[0]).keys()
+
+
+def test_guards_nest_and_end_in_any_order():
+    model = Picker()
+    first, second, block = guard_indices(model), guard_indices(model), guard_indices()
+    first.remove()
+    first.remove()
+    assert is_checked(torch.ones(3).take)
+    block.remove()
+    assert (is_checked(model), is_checked(torch.ones(3).take)) == (True, False)
+    second.remove()
+    assert not is_checked(model)
+
+
+def test_copies_have_guards_of_their_own():
+    model = nn.Sequential(Picker())
+    with guard_indices(model):
+        twins = copy.deepcopy(model), pickle.loads(pickle.dumps(model))
+        copied = {}
+        copy.deepcopy(model[0], copied)
+        assert id(model) not in copied  # A layer does not take its model along.
+    assert all(map(is_checked, twins))
+    assert not is_checked(copy.deepcopy(model))
+
+
+def test_clamping_needs_a_model():
+    with pytest.raises(InputError, match="Pass the model too"):
+        guard_indices(on_invalid_position="clamp")
+
+
+def test_threads():
+    model, ready = Picker(), threading.Barrier(4, timeout=60)
+
+    def work(call):
+        ready.wait()
+        return {is_checked(call) for _ in range(10)}
+
+    with ThreadPoolExecutor(4) as pool:
+        with guard_indices(model):
+            assert list(pool.map(work, [model, Picker()] * 2)) == [{True}, {False}] * 2
+        with guard_indices():
+            assert list(pool.map(work, [Picker()] * 4)) == [{True}] * 4
+        assert list(pool.map(work, [model] * 4)) == [{False}] * 4
+
+
+@pytest.mark.parametrize("whole", [False, True], ids=["model", "block"])
+@pytest.mark.parametrize("reentrant", [None, False, True], ids=["plain", "checkpointed", "reentrant"])
+def test_training_with_dropout_and_autocast_gives_the_same_bits(whole, reentrant):
+    model = TINY["GPT2"]().to(DEVICE)
+    if reentrant is not None:
+        if transformers.__version__ < "4.35":
+            pytest.skip("this release has one kind of checkpointing, and no options")
+        model.gradient_checkpointing_enable(gradient_checkpointing_kwargs={"use_reentrant": reentrant})
+
+    def step(labels=IDS):
+        torch.manual_seed(0)
+        model.zero_grad()
+        with torch.autocast(DEVICE.type, torch.bfloat16):
+            loss = model(IDS, attention_mask=MASK, labels=labels, use_cache=False).loss
+        loss.backward()
+        return loss, [weight.grad for weight in model.parameters()], torch.rand(1, device=DEVICE)
+
+    expected = step()
+    with guard_indices(None if whole else model):
+        with pytest.raises(InputError, match="there are 50 classes"):
+            step(IDS + 50)
+        torch.testing.assert_close(step(), expected, rtol=0, atol=0)
+
+
+def test_sampling_gives_the_same_tokens():
+    model = llama().eval()
+
+    def sample():
+        torch.manual_seed(0)
+        return model.generate(IDS, attention_mask=MASK, do_sample=True, top_p=0.9, max_new_tokens=6)
+
+    expected = sample()
+    with guard_indices(model):
+        assert torch.equal(sample(), expected)
+
+
+@pytest.mark.cpu_only
+@pytest.mark.filterwarnings("ignore:.*nested tensors")
+def test_torch_keeps_its_fused_encoder():
+    model = nn.TransformerEncoder(nn.TransformerEncoderLayer(8, 2, 8, batch_first=True), 1).eval()
+    x = torch.randn(2, 4, 8)
+    with torch.no_grad():
+        expected = model(x, src_key_padding_mask=MASK.flip(1) == 0)
+        assert (expected[1, 2:] == 0).all()  # Only the fused path leaves zeros.
+        with guard_indices(), guard_indices(model):
+            assert torch.equal(model(x, src_key_padding_mask=MASK.flip(1) == 0), expected)
+
+
+def test_a_custom_backward_is_checked():
+    class Reads(torch.autograd.Function):
+        forward = staticmethod(lambda ctx, x: x.clone())
+        backward = staticmethod(lambda ctx, grad: grad[tensor([0, 2])])
+
+    with guard_indices(), pytest.raises(InputError, match="2 at index 1"):
+        Reads.apply(randn(2, grad=True)).sum().backward()
+
+
+def test_per_sample_gradients():
+    model = nn.Embedding(50, 4).to(DEVICE)
+
+    def gradients(ids):
+        def loss(weight, row):
+            return F.cross_entropy(torch.func.functional_call(model, {"weight": weight}, row), row % 4)
+
+        return torch.vmap(torch.func.grad(loss), (None, 0))(model.weight.detach(), ids)
+
+    expected = gradients(IDS)
+    with guard_indices(model):
+        assert torch.equal(gradients(IDS), expected)
+        with pytest.raises(InputError, match="has 55 at"):
+            gradients(IDS + 50)
+
+
+@pytest.mark.cpu_only
+def test_a_lora_wrapper_that_calls_forward_directly():
+    peft = pytest.importorskip("peft", exc_type=ImportError)
+    model = llama()
+    with guard_indices(model), pytest.raises(InputError, match="there are 50 classes"):
+        peft.get_peft_model(model, peft.LoraConfig(task_type="CAUSAL_LM"))(IDS, labels=IDS + 50)
+
+
+@can_compile
+def test_a_block_does_not_break_a_compiled_graph():
+    def function(x, index):
+        return x[index] * F.one_hot(index, 3)
+
+    torch.compiler.reset()
+    compiled, x = torch.compile(function, backend="aot_eager", fullgraph=True), randn(3, 3, grad=True)
+    expected = function(x, tensor([2]))
+    with guard_indices():
+        assert torch.equal(compiled(x, tensor([2])), expected)
+        with pytest.raises(InputError, match="3 at index 0"):
+            compiled(x, tensor([3]))
+
+
+@can_compile
+@pytest.mark.parametrize(
+    "backend", ["aot_eager", pytest.param("inductor", marks=[pytest.mark.slow, pytest.mark.cpu_only])]
+)
+def test_a_compiled_model_keeps_its_table_checks(backend):
+    torch.compiler.reset()
+    model = nn.Sequential(nn.Embedding(10, 4), nn.ReLU()).to(DEVICE)
+    expected = model(IDS)
+    with guard_indices(model):
+        compiled = torch.compile(model, backend=backend)
+        assert torch.equal(compiled(IDS), expected)
+        with pytest.raises(InputError, match="0 has 10 rows"):
+            compiled(IDS + 1)
+
+
+@pytest.mark.simulated
+def test_data_parallel_replicas():
+    model = nn.Sequential(Picker())
+    model.register_buffer("anchor", tensor([0.0]))
+    with guard_indices(model):
+        assert nn.DataParallel(model)(tensor([0, 2])).tolist() == [1, 1]
+        with pytest.raises(InputError, match="on cuda:1"):
+            nn.DataParallel(model)(tensor([0, 3]))
+
+
+@pytest.mark.simulated
+@pytest.mark.parametrize(("whole", "syncs"), [(False, 4), (True, 3)], ids=["model", "block"])
+def test_the_syncs_of_a_training_step(whole, syncs):
+    """Two tables and the loss. A model's guard also checks the position ids that it is given, beside the mask."""
+    model, counted = TINY["GPT2"]().to(DEVICE), []
+    positions = torch.arange(4, device=DEVICE)[None]
+    for guard in (contextlib.nullcontext(), None):
+        with guard or guard_indices(None if whole else model), simcuda.counting() as counts:
+            model(IDS, position_ids=positions, attention_mask=torch.ones_like(IDS), labels=IDS).loss.backward()
+        counted.append(counts.syncs)
+    assert counted[1] - counted[0] == syncs
+
+
+@pytest.mark.slow
+@pytest.mark.cpu_only
+def test_ddp(tmp_path):
+    run_ranks("tests.guard.ddp_worker", 2, tmp_path)
+
+
+STORED = """
+import sys, pytest, torch
+from safeops import InputError, PositionError
+model, ids, expected = torch.load(sys.argv[1], weights_only=False)
+torch.testing.assert_close(model(ids).logits, expected)
+with pytest.raises(InputError, match="embed_tokens has 10 rows"):
+    model(ids + 10)
+with pytest.raises(PositionError):
+    model(ids.repeat(1, 4))
+with pytest.raises(InputError, match="there are 10 classes"):
+    model(ids, labels=ids + 10)
+"""
+
+
+@pytest.mark.slow
+@pytest.mark.cpu_only
+def test_a_guarded_model_that_release_0_2_0_pickled_opens():
+    if not transformers.__version__.startswith("5.27."):
+        pytest.skip("the file also pickles the classes of transformers 5.27")
+    run_python("-c", STORED, ROOT / "tests/guard/guarded_by_0_2_0.pt")
