@@ -5,7 +5,7 @@ from typing import Any
 import click
 
 import safeops
-from safeops.cli import _doctor, _eval, _memory
+from safeops.cli import _doctor, _eval, _memory, _run
 from safeops.cli._printing import printable
 
 __all__ = ["main"]
@@ -32,3 +32,4 @@ def main() -> None:
 main.add_command(_eval.evaluate)
 main.add_command(_memory.memory)
 main.add_command(_doctor.doctor)
+main.add_command(_run.run)

@@ -1,0 +1,37 @@
+"""`safeops run`. It becomes Python itself, so the program starts and ends exactly as it would without safeops."""
+
+import os
+import re
+import subprocess
+import sys
+from pathlib import Path
+
+import click
+
+
+@click.command(context_settings={"allow_interspersed_args": False, "ignore_unknown_options": True})
+@click.option("--guard", is_flag=True, help="Name the cause of a device-side assert. The default, given no flag.")
+@click.argument("program", nargs=-1, required=True, type=click.UNPROCESSED, metavar="(SCRIPT | -m MODULE) [ARGS]...")
+def run(guard: bool, program: tuple[str, ...]) -> None:
+    """Run an unchanged Python program under the guard."""
+    if program[0].startswith("-") and not program[0].startswith("-m"):
+        raise click.NoSuchOption(program[0], possibilities=["--guard"])
+    if program == ("-m",):
+        raise click.UsageError("-m needs the name of a module.")
+    if sys.flags.ignore_environment or sys.flags.no_site:
+        raise click.UsageError("Under -E, -I or -S, Python would not load safeops. Start it without them.")
+    os.environ["SAFEOPS_RUN"] = "guard"
+    path = [str(Path(__file__).with_name("_startup")), os.environ.get("PYTHONPATH")]
+    os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, path))
+    command = [sys.executable, *_python_options(), *program]
+    if sys.platform == "win32":  # There, exec would return to the shell at once.
+        raise SystemExit(subprocess.call(command))
+    os.execv(sys.executable, command)
+
+
+def _python_options() -> list[str]:
+    """Those that this interpreter was given, such as torchrun's -u, without the -m or -c that started safeops."""
+    options = sys.orig_argv[1 : len(sys.orig_argv) - len(sys.argv)]
+    if options and re.fullmatch(r"-[bBdiOPqRsuvx]*[mc]", options[-1]):
+        options[-1] = options[-1][:-1]
+    return [option for option in options if option != "-"]

@@ -1,0 +1,74 @@
+"""Python runs this as it starts, in the program and its children: `safeops run` puts this folder on PYTHONPATH.
+
+It imports nothing heavy, and waits until the program does. Programs set variables such as CUDA_VISIBLE_DEVICES and
+HF_HOME before their imports, and those must still take effect.
+"""
+
+import importlib
+import importlib.util
+import os
+import sys
+from collections.abc import Callable, Sequence
+from importlib.machinery import ModuleSpec
+from types import ModuleType
+
+_CHOSEN = os.environ.get("SAFEOPS_RUN", "").split(",")
+_HEAVY = {"torch", "transformers", "safeops", "accelerate", "peft", "deepspeed"}
+"""What the guard and the patch may import. They must not find one of these half imported."""
+
+
+def _guard() -> None:
+    from safeops._core.torch_private import stop_compiling
+    from safeops.guard import guard_indices
+
+    stop_compiling()  # The guard cannot see into a compiled kernel.
+    guard_indices()
+
+
+class _AfterImports:
+    """Runs each action once its package is there, as soon as no heavy import is in progress."""
+
+    def __init__(self, actions: dict[str, Callable[[], None]]) -> None:
+        self._actions = actions
+        self._is_busy = False
+
+    def find_spec(self, name: str, path: Sequence[str] | None, target: ModuleType | None = None) -> ModuleSpec | None:
+        if self._is_busy or not self._actions or name.partition(".")[0] not in _HEAVY:
+            return None
+        self._is_busy = True
+        try:
+            spec = importlib.util.find_spec(name)
+        finally:
+            self._is_busy = False
+        if spec is not None and spec.loader is not None:
+            execute = spec.loader.exec_module
+            spec.loader.exec_module = lambda module: self._import(execute, module)  # type: ignore[method-assign]
+        return spec
+
+    def _import(self, execute: Callable[[ModuleType], None], module: ModuleType) -> None:
+        was_busy, self._is_busy = self._is_busy, True
+        try:
+            execute(module)
+            while not was_busy and (ready := [package for package in self._actions if package in sys.modules]):
+                self._actions.pop(ready[0])()
+        finally:
+            self._is_busy = was_busy
+
+
+def _run_the_hidden_sitecustomize() -> None:
+    """This file stands in front of any other of its name."""
+    sys.path[:] = [entry for entry in sys.path if entry != os.path.dirname(__file__)]
+    this = sys.modules.pop("sitecustomize")
+    try:
+        if importlib.util.find_spec("sitecustomize"):
+            importlib.import_module("sitecustomize")
+    finally:
+        sys.modules.setdefault("sitecustomize", this)
+
+
+try:
+    _run_the_hidden_sitecustomize()
+finally:
+    if importlib.util.find_spec("safeops"):  # A child may be a Python of another environment.
+        _actions = {"guard": ("torch", _guard)}
+        sys.meta_path.insert(0, _AfterImports(dict(_actions[name] for name in _actions if name in _CHOSEN)))
