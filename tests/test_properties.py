@@ -244,9 +244,9 @@ def graph_and_dgl_wrapper():
     layer = randomised(GATv2Conv(3, 4, 2))
 
     def reference(edges, num_nodes, feat):
-        assert feat.shape[-2] == num_nodes
+        assert feat[..., 0].numel() == num_nodes
         assert (whole(edges) < num_nodes).all()
-        return by_hand(layer, feat.reshape(num_nodes, 3), whole(edges)).view(*feat.shape[:-1], 2, 4)
+        return by_hand(layer, feat.reshape(num_nodes, 3), whole(edges)).view(num_nodes, 2, 4)
 
     arguments = {"edges": EDGES, "num_nodes": NODES, "feat": randn(NODES, 3)}
     return arguments, lambda edges, num_nodes, feat: layer(Graph(edges, num_nodes), feat), reference

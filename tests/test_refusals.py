@@ -13,7 +13,7 @@ from safeops.attention import _dispatch, _flash_attn
 from safeops.cli import _files, main
 from safeops.diagnostics import _doctor, estimate_memory
 from safeops.evaluation import evaluate
-from safeops.gnn import GATv2, GATv2Conv, Graph
+from safeops.gnn import GATv2, Graph
 from safeops.guard import guard_indices
 from safeops.loss import linear_cross_entropy
 from safeops.padding import unpad_input
@@ -51,7 +51,7 @@ def chat_tokenizer():
 
 
 def heterograph():
-    return import_dgl().heterograph({("a", "to", "b"): ([0], [0])})
+    return import_dgl().heterograph({("a", "to", "b"): ([0], [0]), ("b", "from", "a"): ([0], [0])})
 
 
 CHAT = [[{"role": "user", "content": "w1"}]]
@@ -74,7 +74,7 @@ CASES = {
     "positions for its loss": (InputError, lambda: run(build("gpt2"), None, ["w1"], ["w2 " * 50], metrics=["loss"])),
     "is a file": (InputError, lambda: run(output_dir=__file__)),
     "is offloaded": (UnsupportedError, lambda: run(offloaded(), output_dir="run")),
-    "bipartite": (UnsupportedError, lambda: GATv2Conv((2, 3), 4, 1)),
+    "is bipartite": (GraphError, lambda: Graph([[0], [0]], (2, 3))),
     "a probability": (InputError, lambda: GATv2(1, 1, 1, attn_dropout=1.5)),
     "negative_slope is": (InputError, lambda: GATv2(1, 1, 1, negative_slope=float("nan"))),
     "real numbers": (InputError, lambda: GATv2(1, 1, 1, edge_dim=1)(ONE, [[0], [0]], edge_attr=COMPLEX)),

@@ -166,19 +166,23 @@ def loss(input, linear_weight, target, linear_bias, weight, reduction, ignore_in
     )
 
 
+def graph_mask(mask):
+    return binary(mask) and not mask.is_complex()
+
+
 def graph_layer(x, edges, mask, edge_mask, edge_attr):
     if not (features(x) and edge_list(edges, x.shape[-2])):
         return False
     leading, listed = x.shape[:-2], len(edges[0])
     return (
-        (binary(mask) and broadcasts(mask, leading, x.shape[-2]))
-        and (binary(edge_mask) and broadcasts(edge_mask, leading, listed))
+        (graph_mask(mask) and broadcasts(mask, leading, x.shape[-2]))
+        and (graph_mask(edge_mask) and broadcasts(edge_mask, leading, listed))
         and (dense(edge_attr, (torch.bool, *INTEGERS, *FLOATS)) and broadcasts(edge_attr, leading, listed, 2))
     )
 
 
 def graph_and_dgl_wrapper(edges, num_nodes, feat):
-    return count(num_nodes) and edge_list(edges, num_nodes) and features(feat) and feat.shape[-2] == num_nodes
+    return count(num_nodes) and edge_list(edges, num_nodes) and features(feat) and feat[..., 0].numel() == num_nodes
 
 
 def encoder(x, hidden, cell, node_ids, mask, last_steps):
@@ -188,7 +192,7 @@ def encoder(x, hidden, cell, node_ids, mask, last_steps):
     return (
         all(dense(part, FLOATS) and part.shape == (1, x.shape[:-2].numel(), 16) for part in (hidden, cell))
         and (dense(ids, INTEGERS, 1) and len(ids) == rows and within(ids, NODES) and distinct(ids))
-        and (binary(mask) and mask.shape in ((rows,), x.shape[:-1]))
+        and (graph_mask(mask) and mask.shape in ((rows,), x.shape[:-1]))
         and (count(last_steps, 1) and last_steps <= steps)
     )
 

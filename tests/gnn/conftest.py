@@ -6,9 +6,9 @@ from safeops._core import backends
 @pytest.fixture
 def triton_kernels(monkeypatch, launches):
     """Run the GPU kernels, in the interpreter if there is no GPU."""
-    from safeops_kernels.gatv2 import _tiles
+    from safeops_kernels.gatv2 import _kernel
 
-    monkeypatch.setattr(_tiles, "uses_triton", lambda device: True)
+    monkeypatch.setattr(_kernel, "uses_triton", lambda device: True)
     return launches
 
 

@@ -42,18 +42,18 @@ def by_hand(layer, x, edges, mask=None, edge_mask=None, edge_attr=None):
     heads, size = layer.attn.shape[1:]
     rows = []
     for i in range(len(x)):
-        incoming = [(e, j) for e, (j, target) in enumerate(edges.T.tolist()) if target == i]
-        loops = [e for e, j in incoming if j == i]
         incoming = [
             (e, j)
-            for e, j in incoming
-            if e not in loops[1:] and (edge_mask is None or edge_mask[e]) and (mask is None or mask[j])
+            for e, (j, target) in enumerate(edges.T.tolist())
+            if target == i and (edge_mask is None or edge_mask[e]) and (mask is None or mask[j])
         ]
+        loops = [e for e, j in incoming if j == i]
+        incoming = [(e, j) for e, j in incoming if e not in loops[1:]]
         attrs = [0 if edge_attr is None else layer.fc_edge(edge_attr[e]) for e, _ in incoming]
         sources = [j for _, j in incoming]
         if not loops:
             sources, attrs = [*sources, i], [*attrs, sum(attrs) / max(len(attrs), 1)]
-        if not sources or (mask is not None and not mask[i]):
+        if mask is not None and not mask[i]:
             rows.append(x.new_zeros(heads, size))
             continue
         src = layer.fc_src(x[sources])
@@ -91,3 +91,20 @@ def with_gradients(outputs, inputs):
 def assert_all_near(actual, expected, tolerance=1e-5):
     for number, (ours, theirs) in enumerate(zip(actual, expected, strict=True)):
         assert_near(ours, theirs, tolerance, f"result {number}")
+
+
+def assert_same_training(ours, theirs, loss, batches):
+    """From equal weights, SGD gives the same losses and ends at the same weights."""
+    found = []
+    for model in (ours, theirs):
+        optimizer, losses = torch.optim.SGD(model.parameters(), 0.1, momentum=0.5), []
+        before = torch.cat([own.detach().flatten().cpu() for own in model.parameters()])
+        for batch in batches:
+            optimizer.zero_grad()
+            losses.append(loss(model, batch))
+            losses[-1].backward()
+            optimizer.step()
+        change = torch.cat([own.detach().flatten().cpu() for own in model.parameters()]) - before
+        assert change.abs().max() > 0.01
+        found.append((torch.stack(losses).cpu(), change))
+    assert_all_near(*found, 1e-4)

@@ -8,7 +8,7 @@ from torch import nn
 
 from safeops import GraphError, InputError
 from safeops._core import backends
-from safeops.gnn import Graph, TemporalGATEncoder, _reference
+from safeops.gnn import Graph, TemporalGATEncoder, _chunks
 from tests.gnn.graphs import EDGES, NODES, assert_all_near, by_hand, import_dgl, randomised, with_gradients
 from tests.support import DEVICE, assert_near, host_syncs, randn, run_ranks, tensor
 
@@ -158,7 +158,7 @@ def train_step(model, x):
 
 
 def test_the_layer_holds_no_tensor_of_edges_by_steps_by_channels(backend, monkeypatch):
-    monkeypatch.setattr(_reference, "CHUNK", 2**18)
+    monkeypatch.setattr(_chunks, "CHUNK", 2**18)
     monkeypatch.setattr(torch, "get_num_threads", lambda: 1)  # The profiler follows one thread.
     model, x = dense_case()[0], randn(32, 40, 32, grad=True)
     model.gnn.backend, whole = backend, model.graph.num_edges * 32 * 128 * 4

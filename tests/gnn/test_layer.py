@@ -8,9 +8,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 from torch.nn.utils import prune
 
-from safeops import GraphError, InputError, UnsupportedError
+from safeops import InputError, UnsupportedError
 from safeops._core import backends
-from safeops.gnn import GATv2, GATv2Conv, Graph, _reference
+from safeops.gnn import GATv2, GATv2Conv, Graph, _chunks
 from tests.gnn.graphs import (
     EDGES,
     NODES,
@@ -22,7 +22,7 @@ from tests.gnn.graphs import (
     randomised,
     with_gradients,
 )
-from tests.support import DEVICE, assert_near, randn
+from tests.support import DEVICE, assert_near, host_syncs, randn, tensor
 
 flags = st.booleans()
 sizes = st.tuples(st.sampled_from([3, 6]), st.sampled_from([1, 3, 40]), st.integers(1, 2))
@@ -84,7 +84,7 @@ def test_masks_and_features_over_leading_axes(backend, graph, concat, with_attr,
         *(v.flatten(0, 1) for v in (x, mask, edge_mask.expand(2, 3, -1), attr.expand(2, 3, -1, 2))), strict=True
     )
     expected = torch.stack([by_hand(layer, own, edges, m, e, a if with_attr else None) for own, m, e, a in snapshots])
-    with mock.patch.object(_reference, "CHUNK", chunk):
+    with mock.patch.object(_chunks, "CHUNK", chunk):
         out = layer(x, Graph(edges, nodes), mask=mask, edge_mask=edge_mask, edge_attr=attr if with_attr else None)
         assert_all_near(with_gradients([out.flatten(0, 1)], inputs), with_gradients([expected], inputs), 1e-4)
 
@@ -169,51 +169,89 @@ def test_one_compiled_graph_serves_each_graph(backend, edge_dim):
 
 
 @needs_kernels
-def test_opcheck():
-    from safeops_kernels.gatv2.op import gatv2
+@pytest.mark.parametrize("projected", [False, True])
+def test_opcheck(projected):
+    from safeops_kernels.gatv2 import op
+    from safeops_kernels.gatv2.problem import Problem, Projected, Unprojected
 
-    graph = Graph(EDGES, NODES, self_loops="keep")._on(DEVICE).topology
-    weights = [randn(*shape, grad=True) for shape in [(6, 4), (6,), (6, 4), (6,), (2, 3)]]
-    edges = randn(2, 2, 3, grad=True), randn(1, 8, 2, grad=True), randn(2, 8) > -1, randn(2, 8, 2) > -1
-    args = (randn(2, NODES, 4, grad=True), weights, *edges, list(graph), 1.25, 0.2, True)
-    assert set(torch.library.opcheck(gatv2, args).values()) == {"SUCCESS"}
-
-
-def test_the_dgl_wrapper_follows_a_changed_graph():
-    g, conv, x = import_dgl().graph(([0, 1], [1, 0])), GATv2Conv(4, 3, 2).to(DEVICE), randn(3, 4)
-    conv(g, x[:2])
-    g.add_nodes(1)
-    with pytest.raises(GraphError, match="allow_zero_in_degree"):
-        conv(g, x)
-    g.add_edges(0, 2)
-    assert conv(g, x).shape == (3, 2, 3)
-    with pytest.raises(UnsupportedError, match="bipartite"):
-        conv(g, (x, x))
+    graph = Graph(EDGES, (4, 3) if projected else NODES, self_loops="keep")._on(DEVICE).topology
+    shapes = [(2, 4, 2, 3), (2, 3, 2, 3)] if projected else [(2, NODES, 4), (6, 4), (6,), (6, 4), (6,)]
+    features = (Projected if projected else Unprojected)(*(randn(*shape, grad=True) for shape in shapes))
+    weights = randn(2, 3, grad=True), randn(2, 2, 3, grad=True), randn(1, 8, 2, grad=True)
+    problem = Problem(graph, *weights, randn(2, 8) > -1, randn(2, 8, 2) > -1, 1.25, 0.2, True)
+    found = torch.library.opcheck(op.on_projected if projected else op.on_unprojected, op.flatten(features, problem))
+    assert set(found.values()) == {"SUCCESS"}
 
 
-def test_projections_that_are_pruned_train_and_wrapped_ones_are_refused():
-    layer, x = randomised(GATv2(4, 3, 2)), randn(NODES, 4)
+def test_projections_that_are_pruned_wrapped_or_hooked_are_honoured(backend):
+    layer, x = randomised(GATv2(4, 3, 2, backend=backend)), randn(NODES, 4)
     prune.l1_unstructured(layer.fc_src, "weight", 0.5)
     for _ in range(2):
         layer(x, EDGES).sum().backward()
     assert torch.equal(layer.fc_src.weight_orig.grad != 0, layer.fc_src.weight_mask != 0)
-    layer.fc_dst = torch.nn.Sequential(layer.fc_dst)
-    with pytest.raises(UnsupportedError, match="fc_dst is wrapped"):
-        layer(x, EDGES)
+    layer.fc_src.register_forward_pre_hook(lambda _, args: 2 * args[0])
+    layer.fc_dst = torch.nn.Sequential(layer.fc_dst, torch.nn.Tanh())
+    assert_near(layer(x, EDGES), by_hand(layer, x, EDGES))
+
+
+def test_a_wrapped_edge_projection_is_refused():
+    layer = GATv2(4, 3, 2, edge_dim=1).to(DEVICE)
+    layer.fc_edge = torch.nn.Sequential(layer.fc_edge)
+    with pytest.raises(UnsupportedError, match="fc_edge is wrapped"):
+        layer(randn(NODES, 4), EDGES, edge_attr=randn(8))
 
 
 def test_layers_that_cannot_be_copied():
     nn = pytest.importorskip("torch_geometric.nn")
-    for layer in (
-        nn.GATv2Conv((2, 3), 4),
-        nn.GATv2Conv(2, 4, aggr="max"),
-        nn.GATv2Conv(2, 4, edge_dim=1, fill_value=0.0),
-    ):
+    for layer in (nn.GATv2Conv(2, 4, aggr="max"), nn.GATv2Conv(2, 4, edge_dim=1, fill_value=0.0)):
         with pytest.raises(UnsupportedError):
             GATv2.from_pyg(layer)
     for copier, layer in ((GATv2.from_pyg, nn.GATv2Conv(-1, 4)), (GATv2.from_dgl, nn.GATv2Conv(2, 4))):
         with pytest.raises(InputError):
             copier(layer)
+
+
+@pytest.mark.parametrize("loops", [False, True])
+@pytest.mark.parametrize("edge_dim", [2, 7])
+def test_a_pair_over_snapshots_with_masks_is_pyg_on_what_is_present(backend, loops, edge_dim):
+    nn = pytest.importorskip("torch_geometric.nn")
+    theirs = randomised(nn.GATv2Conv((4, 5), 3, 2, add_self_loops=loops, edge_dim=edge_dim, residual=True))
+    layer, x, attr = GATv2.from_pyg(theirs), (randn(2, 4, 4, grad=True), randn(2, 3, 5, grad=True)), randn(8, edge_dim)
+    layer.backend, masks, kept = backend, (tensor([1, 1, 1, 0]), tensor([1, 0, 1])), EDGES[0] != 3
+    expected = torch.stack([theirs(own, EDGES[:, kept], attr[kept]) for own in zip(*x, strict=True)])
+    out = layer(x, EDGES, mask=masks, edge_attr=attr)
+    assert_all_near(
+        with_gradients([out], [*x, *layer.parameters()]),
+        with_gradients([expected * masks[1][:, None]], [*x, *theirs.parameters()]),
+        1e-4,
+    )
+
+
+@pytest.mark.parametrize("edge_dim", [None, 2, 7])
+@pytest.mark.parametrize("varying", [(), (4,)])
+def test_each_snapshot_has_its_first_unmasked_loop_or_a_new_one(backend, edge_dim, varying):
+    layer, x = randomised(GATv2(4, 3, 2, edge_dim=edge_dim, backend=backend)), randn(4, NODES, 4)
+    edge_mask, attr = torch.ones(4, 8, dtype=torch.bool, device=DEVICE), edge_dim and randn(*varying, 8, edge_dim)
+    edge_mask[:, 5:7] = tensor([[1, 1], [0, 1], [1, 0], [0, 0]])  # The two loops of node 2.
+    out, ((source, target), weights) = layer(x, EDGES, edge_mask=edge_mask, edge_attr=attr, return_attention=True)
+    assert (weights[:, source == target] > 0).sum(1).tolist() == [[NODES] * 2] * 4
+    for s, kept in enumerate(edge_mask):
+        assert_near(out[s], layer(x[s], EDGES[:, kept], edge_attr=edge_dim and attr.expand(4, 8, -1)[s, kept]))
+
+
+@pytest.mark.parametrize("self_loops", ["ensure", "keep", "replace"])
+def test_a_new_edge_list_costs_two_syncs(backend, self_loops):
+    layer, x = GATv2(4, 3, 2, edge_dim=1, self_loops=self_loops, backend=backend).to(DEVICE), randn(NODES, 4)
+    attr = randn(8)
+    with host_syncs() as syncs:
+        layer(x, EDGES, edge_attr=attr)
+    assert len(syncs) == 2
+
+
+def test_a_new_edge_list_under_torch_func():
+    layer, x = randomised(GATv2(4, 3, 2)), randn(2, NODES, 4, grad=True)
+    (expected,) = torch.autograd.grad(layer(x, EDGES).square().sum(), x)
+    assert_near(torch.func.vmap(torch.func.grad(lambda own: layer(own, EDGES).square().sum()))(x), expected)
 
 
 @pytest.mark.parametrize(
@@ -225,6 +263,13 @@ def test_layers_that_cannot_be_copied():
         ({"x": randn(NODES, 4).double()}, "float64"),
         ({"mask": randn(4) > 0}, r"\(5,\)"),
         ({"mask": randn(NODES)}, "bool mask"),
+        ({"mask": torch.ones(NODES, dtype=torch.complex64, device=DEVICE)}, "mask has dtype torch.complex64"),
+        ({"edge_mask": torch.ones(8, dtype=torch.complex64, device=DEVICE)}, "edge_mask has dtype torch.complex64"),
+        ({"x": (randn(NODES, 4),) * 3}, "3 parts"),
+        ({"x": (randn(NODES, 4), randn(2, NODES, 4))}, "same leading axes"),
+        ({"x": (randn(NODES, 4), randn(3, 4))}, r"\(5, 3\) rows"),
+        ({"x": (randn(NODES, 4),) * 2, "mask": randn(NODES) > 0}, "mask is not"),
+        ({"graph": Graph(EDGES, (NODES, 3), self_loops="keep")}, "Pass a pair"),
         ({"mask": torch.ones(NODES, dtype=torch.bool, device="meta")}, "one device"),
         ({"edge_mask": randn(10) > 0}, r"\(8,\)"),
         ({"edge_mask": randn(2, 8) > 0}, r"\(8,\)"),

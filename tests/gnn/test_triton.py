@@ -57,6 +57,14 @@ def test_no_option(edges, short_runs):
     assert not actual[0][4].any()  # No incoming edge, no message.
 
 
+@pytest.mark.parametrize("counts", [(NODES, 3), (4, 7)])
+def test_sources_and_targets_of_their_own(counts, short_runs):
+    layer, graph = randomised(GATv2((4, 5), 3, 2, edge_dim=2)), Graph(EDGES, counts, self_loops="keep")
+    x, attr = (randn(2, counts[0], 4, grad=True), randn(2, counts[1], 5, grad=True)), randn(8, 2, grad=True)
+    assert_all_near(*on_both_backends(layer, lambda: [layer(x, graph, edge_attr=attr)], [*x, attr]), 1e-4)
+    assert "_gatv2_source_grad" in short_runs
+
+
 def test_an_input_without_a_gradient_and_wider_than_the_heads(short_runs):
     layer, x, graph = randomised(GATv2(40, 2, 2)), randn(NODES, 40), Graph(EDGES, NODES)
     assert_all_near(*on_both_backends(layer, lambda: [layer(x, graph)], []), 1e-4)

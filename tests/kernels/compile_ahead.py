@@ -16,7 +16,7 @@ from safeops.gnn import GATv2
 from safeops_kernels import _launch
 from safeops_kernels.gather_qkv import gather_qkv
 from safeops_kernels.gather_rows import gather_rows
-from safeops_kernels.gatv2 import _tiles
+from safeops_kernels.gatv2 import _kernel
 from safeops_kernels.gatv2.node_sums import node_sums
 from safeops_kernels.rotary import rotate
 from safeops_kernels.softmax_tile import accumulate, gradient
@@ -119,7 +119,7 @@ def inspect(compiled):
 
 def main():
     report, launched, seen = [], [], set()
-    _tiles.uses_triton = lambda device: True
+    _kernel.uses_triton = lambda device: True
     _launch.launch = lambda kernel, programs, device, *args, **constants: launched.append((kernel, args, constants))
     for name, call in cases().items():
         launched.clear()

@@ -1,1 +1,1 @@
-"""GATv2 over many snapshots of one graph: torch projects a tile, and a kernel attends within it."""
+"""GATv2 over snapshots of one graph: on projected features, or projecting a tile of snapshots at a time."""

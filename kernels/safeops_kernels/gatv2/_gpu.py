@@ -1,5 +1,6 @@
 """GATv2 on a GPU. Triton does what has edges x channels; torch does the matmuls, and what has only edges x heads."""
 
+import functools
 from collections.abc import Iterator
 from typing import Any
 
@@ -7,7 +8,7 @@ import triton
 from torch import Tensor
 
 from safeops_kernels import _launch
-from safeops_kernels.gatv2 import _runs, _triton
+from safeops_kernels.gatv2 import _runs, _triton, sorting
 from safeops_kernels.gatv2.problem import Gradients, Problem
 
 EDGE_TILE = 2**26
@@ -20,10 +21,10 @@ class _Pass:
     def __init__(self, src: Tensor, dst: Tensor, problem: Problem) -> None:
         self.src, self.dst, self.problem, self.graph = src, dst, problem, problem.graph
         self.snapshots, self.sources, self.heads, self.size = src.shape
-        self.nodes, self.edges = len(self.graph.slot), len(self.graph.source)
+        self.nodes, self.edges = self.graph.targets, len(self.graph.source)
         self.weight = None if problem.edge_weight is None else problem.edge_weight.flatten(1)
-        has_every_node = dst.shape[1] == self.nodes
-        self.slots = self.graph.target if has_every_node else self.graph.slot.index_select(0, self.graph.target)
+        slot, target = self.graph.slot, self.graph.target
+        self.slots = target if slot is None else slot.index_select(0, target)
 
     def tiles(self, projected: bool) -> Iterator[range]:
         """Ranges of edges. Projected features take a row for each edge; without them only each run takes one."""
@@ -99,14 +100,20 @@ class _Pass:
         elif into.edge_attr is not None:
             into.edge_attr[:, own].baddbmm_(grad, self.weight.T.expand(len(grad), -1, -1))
 
+    @functools.cached_property
+    def by_source(self) -> tuple[Any, Any]:
+        """`sorted_source` and `outgoing`, as in `Topology`."""
+        graph = sorting.with_outgoing(self.graph) if self.graph.outgoing is None else self.graph
+        return graph.sorted_source, graph.outgoing
+
     def source_grad(self, edges: range, score_grad: Tensor, shares: Tensor, grad: Tensor, out: Tensor) -> None:
-        graph = self.graph
+        graph, (sorted_source, outgoing) = self.graph, self.by_source
         _runs.walk(
             _triton._gatv2_source_grad,
-            *(out, graph.sorted_source, edges),
-            *(graph.outgoing, score_grad, shares, grad, grad.shape[2], graph.target, self.nodes),
+            *(out, sorted_source, edges),
+            *(outgoing, score_grad, shares, grad, grad.shape[2], graph.target, self.nodes),
             *(self.src, self.dst, self.problem.att, self.slots, self.dst.shape[1], self.edges),
-            *(float(self.problem.slope), *self.optional(self.project(edges, graph.outgoing))),
+            *(float(self.problem.slope), *self.optional(self.project(edges, outgoing))),
             FEATURES=self.weight is not None,
         )
 

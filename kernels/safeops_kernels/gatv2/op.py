@@ -1,112 +1,98 @@
-"""GATv2 as a torch operator, with its backward."""
+"""GATv2 as torch operators, with their backwards: one for projected features, and one that projects.
 
+An operator takes a flat list, so its schema is made from the fields of the records in `problem`.
+"""
+
+from collections.abc import Mapping, Sequence
+from types import ModuleType
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from safeops_kernels import _launch
-from safeops_kernels.gatv2 import _tiles
-from safeops_kernels.gatv2.problem import Problem, Topology
+from safeops_kernels.gatv2 import _projected, _tiles
+from safeops_kernels.gatv2.problem import Problem, Projected, Topology, Unprojected
+
+_OPTIONS = tuple(name for name in Problem._fields if name != "graph")
+_SCALARS = {"keep_scale": "float", "slope": "float", "mean": "bool"}
 
 
-def _unpack(
-    x: Tensor,
-    weights: list[Tensor],
-    edge_weight: Tensor | None,
-    edge_attr: Tensor | None,
-    live: Tensor | None,
-    keep: Tensor | None,
-    graph: list[Tensor],
-    keep_scale: float,
-    slope: float,
-    mean: bool,
-) -> tuple[Tensor, _tiles.Projections, Problem]:
-    *projections, att = (weight.detach().contiguous() for weight in weights)
-    edges = [None if part is None else part.detach().contiguous() for part in (edge_weight, edge_attr, live, keep)]
-    problem = Problem(Topology(*graph), att, edges[0], edges[1], edges[2], edges[3], keep_scale, slope, mean)
-    return x.detach(), _tiles.Projections(*projections), problem
+def flatten(features: Projected | Unprojected, problem: Problem) -> tuple[Any, ...]:
+    return *features, *problem.graph, *(getattr(problem, name) for name in _OPTIONS)
 
 
-@torch.library.custom_op("safeops::gatv2", mutates_args=())
-def gatv2(
-    x: Tensor,
-    weights: list[Tensor],
-    edge_weight: Tensor | None,
-    edge_attr: Tensor | None,
-    live: Tensor | None,
-    keep: Tensor | None,
-    graph: list[Tensor],
-    keep_scale: float,
-    slope: float,
-    mean: bool,
-) -> tuple[Tensor, Tensor]:
-    """[S, N, C] to [S, N, H or 1, D] messages and the [S, E, H] weights before dropout.
+def _define(name: str, kind: type[Projected] | type[Unprojected], passes: ModuleType) -> Any:
+    names = (*kind._fields, *Topology._fields, *_OPTIONS)
+    tensors = [own for own in names if own not in _SCALARS]
+    differentiable = (*kind._fields, "att", "edge_weight", "edge_attr")
+    schema = ", ".join(f"{_SCALARS.get(own, 'Tensor?')} {own}" for own in names)
 
-    `weights` are the four of `Projections`, and then `att`. That is at least float32; the other weights and the edge
-    features have the dtype of `x`. The rest is as in `Problem`.
-    """
-    with torch.autocast(x.device.type, enabled=False):
-        return _tiles.forward(*_unpack(x, weights, edge_weight, edge_attr, live, keep, graph, keep_scale, slope, mean))
+    def by_name(args: Sequence[Any]) -> dict[str, Any]:
+        return dict(zip(names, args, strict=True))
 
+    def records(given: Mapping[str, Any]) -> tuple[Any, Problem]:
+        """Without autograd's history, which NumPy refuses. Only the features may be strided."""
+        plain = {own: x.detach() if isinstance(x, Tensor) and x.requires_grad else x for own, x in given.items()}
+        features = kind(**{own: plain.pop(own) for own in kind._fields})
+        dense: Any = {own: x.contiguous() if isinstance(x, Tensor) else x for own, x in plain.items()}
+        return features, Problem(graph=Topology(**{own: dense.pop(own) for own in Topology._fields}), **dense)
 
-@torch.library.custom_op("safeops::gatv2_backward", mutates_args=())
-def _gatv2_backward(
-    alpha: Tensor,
-    grad: Tensor,
-    alpha_grad: Tensor | None,
-    needs_x: bool,
-    needs_attr: bool,
-    x: Tensor,
-    weights: list[Tensor],
-    edge_weight: Tensor | None,
-    edge_attr: Tensor | None,
-    live: Tensor | None,
-    keep: Tensor | None,
-    graph: list[Tensor],
-    keep_scale: float,
-    slope: float,
-    mean: bool,
-) -> list[Tensor]:
-    arguments = _unpack(x, weights, edge_weight, edge_attr, live, keep, graph, keep_scale, slope, mean)
-    alpha_grad = None if alpha_grad is None else alpha_grad.detach()
-    with torch.autocast(x.device.type, enabled=False):
-        return _tiles.backward(*arguments, alpha.detach(), grad.detach(), alpha_grad, needs_x, needs_attr)
+    def wanted(needs: Sequence[bool]) -> list[str]:
+        return [own for own, is_needed in zip(differentiable, needs, strict=True) if is_needed]
 
+    def forward(*args: Any) -> Any:
+        features, problem = records(by_name(args))
+        with torch.autocast(problem.att.device.type, enabled=False):
+            return passes.forward(features, problem)
 
-@gatv2.register_fake
-def _fake(x: Tensor, weights: list[Tensor], *rest: Any) -> tuple[Tensor, Tensor]:
-    att, (*_, graph, _, _, mean) = weights[4], rest
-    out = x.new_empty(*x.shape[:2], 1 if mean else att.shape[0], att.shape[1])
-    return out, att.new_empty(x.shape[0], Topology(*graph).source.shape[0], att.shape[0])
+    def fake_forward(*args: Any) -> tuple[Tensor, Tensor]:
+        given = by_name(args)
+        x, att = given[kind._fields[0]], given["att"]
+        out = x.new_empty(x.shape[0], given["into"].shape[0] - 1, 1 if given["mean"] else att.shape[0], att.shape[1])
+        return out, att.new_empty(x.shape[0], given["source"].shape[0], att.shape[0])
 
+    def backward(alpha: Tensor, grad: Tensor, alpha_grad: Tensor | None, needs: list[bool], *args: Any) -> list[Tensor]:
+        given, alpha_grad = by_name(args), None if alpha_grad is None else alpha_grad.detach()
+        with torch.autocast(alpha.device.type, enabled=False):
+            grads = passes.backward(*records(given), alpha.detach(), grad.detach(), alpha_grad, set(wanted(needs)))
+        return [grads[own].to(given[own].dtype) for own in wanted(needs)]
 
-@_gatv2_backward.register_fake
-def _fake_backward(
-    alpha: Tensor, grad: Tensor, alpha_grad: Tensor | None, needs_x: bool, needs_attr: bool, *inputs: Any
-) -> list[Tensor]:
-    x, weights, edge_weight, edge_attr = inputs[:4]
-    likes = (x if needs_x else None, *weights, edge_weight, edge_attr if needs_attr else None)
-    return [x.new_empty(0) if like is None else like.new_empty(like.shape) for like in likes]
+    def fake_backward(alpha: Tensor, grad: Tensor, alpha_grad: Any, needs: list[bool], *args: Any) -> list[Tensor]:
+        given = by_name(args)
+        return [given[own].new_empty(given[own].shape) for own in wanted(needs)]
 
+    def save(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tensor]) -> None:
+        given, (out, alpha) = by_name(inputs), output
+        ctx.scalars, ctx.out_shape, ctx.out_dtype = {own: given[own] for own in _SCALARS}, out.shape, out.dtype
+        ctx.needs = [given[own] is not None and given[own].requires_grad for own in differentiable]
+        ctx.set_materialize_grads(False)
+        ctx.save_for_backward(alpha, *(given[own] for own in tensors))
 
-def _save(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tensor]) -> None:
-    x, weights, *edges, graph = inputs[:7]
-    ctx.options, ctx.out_shape = inputs[7:], output[0].shape
-    ctx.needs = x.requires_grad, edges[1] is not None and edges[1].requires_grad
-    ctx.set_materialize_grads(False)
-    ctx.save_for_backward(output[1], x, *weights, *edges, *graph)
+    def differentiate(ctx: Any, grad: Tensor | None, alpha_grad: Tensor | None) -> tuple[Tensor | None, ...]:
+        alpha, *saved = ctx.saved_tensors
+        given = dict(zip(tensors, saved, strict=True)) | ctx.scalars
+        grad = alpha.new_zeros((), dtype=ctx.out_dtype).expand(ctx.out_shape) if grad is None else grad
+        grads = backward_op(alpha, grad, alpha_grad, ctx.needs, *(given[own] for own in names))
+        return tuple(map(dict(zip(wanted(ctx.needs), grads, strict=True)).get, names))
+
+    op = torch.library.custom_op(f"safeops::{name}", forward, mutates_args=(), schema=f"({schema}) -> (Tensor, Tensor)")
+    backward_schema = f"(Tensor alpha, Tensor grad, Tensor? alpha_grad, bool[] needs, {schema}) -> Tensor[]"
+    backward_op = torch.library.custom_op(
+        f"safeops::{name}_backward", backward, mutates_args=(), schema=backward_schema
+    )
+    op.register_fake(fake_forward)
+    op.register_autograd(differentiate, setup_context=save)
+    backward_op.register_fake(fake_backward)
+    backward_op.register_autograd(_launch.no_second_derivative)
+    return op
 
 
-def _backward(ctx: Any, grad: Tensor | None, alpha_grad: Tensor | None) -> tuple[Any, ...]:
-    alpha, x, *saved = ctx.saved_tensors
-    weights, edges, graph = saved[:5], saved[5:9], saved[9:]
-    grad = x.new_zeros(()).expand(ctx.out_shape) if grad is None else grad
-    needs_x, needs_attr = ctx.needs
-    grads = _gatv2_backward(alpha, grad, alpha_grad, needs_x, needs_attr, x, weights, *edges, graph, *ctx.options)
-    edge_grads = None if edges[0] is None else grads[6], grads[7] if needs_attr else None
-    return grads[0] if needs_x else None, grads[1:6], *edge_grads, None, None, [None] * len(graph), None, None, None
+on_projected = _define("gatv2_projected", Projected, _projected)
+on_unprojected = _define("gatv2", Unprojected, _tiles)
 
 
-_gatv2_backward.register_autograd(_launch.no_second_derivative)
-gatv2.register_autograd(_backward, setup_context=_save)
+def gatv2(features: Projected | Unprojected, problem: Problem) -> tuple[Tensor, Tensor]:
+    """The [S, N, H or 1, D] messages, and the [S, E, H] weights before dropout."""
+    out, alpha = (on_projected if isinstance(features, Projected) else on_unprojected)(*flatten(features, problem))
+    return out, alpha

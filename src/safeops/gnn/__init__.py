@@ -1,4 +1,4 @@
-"""GATv2 over time in one fused pass, on a graph that is checked once and never changes."""
+"""GATv2 in one fused pass: over time, and in place of DGL's layer. `safeops.gnn.pyg` has the one for PyG."""
 
 from safeops.gnn._dgl import GATv2Conv
 from safeops.gnn._encoder import TemporalGATEncoder

@@ -9,7 +9,7 @@ from torch import Tensor
 from safeops._core.checks import fetch, first, place, require_tensor
 from safeops._core.torch_private import never_compiled
 from safeops.errors import InputError, MaskError
-from safeops.gnn._graph import Placed
+from safeops.gnn._placement import Placed, first_loops
 
 
 def require_on(name: str, value: object, x: Tensor) -> Tensor:
@@ -22,6 +22,8 @@ def require_on(name: str, value: object, x: Tensor) -> Tensor:
 def as_bool(name: str, mask: object, x: Tensor) -> Tensor:
     """A bool mask costs nothing; any other dtype costs a host sync."""
     tensor = require_on(name, mask, x)
+    if tensor.is_complex():
+        raise MaskError(f"{name} has dtype {tensor.dtype}. Pass a bool mask, True for what is present.")
     if tensor.dtype != torch.bool:
         _require_binary(name, tensor)
     return tensor.bool()
@@ -71,43 +73,59 @@ def check_edge_inputs(
     return edge_mask, edge_attr
 
 
-def live_edges(graph: Placed, mask: Tensor | None, edge_mask: Tensor | None) -> Tensor | None:
-    """[..., E] bool: unmasked edges between present nodes. No edge mask reaches an added loop."""
+def live_edges(
+    graph: Placed, edge_mask: Tensor | None, src_mask: Tensor | None, dst_mask: Tensor | None
+) -> Tensor | None:
+    """[..., E] bool: unmasked edges between present nodes. No edge mask takes away a loop that the graph promises."""
     live = None if edge_mask is None else F.pad(edge_mask, (0, 1), value=True).index_select(-1, graph.given)
-    if mask is not None:
-        ends = mask.index_select(-1, graph.topology.source) & mask.index_select(-1, graph.topology.target)
-        live = ends if live is None else live & ends
+    if live is not None and graph.loops is not None:
+        live = live.index_fill(-1, graph.loops, True)
+    for mask, ends in ((src_mask, graph.topology.source), (dst_mask, graph.topology.target)):
+        if mask is not None:
+            live = mask.index_select(-1, ends) if live is None else live & mask.index_select(-1, ends)
     return live
 
 
-def project_edges(graph: Placed, edge_attr: Tensor, live: Tensor | None, weight: Tensor) -> Tensor:
-    """`edge_attr @ weight`, still in the user's order. A masked or dropped edge passes no NaN to a gradient."""
+def origins(graph: Placed, edge_mask: Tensor | None) -> Tensor:
+    """[..., E]: `graph.given`, where a node's loop is its first one that the mask leaves, or else a new one."""
+    if edge_mask is None or graph.loop_of is None or graph.loops is None:
+        return graph.given
+    chosen = first_loops(graph.loop_of, graph.loops.shape[0], edge_mask)
+    return graph.given.expand(*chosen.shape[:-1], -1).index_copy(-1, graph.loops, chosen)
+
+
+def without_unused(edge_attr: Tensor, given: Tensor, live: Tensor | None) -> Tensor:
+    """Zeros on masked and dropped edges, still in the user's order, so that they pass no NaN to a gradient."""
     edges = edge_attr.shape[-2]
-    if live is not None or graph.given.shape[0] - graph.added.shape[0] < edges:
-        live = torch.ones_like(graph.given, dtype=torch.bool) if live is None else live
-        used = live.new_zeros(*live.shape[:-1], edges + 1).index_copy(-1, graph.given, live)
-        edge_attr = torch.where(used[..., :edges, None], edge_attr, 0)
-    return edge_attr @ weight
+    places = given if live is None else torch.where(live, given, edges)
+    used = places.new_zeros(*places.shape[:-1], edges + 1, dtype=torch.bool).scatter(-1, places, True)
+    return torch.where(used[..., :edges, None], edge_attr, 0)
 
 
-def edge_features(graph: Placed, edge_attr: Tensor, live: Tensor | None, by_kernel: bool) -> Tensor:
+def edge_features(graph: Placed, edge_attr: Tensor, given: Tensor, live: Tensor | None, by_kernel: bool) -> Tensor:
     """[..., E, F]: zeros on masked edges, and on an added loop the mean of its node's other live edges."""
-    attr = F.pad(edge_attr, (0, 0, 0, 1)).index_select(-2, graph.given)
-    counted = graph.given < edge_attr.shape[-2]
+    attr = F.pad(edge_attr, (0, 0, 0, 1))
+    if given.ndim == 1:
+        attr = attr.index_select(-2, given)
+    else:
+        leading = torch.broadcast_shapes(attr.shape[:-2], given.shape[:-1])
+        attr = attr.expand(*leading, -1, -1).gather(-2, given[..., None].expand(*leading, -1, attr.shape[-1]))
+    is_given = given < edge_attr.shape[-2]
     if live is not None:
-        attr, counted = torch.where(live[..., None], attr, 0), counted & live
-    if graph.added.shape[0] == 0:
+        attr = torch.where(live[..., None], attr, 0)
+    if graph.loops is None:
         return attr
-    looped = graph.topology.target.index_select(0, graph.added)
-    counts = _node_sums(graph, counted[..., None].to(attr.dtype), by_kernel).clamp(min=1)
-    means = (_node_sums(graph, attr, by_kernel) / counts).to(attr.dtype).index_select(-2, looped)
-    # Those rows are zeros so far. Unlike index_add, this does not keep `means` for the backward.
-    return attr.scatter_add(-2, graph.added[:, None].expand_as(means), means)
+    counted, nodes = is_given if live is None else is_given & live, graph.loops.shape[0]
+    counts = _node_sums(graph, counted[..., None].to(attr.dtype), by_kernel)[..., :nodes, :].clamp(min=1)
+    is_added = ~is_given.index_select(-1, graph.loops)[..., None]
+    means = (_node_sums(graph, attr, by_kernel)[..., :nodes, :] * (is_added / counts)).to(attr.dtype)
+    # An added loop's row is zeros so far. Unlike index_add, this does not keep `means` for the backward.
+    return attr.scatter_add(-2, graph.loops[:, None].expand_as(means), means)
 
 
 def _node_sums(graph: Placed, values: Tensor, by_kernel: bool) -> Tensor:
     """[..., E, C] to [..., N, C] in float32 or wider, with the same bits on every run."""
-    target, nodes, leading = graph.topology.target, graph.topology.slot.shape[0], values.shape[:-2]
+    target, nodes, leading = graph.topology.target, graph.topology.targets, values.shape[:-2]
     if by_kernel and values.is_cuda:
         from safeops_kernels.gatv2.node_sums import node_sums
 

@@ -1,17 +1,19 @@
 """The temporal encoder."""
 
-import numpy as np
+from typing import Any
+
 import torch
 import torch.nn.functional as F
+from einops import rearrange
 from torch import Tensor, nn
 
 from safeops._core.backends import Backend
-from safeops._core.checks import fetch, first, require_count, require_integers
-from safeops._core.torch_private import never_compiled
+from safeops._core.checks import require_count
 from safeops.errors import GraphError, InputError
-from safeops.gnn import _edges, _recurrence
-from safeops.gnn._graph import Graph, SelfLoops
+from safeops.gnn import _edges, _recurrence, _steps
+from safeops.gnn._graph import Graph, require_self_loops
 from safeops.gnn._layer import GATv2, require_features, require_probability
+from safeops.gnn._placement import SelfLoops
 
 
 class TemporalGATEncoder(nn.Module):
@@ -21,7 +23,7 @@ class TemporalGATEncoder(nn.Module):
         input_dim: Features of a reading.
         hidden_dim: The width of the LSTM and of each attention head. The heads are averaged.
         output_dim: Features of an output.
-        graph: A `Graph`, or any source of one. It is copied and never changes.
+        graph: A `Graph`, or any source of one. It is copied and never changes. None if each call brings its own.
         device: Where to put the weights.
         num_layers: Layers of the LSTM.
         dropout: Dropout before `fc`.
@@ -58,9 +60,10 @@ class TemporalGATEncoder(nn.Module):
         backend: Backend = "auto",
     ) -> None:
         super().__init__()
-        self.graph = (
-            graph if isinstance(graph, Graph) and self_loops == "ensure" else Graph(graph, self_loops=self_loops)
-        )
+        self.self_loops = require_self_loops(self_loops)
+        if not (graph is None or (isinstance(graph, Graph) and self_loops == "ensure")):
+            graph = Graph(graph, self_loops=self_loops)
+        self.graph = graph
         self.mix_state = mix_state
         self.pre_fc = nn.Linear(require_count("input_dim", input_dim, 1), require_count("hidden_dim", hidden_dim, 1))
         self.lstm = nn.LSTM(hidden_dim, hidden_dim, require_count("num_layers", num_layers, 1))
@@ -79,6 +82,11 @@ class TemporalGATEncoder(nn.Module):
         if device is not None:
             self.to(device)
 
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        if "self_loops" not in state:  # Release 0.2.0 kept the rule only in the graph.
+            state = state | {"self_loops": state["graph"]._self_loops}
+        super().__setstate__(state)
+
     def forward(
         self,
         x: Tensor,
@@ -86,9 +94,10 @@ class TemporalGATEncoder(nn.Module):
         *,
         node_ids: Tensor | None = None,
         mask: Tensor | None = None,
-        edge_mask: Tensor | None = None,
-        edge_attr: Tensor | None = None,
+        edge_mask: Tensor | list[Tensor] | None = None,
+        edge_attr: Tensor | list[Tensor] | None = None,
         last_steps: int | None = None,
+        graph: object = None,
     ) -> tuple[Tensor, Tensor, Tensor]:
         """Encode the nodes of one time window, or of a batch of windows.
 
@@ -101,25 +110,33 @@ class TemporalGATEncoder(nn.Module):
             edge_mask: [E], [T, E] or [B, T, E], in the order of the user's edge list.
             edge_attr: Like `edge_mask`, with a last axis of `edge_dim`, which may be left out if that is 1.
             last_steps: Do the graph work, and return outputs, for this many final steps only.
+            graph: In place of the encoder's own: a `Graph` or any source of one, or a list with one for each step.
+                With a list, `edge_mask` and `edge_attr` are lists too, of [E] or [B, E] for each step's edges.
 
         Returns:
             Outputs [(B,) N, T or last_steps, output_dim], and hidden and cell [num_layers, B * N, hidden_dim].
         """
-        self.gnn._require_plain_projections()
-        require_features(x, self.pre_fc.weight, range(3, 5), "(N, T, F) or (B, N, T, F)")
+        require_features("x", x, self.pre_fc, self.gnn.attn, range(3, 5), "(N, T, F) or (B, N, T, F)")
         batched = x.ndim == 4
         batch, (nodes, steps) = len(x) if batched else 1, x.shape[-3:-1]
-        graph = self._graph_of_rows(nodes, node_ids)
-        if last_steps is not None and require_count("last_steps", last_steps, 1) > steps > 0:
+        # Under "ensure" a Graph keeps its own rule, as the encoder's own always does.
+        rule: SelfLoops = "ensure" if graph is None else self.self_loops
+        source = self.graph if graph is None else graph
+        if source is None:
+            raise GraphError("The encoder has no graph of its own. Pass graph= in the call.")
+        shown = steps if last_steps is None else min(require_count("last_steps", last_steps, 1), steps)
+        request = _steps.Request(x, self.graph, rule, node_ids, edge_mask, edge_attr, self.gnn.edge_dim, shown)
+        if _steps.is_series(source):
+            spans, last = _steps.graph_for_each_step(request, source, self.gnn.attn.numel())
+        else:
+            spans, last = _steps.one_graph(request, source)
+        if last_steps is not None and last_steps > steps > 0:
             raise InputError(f"last_steps is {last_steps} but x has {steps} steps. Pass at most {steps}.")
         recent = slice(-last_steps if last_steps else None, None)
         present = self._check_mask(x, mask)
         state = self._check_state(x, state, batch * nodes)
-        leading = (batch, steps) if batched else (steps,)
-        edges = _edges.check_edge_inputs(x, leading, graph._sizes[1], self.gnn.edge_dim, edge_mask, edge_attr)
 
         # From here on, time comes first: that is how the LSTM writes, and each step is then a snapshot.
-        edges_by_step = [e if e is None else e.transpose(0, 1) if batched else e[:, None] for e in edges]
         # Under a mask of whole nodes, an absent node has no state. Under one of readings, it lives on.
         has_state = (
             None if present is None or mask is None or mask.ndim > 1 else present[0].expand(batch, nodes).reshape(-1, 1)
@@ -129,26 +146,36 @@ class TemporalGATEncoder(nn.Module):
         by_row = None if present is None else present.expand(-1, batch, nodes).flatten(1)
         sequence, hidden, cell = self._over_time(x.flatten(0, -3).transpose(0, 1), by_row, state, recent)
 
-        def steps_of(values: Tensor | None, chosen: slice) -> Tensor | None:
-            return values if values is None or len(values) == 1 else values[chosen]
-
-        shown = steps_of(present, recent)
-        edge_mask, edge_attr = (steps_of(e, recent) for e in edges_by_step)
-        sequence = sequence.unflatten(1, (batch, nodes))
-        outputs = self.fc(self.dropout(self.gnn(sequence, graph, mask=shown, edge_mask=edge_mask, edge_attr=edge_attr)))
-        if shown is not None:
-            outputs = torch.where(shown[..., None], outputs, 0)
+        seen = present if present is None or len(present) == 1 else present[recent]
+        outputs = self.fc(self.dropout(self._over_graphs(sequence.unflatten(1, (batch, nodes)), seen, spans)))
+        if seen is not None:
+            outputs = torch.where(seen[..., None], outputs, 0)
         outputs = outputs.permute(1, 2, 0, 3).contiguous()
 
         if self.mix_state and steps:
-            edge_mask, edge_attr = (steps_of(e, slice(-1, None)) for e in edges_by_step)
             both = torch.cat((hidden, cell)).unflatten(1, (batch, nodes))
             seen = None if present is None else present.any(0)
-            mixed = self.gnn(both, graph, mask=seen, edge_mask=edge_mask, edge_attr=edge_attr).flatten(1, 2)
-            hidden, cell = (part.clone() for part in mixed.chunk(2))  # Views would refuse `detach_()`.
+            mixed = self.gnn(both, last.graph, mask=seen, edge_mask=last.edge_mask, edge_attr=last.edge_attr)
+            hidden, cell = (part.clone() for part in mixed.flatten(1, 2).chunk(2))  # Views would refuse `detach_()`.
         elif has_state is not None:
             hidden, cell = torch.where(has_state, hidden, 0), torch.where(has_state, cell, 0)
         return outputs if batched else outputs.squeeze(0), hidden, cell
+
+    def _over_graphs(self, sequence: Tensor, present: Tensor | None, spans: list[_steps.Span]) -> Tensor:
+        """[T, B, N, C] through the layer, where `present` is [T or 1, B or 1, N]."""
+        if len(spans) < 2:
+            return self._attend(sequence, present, spans[0]) if spans else sequence
+        sizes = [span.steps for span in spans]
+        masks = [present] * len(spans) if present is None or len(present) == 1 else present.split(sizes)
+        return torch.cat([self._attend(*own) for own in zip(sequence.split(sizes), masks, spans, strict=True)])
+
+    def _attend(self, x: Tensor, present: Tensor | None, span: _steps.Span) -> Tensor:
+        steps, _, nodes, _ = x.shape
+        if span.is_joined:
+            x = rearrange(x, "t b n c -> 1 b (t n) c")
+            present = present if present is None else rearrange(present.expand(steps, -1, -1), "t b n -> 1 b (t n)")
+        out: Tensor = self.gnn(x, span.graph, mask=present, edge_mask=span.edge_mask, edge_attr=span.edge_attr)
+        return rearrange(out, "1 b (t n) c -> t b n c", t=steps, n=nodes) if span.is_joined else out
 
     def _over_time(
         self, x: Tensor, present: Tensor | None, state: tuple[Tensor, Tensor] | None, recent: slice
@@ -180,19 +207,6 @@ class TemporalGATEncoder(nn.Module):
         )
         return sequence, hidden, cell
 
-    def _graph_of_rows(self, rows: int, node_ids: Tensor | None) -> Graph:
-        if node_ids is not None:
-            return _subgraph(self.graph, rows, node_ids)
-        if rows == 0 and self.graph.num_nodes:
-            return self.graph._induced(np.zeros(0, dtype=np.int64))
-        if rows != self.graph.num_nodes:
-            raise GraphError(
-                f"x has {rows} rows but the graph has {self.graph.num_nodes} nodes.\nA batch must be the nodes of one "
-                "time window, not shuffled samples. Stack several windows as (B, N, T, F); for only some of the "
-                "nodes, say which with node_ids. If the last nodes have no edges, pass Graph(edges, num_nodes)."
-            )
-        return self.graph
-
     def _check_mask(self, x: Tensor, mask: Tensor | None) -> Tensor | None:
         """[T or 1, B or 1, N]."""
         if mask is None:
@@ -220,24 +234,3 @@ class TemporalGATEncoder(nn.Module):
                     f"earlier call on the same rows: floats of shape {shape}."
                 )
         return state[0], state[1]
-
-
-@never_compiled
-def _subgraph(graph: Graph, rows: int, node_ids: Tensor | list[int]) -> Graph:
-    if isinstance(node_ids, list | tuple | range | np.ndarray):
-        node_ids = torch.tensor(np.array(node_ids) if len(node_ids) else np.zeros(0, dtype=np.int64), device="cpu")
-    if require_integers("node_ids", node_ids, GraphError).shape != (rows,):
-        raise GraphError(f"node_ids has shape {tuple(node_ids.shape)} but x has {rows} rows. Pass one id for each row.")
-    ids = fetch({"ids": node_ids})["ids"].astype(np.int64)
-    if (bad := (ids < 0) | (ids >= graph.num_nodes)).any():
-        (row,) = first(bad)
-        raise GraphError(
-            f"node_ids has {ids[row]} at index {row}, but the graph has {graph.num_nodes} nodes.\n"
-            "Pass each row's number in the graph, from 0."
-        )
-    if (counts := np.bincount(ids)).max(initial=0) > 1:
-        raise GraphError(
-            f"node_ids holds {counts.argmax()} more than once.\nA batch must be the nodes of one time window, each "
-            "once. Stack several windows as (B, N, T, F)."
-        )
-    return graph._induced(ids)

@@ -2,35 +2,21 @@
 
 import itertools
 import weakref
-from typing import Any, Literal, NamedTuple
+from typing import Any
 
-import numpy as np
 import torch
 from torch import Tensor
 
 from safeops._core import backends
-from safeops._core.checks import Array, upload
 from safeops._core.torch_private import never_compiled
 from safeops.errors import GraphError
-from safeops.gnn._sources import read_edges
-from safeops_kernels.gatv2.problem import Topology
-
-SelfLoops = Literal["ensure", "keep", "replace"]
+from safeops.gnn import _sources
+from safeops.gnn._placement import Placed, SelfLoops, place
+from safeops.gnn._sources import NodeCount, as_pair
+from safeops_kernels.gatv2 import sorting
 
 _GRAPHS: "weakref.WeakValueDictionary[str, Graph]" = weakref.WeakValueDictionary()
 _NUMBERS = itertools.count()
-
-
-class Placed(NamedTuple):
-    """A graph's tensors on one device. Edges are sorted by target."""
-
-    topology: Topology
-    given: Tensor
-    """[E]: each edge's place in the user's list; for an added loop, the length of that list."""
-    added: Tensor
-    """The places of the added loops."""
-    listed: Tensor
-    """[E]: where each edge of `edge_index` is."""
 
 
 def require_self_loops(self_loops: str) -> SelfLoops:
@@ -39,13 +25,19 @@ def require_self_loops(self_loops: str) -> SelfLoops:
     return self_loops  # type: ignore[return-value]
 
 
+def unpack(source: object) -> tuple[Tensor, NodeCount | None]:
+    """The user's [2, E] edges, unchecked, and the node count if the source has one."""
+    return (source._given_edges, source._count) if isinstance(source, Graph) else _sources.unpack(source)
+
+
 class Graph:
     """A directed graph, checked once and immutable. Messages go from source to target.
 
     Args:
-        source: [2, E] edges, a DGL graph, PyG Data, a SciPy sparse matrix (row to column) or a NetworkX
+        source: [2, E] edges, a DGL graph or block, PyG Data, a SciPy sparse matrix (row to column) or a NetworkX
             graph. It is copied and never modified. Duplicate edges each count.
-        num_nodes: By default the source's own count, or one more than its highest id.
+        num_nodes: By default the source's own count, or one more than its highest id. A pair counts the sources
+            and the targets of a bipartite graph.
         self_loops: "ensure" leaves exactly one a node: its first, or a new one. "keep" changes nothing.
             "replace" drops the given loops, with their features, for new ones, as PyG does.
 
@@ -55,82 +47,73 @@ class Graph:
                 [1, 1, 0, 2]])
     """
 
-    _given_edges: Array
-    _sizes: tuple[int, int]
-    """Our edges, and those of the user's list."""
-
-    def __init__(self, source: object, num_nodes: int | None = None, *, self_loops: SelfLoops = "ensure") -> None:
+    def __init__(
+        self, source: object, num_nodes: int | tuple[int, int] | None = None, *, self_loops: SelfLoops = "ensure"
+    ) -> None:
         require_self_loops(self_loops)
-        if isinstance(source, Graph):
-            edges, count = read_edges(source._given_edges, source.num_nodes if num_nodes is None else num_nodes)
-        else:
-            edges, count = read_edges(source, num_nodes)
-        self._given_edges, self._self_loops = edges, self_loops
-        given, looped = np.arange(edges.shape[1]), np.arange(count)
-        if self_loops != "keep":
-            is_loop = edges[0] == edges[1]
-            loops = given[is_loop] if self_loops == "ensure" else given[:0]
-            looped, firsts = np.unique(edges[0, loops], return_index=True)
-            given = np.sort(np.append(given[~is_loop], loops[firsts]))
-        missing = np.setdiff1d(np.arange(count), looped, assume_unique=True)
-        own = np.concatenate((edges[:, given], np.stack((missing, missing))), axis=1)
-        self._build(own, np.append(given, np.full(len(missing), edges.shape[1])), count)
+        edges, count = unpack(source)
+        if num_nodes is not None:
+            wanted = _sources.require_counts("num_nodes", num_nodes)
+            # A Graph may have guessed its count from its ids.
+            if count is not None and as_pair(count) != as_pair(wanted) and not isinstance(source, Graph):
+                raise GraphError(f"num_nodes is {num_nodes} but the graph has {count} nodes. Leave num_nodes out.")
+            count = wanted
+        self._build(edges, _sources.check_ids(edges, count), self_loops)
 
-    def _build(self, edges: Array, given: Array, count: int) -> None:
-        self._edges, self._given, self._count = edges, given, count
-        order = np.argsort(edges[1], kind="stable")
-        source, target = edges[:, order]
-        degree = np.bincount(target, minlength=count)
-        is_scored, outgoing = degree > 1, np.argsort(source, kind="stable")
-        topology = (
-            np.append(0, degree.cumsum()),
-            source,
-            target,
-            outgoing,
-            source[outgoing],
-            np.flatnonzero(is_scored),
-            np.where(is_scored, is_scored.cumsum() - 1, -1),
-        )
-        listed = np.empty_like(order)
-        listed[order] = np.arange(len(order))
-        rest = (given[order], np.flatnonzero(given[order] == self._given_edges.shape[1]), listed)
-        cpu = torch.device("cpu")
-        placed = Placed(Topology(*(upload(x.astype(np.int32), cpu) for x in topology)), *(upload(x, cpu) for x in rest))
-        self._placed = {"cpu": placed}
-        self._sizes = edges.shape[1], self._given_edges.shape[1]
-        self._has_unreached_nodes = not degree.all()
+    @staticmethod
+    def _of_checked(edges: Tensor, count: NodeCount, self_loops: SelfLoops, used: Tensor | None = None) -> "Graph":
+        graph = Graph.__new__(Graph)
+        graph._build(edges, count, self_loops, used)
+        return graph
+
+    def _build(self, edges: Tensor, count: NodeCount, self_loops: SelfLoops, used: Tensor | None = None) -> None:
+        if isinstance(count, tuple) and self_loops == "ensure":
+            raise GraphError(
+                f"The graph is bipartite, with {count[0]} sources and {count[1]} targets, so a node may have no loop "
+                'to ensure.\nPass self_loops="keep". If target i is source i, as in a sampled block, "replace" '
+                "joins the two."
+            )
+        with torch.inference_mode(False):  # Autograd saves these tensors.
+            self._given_edges = edges.to(torch.int64, copy=True, memory_format=torch.contiguous_format)
+            placed, self._has_unreached_nodes, self._drops_edges = place(self._given_edges, count, self_loops, used)
+            self._placed = {str(edges.device): _for_its_device(placed)}
+        self._count, self._self_loops, self._used = count, self_loops, used
+        self._num_edges, self._num_given = len(placed.given), edges.shape[1]
         self._replaced: Graph | None = None
         self._key = str(next(_NUMBERS))
         _GRAPHS[self._key] = self
 
     def __getstate__(self) -> dict[str, Any]:
-        # Arrays only: torch.load(map_location=...) would move tensors away from the device that is their key.
-        return {name: self.__dict__[name] for name in ("_given_edges", "_self_loops", "_edges", "_given", "_count")}
+        # Arrays only: they open on a machine that lacks the device.
+        state = {"_given_edges": self._given_edges.numpy(force=True), "_self_loops": self._self_loops}
+        return state | {"_count": self._count, "_used": None if self._used is None else self._used.numpy(force=True)}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        self.__dict__.update(state)
-        self._build(self._edges, self._given, self._count)
+        used = None if state.get("_used") is None else torch.from_numpy(state["_used"].copy())
+        self._build(torch.from_numpy(state["_given_edges"].copy()), state["_count"], state["_self_loops"], used)
 
     @property
-    def num_nodes(self) -> int:
+    def num_nodes(self) -> int | tuple[int, int]:
+        """For a bipartite graph, the sources and the targets."""
         return self._count
 
     @property
     def num_edges(self) -> int:
         """After self loops were settled."""
-        return self._sizes[0]
+        return self._num_edges
 
     @property
     def edge_index(self) -> Tensor:
-        """A new [2, E] tensor: the given edges that remain, in their order, and then the added loops."""
-        return self._edge_index_on(torch.device("cpu"))
+        """A new [2, E] tensor on the CPU: the given edges that remain, in their order, and then the added loops."""
+        return self._edge_index_on(self._given_edges.device).cpu()
 
     def __repr__(self) -> str:
         return f"Graph(num_nodes={self.num_nodes}, num_edges={self.num_edges}, self_loops={self._self_loops!r})"
 
     def _edge_index_on(self, device: torch.device) -> Tensor:
         placed = self._on(device)
-        return torch.stack((placed.topology.source, placed.topology.target))[:, placed.listed].long()
+        edges = torch.stack((placed.topology.source, placed.topology.target)).long()
+        return edges.index_copy(1, placed.listed, edges)
 
     def _on(self, device: torch.device) -> Placed:
         _place(self._key, device)
@@ -140,18 +123,25 @@ class Graph:
         _replace_loops(self._key)
         return self._replaced or self
 
-    @never_compiled
-    def _induced(self, nodes: Array) -> "Graph":
-        """The graph among distinct `nodes`, numbered in their order. Edges keep their places in the user's list."""
-        number = np.full(self._count, -1)
-        number[nodes] = np.arange(len(nodes))
-        edges = number[self._edges]
-        inside = (edges >= 0).all(0)
-        part = Graph.__new__(Graph)
-        part.__setstate__(
-            self.__getstate__() | {"_edges": edges[:, inside], "_given": self._given[inside], "_count": len(nodes)}
-        )
-        return part
+
+def _for_its_device(placed: Placed) -> Placed:
+    is_ready = placed.given.is_cpu or placed.topology.outgoing is not None
+    return placed if is_ready else placed._replace(topology=sorting.with_outgoing(placed.topology))
+
+
+def induced(edges: Tensor, count: int, self_loops: SelfLoops, nodes: Tensor) -> Graph:
+    """The graph among distinct `nodes`, numbered in their order. Edges keep their places in the user's list."""
+    number = nodes.new_full((count,), -1).scatter_(0, nodes, torch.arange(len(nodes), device=nodes.device))
+    edges = number[edges.to(nodes.device)]
+    return Graph._of_checked(edges, len(nodes), self_loops, (edges >= 0).all(0))
+
+
+@never_compiled
+def build_graph(source: object, rows: NodeCount, self_loops: SelfLoops, device: torch.device) -> Graph:
+    """A graph for one call, built where it is used. A bare edge list has as many nodes as there are rows."""
+    edges, count = unpack(source)
+    count = _sources.check_ids(edges, rows if count is None else count)
+    return Graph._of_checked(edges.to(device), count, self_loops)
 
 
 # These fill caches. torch.compile runs them while it traces, so that its graph only reads the result.
@@ -162,15 +152,12 @@ class Graph:
 def _place(key: str, device: torch.device) -> None:
     graph = _GRAPHS[key]
     if str(device) not in graph._placed:
-        topology, *rest = graph._placed["cpu"]
         with torch.inference_mode(False):
-            graph._placed[str(device)] = Placed(
-                Topology(*(x.to(device) for x in topology)), *(x.to(device) for x in rest)
-            )
+            graph._placed[str(device)] = _for_its_device(next(iter(graph._placed.values())).to(device))
 
 
 @backends.while_tracing
 def _replace_loops(key: str) -> None:
     graph = _GRAPHS[key]
     if graph._replaced is None and graph._self_loops != "replace":
-        graph._replaced = Graph(graph, self_loops="replace")
+        graph._replaced = Graph._of_checked(graph._given_edges, graph._count, "replace", graph._used)

@@ -20,12 +20,10 @@ _PYG_NAMES = {
 
 def _shared_options(weights: dict[str, Tensor]) -> dict[str, Any]:
     src, dst = weights["fc_src.weight"], weights["fc_dst.weight"]
-    if nn.parameter.is_lazy(src):
+    if any(map(nn.parameter.is_lazy, weights.values())):
         raise InputError("The layer's input width is not known yet. Run it once before copying it.")
-    if src.shape != dst.shape:
-        raise UnsupportedError("The layer is bipartite: its sources and targets have different widths.")
     return {
-        "in_dim": src.shape[1],
+        "in_dim": (src.shape[1], dst.shape[1]),
         "out_dim": weights["attn"].shape[2],
         "num_heads": weights["attn"].shape[1],
         "share_weights": src is dst,
@@ -41,6 +39,11 @@ def _require(layer: object, library: str, *attributes: str) -> None:
 def read_dgl(layer: Any) -> _Layer:
     _require(layer, "DGL", "fc_src", "attn", "leaky_relu")
     weights = layer.state_dict(keep_vars=True)
+    if layer.share_weights and layer.fc_dst is not layer.fc_src:
+        raise UnsupportedError(
+            "The layer has share_weights and a pair of in_feats, so its projection depends on the call.\n"
+            "Load its state dict into safeops.gnn.GATv2Conv."
+        )
     return _shared_options(weights) | {
         "residual": layer.res_fc is not None,
         "feat_dropout": layer.feat_drop.p,
@@ -60,7 +63,8 @@ def read_pyg(layer: Any) -> _Layer:
         or (fills_loops and str(layer.fill_value) != "mean")
     ):
         raise UnsupportedError(
-            "The layer has a flow, aggr or fill_value other than PyG's default. Only those are served."
+            "The layer has a flow, aggr or fill_value other than PyG's default.\n"
+            "Load its state dict into safeops.gnn.pyg.GATv2Conv."
         )
     weights = {}
     for name, parameter in layer.named_parameters(remove_duplicate=False):
@@ -71,7 +75,7 @@ def read_pyg(layer: Any) -> _Layer:
         "residual": "linear" if "res_fc.weight" in weights else False,
         "output_bias": "output_bias" in weights,
         "attn_dropout": layer.dropout,
-        "edge_dim": layer.edge_dim,
+        "edge_dim": weights["fc_edge.weight"].shape[1] if "fc_edge.weight" in weights else None,
         "negative_slope": layer.negative_slope,
         "self_loops": "replace" if layer.add_self_loops else "keep",
     }, weights

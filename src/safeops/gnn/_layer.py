@@ -2,7 +2,7 @@
 
 import math
 import numbers
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, Literal
 
 import torch
@@ -12,11 +12,12 @@ from torch import Tensor, nn
 from safeops._core import backends, torch_private
 from safeops._core.backends import Backend, compute_dtype
 from safeops._core.checks import require_count, require_tensor
-from safeops._core.torch_private import never_compiled
 from safeops.errors import GraphError, InputError, UnsupportedError
-from safeops.gnn import _edges, _import, _reference
-from safeops.gnn._graph import Graph, Placed, SelfLoops, require_self_loops
-from safeops_kernels.gatv2.problem import Problem
+from safeops.gnn import _edges, _import, _operation
+from safeops.gnn._graph import Graph, build_graph, require_self_loops
+from safeops.gnn._placement import SelfLoops
+from safeops.gnn._sources import as_pair, require_counts
+from safeops_kernels.gatv2.problem import Problem, Projected, Unprojected
 
 
 def require_probability(name: str, value: float) -> float:
@@ -25,19 +26,29 @@ def require_probability(name: str, value: float) -> float:
     return float(value)
 
 
-def require_features(x: Tensor, weight: Tensor, ranks: range, layout: str) -> None:
-    if not ranks.start <= require_tensor("x", x).ndim < ranks.stop or x.shape[-1] != weight.shape[1]:
-        raise InputError(f"x has shape {tuple(x.shape)}.\nPass shape {layout}, with F = {weight.shape[1]} features.")
-    _edges.require_on("The module", weight, x)
-    if not x.is_floating_point() or compute_dtype(x.device, x.dtype) != compute_dtype(x.device, weight.dtype):
-        raise InputError(f"x is {x.dtype} but the weights are {weight.dtype}. Pass x.to({weight.dtype}).")
+def require_features(name: str, x: object, layer: nn.Module, weight: Tensor, ranks: range, layout: str) -> Tensor:
+    """Input for `layer`, in a module whose parameters are like `weight`."""
+    tensor, width = require_tensor(name, x), getattr(layer, "in_features", None)
+    if not ranks.start <= tensor.ndim < ranks.stop or (width is not None and width != tensor.shape[-1]):
+        raise InputError(f"{name} has shape {tuple(tensor.shape)}.\nPass shape {layout}, with F = {width} features.")
+    _edges.require_on("The module", weight, tensor)
+    device, dtype = tensor.device, tensor.dtype
+    if not tensor.is_floating_point() or compute_dtype(device, dtype) != compute_dtype(device, weight.dtype):
+        raise InputError(f"{name} is {dtype} but the weights are {weight.dtype}. Pass {name}.to({weight.dtype}).")
+    return tensor
+
+
+def require_pair(name: str, value: Sequence[Any]) -> tuple[Any, Any]:
+    if len(value) != 2:
+        raise InputError(f"{name} has {len(value)} parts. Pass a tensor, or a pair for the sources and the targets.")
+    return value[0], value[1]
 
 
 class GATv2(nn.Module):
     """Graph attention (Brody et al. 2022) over any number of snapshots of one graph.
 
     Args:
-        in_dim: Features of a node.
+        in_dim: Features of a node, or a pair: those of a source and those of a target.
         out_dim: Features of each head's output.
         num_heads: Attention heads.
         concat: Concatenate the heads, or average them.
@@ -61,7 +72,7 @@ class GATv2(nn.Module):
 
     def __init__(
         self,
-        in_dim: int,
+        in_dim: int | tuple[int, int],
         out_dim: int,
         num_heads: int,
         *,
@@ -79,7 +90,9 @@ class GATv2(nn.Module):
         backend: Backend = "auto",
     ) -> None:
         super().__init__()
-        require_count("in_dim", in_dim, 1)
+        src_dim, dst_dim = as_pair(require_counts("in_dim", in_dim, 1))
+        if share_weights and src_dim != dst_dim:
+            raise InputError(f"in_dim is {in_dim}, but one projection has one width. Pass share_weights=False.")
         inner = require_count("out_dim", out_dim, 1) * require_count("num_heads", num_heads, 1)
         width = inner if concat else out_dim
         if not (isinstance(negative_slope, int | float) and math.isfinite(negative_slope)):
@@ -89,12 +102,12 @@ class GATv2(nn.Module):
         self.attn_dropout = require_probability("attn_dropout", attn_dropout)
         self.self_loops, self.backend = require_self_loops(self_loops), backends.require_backend(backend)
         self.attn = nn.Parameter(torch.empty(1, num_heads, out_dim))
-        self.fc_src = nn.Linear(in_dim, inner, bias)
-        self.fc_dst = self.fc_src if share_weights else nn.Linear(in_dim, inner, bias)
+        self.fc_src = nn.Linear(src_dim, inner, bias)
+        self.fc_dst = self.fc_src if share_weights else nn.Linear(dst_dim, inner, bias)
         self.fc_edge = None if edge_dim is None else nn.Linear(require_count("edge_dim", edge_dim, 1), inner, False)
         self.res_fc: nn.Module | None = None
-        if residual == "linear" or (residual and in_dim != width):
-            self.res_fc = nn.Linear(in_dim, width, bias and residual != "linear")
+        if residual == "linear" or (residual and dst_dim != width):
+            self.res_fc = nn.Linear(dst_dim, width, bias and residual != "linear")
         elif residual:
             self.res_fc = nn.Identity()
         self.output_bias = nn.Parameter(torch.empty(width)) if output_bias else None
@@ -132,10 +145,10 @@ class GATv2(nn.Module):
 
     def forward(
         self,
-        x: Tensor,
+        x: Tensor | tuple[Tensor, Tensor],
         graph: object,
         *,
-        mask: Tensor | None = None,
+        mask: Tensor | tuple[Tensor, Tensor] | None = None,
         edge_mask: Tensor | None = None,
         edge_attr: Tensor | None = None,
         return_attention: bool = False,
@@ -143,74 +156,75 @@ class GATv2(nn.Module):
         """Attend within each snapshot.
 
         Args:
-            x: [..., N, in_dim].
+            x: [..., N, in_dim], or a pair of such: the sources and the targets.
             graph: A `Graph`. Any other source of one is checked anew at each call.
             mask: [..., N], True for present nodes. Absent ones join no softmax, may hold NaN and get zeros.
+                If `x` is a pair, so is this.
             edge_mask: [..., E], in the order of the user's edge list.
             edge_attr: [..., E, edge_dim], likewise.
             return_attention: Also return `(edge_index, weights)`, of shapes [2, E'] and [..., E', H].
 
         The leading axes of the last three broadcast to those of `x`.
         """
-        self._require_plain_projections()
-        require_features(x, self.fc_src.weight, range(2, 64), "(..., N, F)")
-        if not isinstance(graph, Graph):
-            graph = build_graph(graph, x.shape[-2], self.self_loops)
-        if self.self_loops == "replace":
-            graph = graph._with_replaced_loops()
-        if x.shape[-2] != graph.num_nodes:
-            raise GraphError(
-                f"x has shape {tuple(x.shape)}, with {x.shape[-2]} rows, but the graph has {graph.num_nodes} nodes.\n"
-                "Give each node a row in the last axis but one, and mark absent nodes with mask."
-            )
-        leading = tuple(x.shape[:-2])
-        if mask is not None:
-            mask = _edges.require_shape(
-                "mask", _edges.as_bool("mask", mask, x), leading, (x.shape[-2],), "one for each node"
-            )
+        is_pair = isinstance(x, tuple | list)
+        src, dst = require_pair("x", x) if isinstance(x, tuple | list) else (x, x)
+        src = require_features("x[0]" if is_pair else "x", src, self.fc_src, self.attn, range(2, 64), "(..., N, F)")
+        if is_pair or self.fc_dst is not self.fc_src:
+            require_features("x[1]" if is_pair else "x", dst, self.fc_dst, self.attn, range(2, 64), "(..., N, F)")
+        graph = self._check_graph(graph, src, dst, is_pair)
+        leading, src_mask, dst_mask = tuple(src.shape[:-2]), None, None
+        if mask is not None and not is_pair:
+            src_mask = dst_mask = _check_mask("mask", mask, src)
+        elif isinstance(mask, tuple | list):
+            src_mask, dst_mask = require_pair("mask", mask)
+            src_mask, dst_mask = _check_mask("mask[0]", src_mask, src), _check_mask("mask[1]", dst_mask, dst)
+        elif mask is not None:
+            raise InputError("x is a pair but mask is not. Pass a mask for the sources and one for the targets.")
         edge_mask, edge_attr = _edges.check_edge_inputs(
-            x, leading, graph._sizes[1], self.edge_dim, edge_mask, edge_attr
+            src, leading, graph._num_given, self.edge_dim, edge_mask, edge_attr
         )
 
-        placed = graph._on(x.device)
-        x = F.dropout(x if mask is None else torch.where(mask[..., None], x, 0), self.feat_dropout, self.training)
-        problem = self._problem(x, placed, _edges.live_edges(placed, mask, edge_mask), edge_attr)
-        out, alpha = self._attend(x.reshape(math.prod(leading), *x.shape[-2:]), problem)
-        out = out.reshape(*x.shape[:-1], out.shape[2] * out.shape[3])
-        if self.res_fc is not None:
-            out = out + self.res_fc(x)
-        if self.output_bias is not None:
-            out = out + self.output_bias
-        out = self._activate(out)
-        if mask is not None:
-            out = torch.where(mask[..., None], out, 0)
+        src = self._drop(src, src_mask)
+        dst = self._drop(dst, dst_mask) if is_pair else src
+        live = _edges.live_edges(graph._on(src.device), edge_mask, src_mask, dst_mask)
+        problem = self._problem(src, graph, live, edge_mask, edge_attr)
+        out, alpha = self._convolve(src, dst, self.fc_dst, problem)
+        out = out if self.activation is None else self.activation(out)
+        if dst_mask is not None:
+            out = torch.where(dst_mask[..., None], out, 0)
         if not return_attention:
             return out
-        if problem.keep is not None:
-            alpha = alpha * problem.keep * problem.keep_scale
-        weights = alpha.index_select(1, placed.listed).reshape(*leading, *alpha.shape[1:])
-        return out, (graph._edge_index_on(x.device), weights.to(out.dtype))
+        weights = _operation.reported_weights(alpha, problem, graph._on(src.device).listed)
+        return out, (graph._edge_index_on(src.device), weights.reshape(*leading, *alpha.shape[1:]).to(out.dtype))
 
-    def _require_plain_projections(self) -> None:
-        for name, layer in (("fc_src", self.fc_src), ("fc_dst", self.fc_dst), ("fc_edge", self.fc_edge)):
-            if layer is not None and (
-                type(layer).forward is not nn.Linear.forward or torch_private.forward_hooks(layer)
-            ):
-                raise UnsupportedError(
-                    f"{name} is wrapped, quantised or has a forward hook, but GATv2 reads its weights and does not "
-                    "call it.\nLeave it a plain nn.Linear."
-                )
+    def _check_graph(self, source: object, src: Tensor, dst: Tensor, is_pair: bool) -> Graph:
+        if src.shape[:-2] != dst.shape[:-2]:
+            raise InputError(
+                f"x has shapes {tuple(src.shape)} and {tuple(dst.shape)}. Give both the same leading axes."
+            )
+        rows = (src.shape[-2], dst.shape[-2]) if is_pair else src.shape[-2]
+        graph = source if isinstance(source, Graph) else build_graph(source, rows, self.self_loops, src.device)
+        if as_pair(rows) != as_pair(graph.num_nodes):
+            fix = "Give each node a row in the last axis but one, and mark absent nodes with mask."
+            if isinstance(graph.num_nodes, tuple) and not is_pair:
+                fix = f"Pass a pair, sources and targets: for a sampled block, (x, x[..., :{graph.num_nodes[1]}, :])."
+            raise GraphError(
+                f"x has shape {tuple(src.shape)}, with {rows} rows, but the graph has {graph.num_nodes} nodes.\n{fix}"
+            )
+        return graph._with_replaced_loops() if self.self_loops == "replace" else graph
 
-    def _activate(self, out: Tensor) -> Tensor:
-        return out if self.activation is None else self.activation(out)
+    def _drop(self, x: Tensor, mask: Tensor | None = None) -> Tensor:
+        return F.dropout(x if mask is None else torch.where(mask[..., None], x, 0), self.feat_dropout, self.training)
 
-    def _uses_kernel(self, x: Tensor) -> bool:
-        dtype = compute_dtype(x.device, x.dtype)
-        obstacle = "on a GPU it takes no float64" if x.is_cuda and dtype == torch.float64 else None
-        return backends.use_kernel(self.backend, x.device, dtype, obstacle=obstacle, has_cpu_kernel=True)
-
-    def _problem(self, x: Tensor, graph: Placed, live: Tensor | None, edge_attr: Tensor | None) -> Problem:
-        leading, att = x.shape[:-2], self.attn[0].to(torch.promote_types(self.attn.dtype, torch.float32))
+    def _problem(
+        self,
+        x: Tensor,
+        graph: Graph,
+        live: Tensor | None = None,
+        edge_mask: Tensor | None = None,
+        edge_attr: Tensor | None = None,
+    ) -> Problem:
+        leading, placed, att = x.shape[:-2], graph._on(x.device), _operation.widened(self.attn)
 
         def by_snapshot(values: Tensor) -> Tensor:
             own, tail = values.shape[: len(leading)], values.shape[len(leading) :]
@@ -220,53 +234,70 @@ class GATv2(nn.Module):
                 else values.expand(*leading, *tail).flatten(0, len(own) - 1)
             )
 
-        weight = keep = None
-        dtype = compute_dtype(x.device, x.dtype)
+        weight = None
         if self.fc_edge is not None and edge_attr is not None:
-            _refresh(self.fc_edge)
-            weight, edge_attr = self.fc_edge.weight.T.to(dtype), edge_attr.to(dtype)
+            dtype, given = compute_dtype(x.device, x.dtype), _edges.origins(placed, edge_mask)
+            weight, edge_attr = _edge_weight(self.fc_edge).T.to(dtype), edge_attr.to(dtype)
             if weight.shape[0] > weight.shape[1]:
                 # Sorting and the loops' means copy the features, and are linear, so they can take the narrower form.
-                edge_attr = _edges.project_edges(graph, edge_attr, live, weight)
-                weight = torch.eye(weight.shape[1], dtype=dtype, device=x.device)
-            weight = weight.unflatten(1, att.shape)
-            edge_attr = by_snapshot(_edges.edge_features(graph, edge_attr, live, self._uses_kernel(x)))
+                if live is not None or graph._drops_edges:
+                    edge_attr = _edges.without_unused(edge_attr, given, live)
+                edge_attr, weight = edge_attr @ weight, torch.eye(weight.shape[1], dtype=dtype, device=x.device)
+            weight, by_kernel = weight.unflatten(1, att.shape), _operation.uses_kernel(self.backend, x)
+            edge_attr = by_snapshot(_edges.edge_features(placed, edge_attr, given, live, by_kernel))
         rate = self.attn_dropout if self.training else 0.0
-        if rate:
-            shape = (math.prod(leading), graph.given.shape[0], att.shape[0])
-            keep = x.new_empty(shape, dtype=torch.bool).bernoulli_(1 - rate)
-        live = None if live is None else by_snapshot(live)
-        keep_scale = 1 / (1 - rate) if rate < 1 else 0.0
+        keep, keep_scale = _operation.dropout(rate, x, math.prod(leading), placed.given.shape[0], att.shape[0])
         return Problem(
-            graph.topology, att, weight, edge_attr, live, keep, keep_scale, self.negative_slope, not self.concat
+            graph=placed.topology,
+            att=att,
+            edge_weight=weight,
+            edge_attr=edge_attr,
+            live=None if live is None else by_snapshot(live),
+            keep=keep,
+            keep_scale=keep_scale,
+            slope=self.negative_slope,
+            mean=not self.concat,
         )
 
-    def _attend(self, x: Tensor, problem: Problem) -> tuple[Tensor, Tensor]:
-        x = x.to(compute_dtype(x.device, x.dtype))
-        projections = []
-        for layer in (self.fc_src, self.fc_dst):
-            _refresh(layer)
-            bias = x.new_zeros(layer.out_features) if layer.bias is None else layer.bias.to(x.dtype)
-            projections += [layer.weight.to(x.dtype), bias]
-        if not self._uses_kernel(x):
-            return _reference.gatv2(x, projections, problem)
-        from safeops_kernels.gatv2.op import gatv2
-
-        out, alpha = gatv2(x, [*projections, problem.att], *problem[2:6], list(problem.graph), *problem[6:])
-        return out, alpha
+    def _convolve(self, src: Tensor, dst: Tensor, fc_dst: nn.Module, problem: Problem) -> tuple[Tensor, Tensor]:
+        """The [..., N, C] output before the activation, and the [S, E, H] weights before dropout."""
+        snapshots, dtype = math.prod(src.shape[:-2]), compute_dtype(src.device, src.dtype)
+        features: Projected | Unprojected
+        if dst is src and _operation.is_plain(self.fc_src) and _operation.is_plain(fc_dst):
+            x = src.reshape(snapshots, *src.shape[-2:]).to(dtype)
+            features = Unprojected(x, *_parameters(self.fc_src, dtype), *_parameters(fc_dst, dtype))
+        else:
+            by_head = [
+                layer(x).to(dtype).reshape(snapshots, x.shape[-2], *problem.att.shape)
+                for layer, x in ((self.fc_src, src), (fc_dst, dst))
+            ]
+            features = Projected(*by_head)
+        out, alpha = _operation.attend(features, problem, _operation.uses_kernel(self.backend, src))
+        out = out.reshape(*dst.shape[:-1], out.shape[2] * out.shape[3])
+        if self.res_fc is not None:
+            out = out + self.res_fc(dst)
+        return out if self.output_bias is None else out + self.output_bias, alpha
 
     def extra_repr(self) -> str:
         return f"heads={self.attn.shape[1]}, concat={self.concat}"
 
 
-def _refresh(layer: nn.Linear) -> None:
-    """Pruning and the older weight norms remake `weight` in a pre-hook, which only a call runs."""
-    if torch_private.forward_pre_hooks(layer):
+def _check_mask(name: str, mask: object, x: Tensor) -> Tensor:
+    present = _edges.as_bool(name, mask, x)
+    return _edges.require_shape(name, present, tuple(x.shape[:-2]), (x.shape[-2],), "one for each node")
+
+
+def _parameters(layer: Any, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
+    weight = layer.weight.to(dtype)
+    return weight, weight.new_zeros(weight.shape[0]) if layer.bias is None else layer.bias.to(dtype)
+
+
+def _edge_weight(layer: nn.Linear) -> Tensor:
+    if type(layer).forward is not nn.Linear.forward or torch_private.forward_hooks(layer):
+        raise UnsupportedError(
+            "fc_edge is wrapped, quantised or has a forward hook, but GATv2 reads its weight and does not call it.\n"
+            "Leave it a plain nn.Linear."
+        )
+    if torch_private.forward_pre_hooks(layer):  # Pruning and the older weight norms remake `weight` in one.
         layer(next(layer.parameters()).new_zeros(0, layer.in_features))
-
-
-@never_compiled
-def build_graph(source: object, rows: int, self_loops: SelfLoops) -> Graph:
-    """A bare edge list has as many nodes as there are rows."""
-    is_edge_list = isinstance(source, Tensor | tuple | list) or type(source).__module__ == "numpy"
-    return Graph(source, rows if is_edge_list else None, self_loops=self_loops)
+    return layer.weight

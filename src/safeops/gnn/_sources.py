@@ -1,5 +1,6 @@
 """Edge lists from the graph types that people have. None of their libraries is imported."""
 
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -12,29 +13,60 @@ from safeops.errors import GraphError
 MAX_SIZE = 2**31 - 1
 """The kernels count nodes and edges in int32."""
 
+NodeCount = int | tuple[int, int]
+"""A pair counts the sources and the targets of a bipartite graph."""
 
-def _library(source: object) -> set[str]:
-    return {cls.__module__.partition(".")[0] for cls in type(source).__mro__}
+_FROM_ADJ_T = (
+    "For PyG's adj_t, whose rows are targets, pass torch_geometric.utils.to_edge_index(adj_t)[0].flip(0), "
+    "or use safeops.gnn.pyg.GATv2Conv."
+)
 
 
-def _unpack(source: Any) -> tuple[Any, int | None]:
+def as_pair(count: NodeCount) -> tuple[int, int]:
+    return count if isinstance(count, tuple) else (count, count)
+
+
+def require_counts(name: str, value: object, minimum: int = 0) -> NodeCount:
+    if isinstance(value, tuple | list) and len(value) == 2:
+        return require_count(name, value[0], minimum), require_count(name, value[1], minimum)
+    return require_count(name, value, minimum)
+
+
+def _from_dgl(graph: Any) -> tuple[Tensor, NodeCount]:
+    if len(graph.canonical_etypes) != 1:
+        whole = "" if graph.is_block else ", or all of them as dgl.to_homogeneous(graph)"
+        raise GraphError(f"The DGL graph has several edge types. Pass one of them as graph[edge_type]{whole}.")
+    ((source_type, _, target_type),) = graph.canonical_etypes
+    counts = graph.num_src_nodes(source_type), graph.num_dst_nodes(target_type)
+    return torch.stack(graph.edges(order="eid")), counts if graph.is_block or source_type != target_type else counts[0]
+
+
+def _from_library(source: Any) -> tuple[Any, NodeCount | None]:
     """The [2, E] edges, and the node count if the source has one."""
-    library = _library(source)
+    library = {cls.__module__.partition(".")[0] for cls in type(source).__mro__}
+    if "torch_sparse" in library or (isinstance(source, Tensor) and source.layout != torch.strided):
+        raise GraphError(
+            f"The graph is a sparse tensor, which does not say which way its edges point.\n{_FROM_ADJ_T} "
+            "If its rows are sources, pass matrix.to_sparse_coo().coalesce().indices()."
+        )
     if isinstance(source, Tensor):
-        if source.layout != torch.strided:
-            raise GraphError("The graph is a sparse tensor. Pass its [2, E] indices, sources first.")
-        return source, None
+        return source.as_tensor() if hasattr(source, "as_tensor") else source, None  # PyG's EdgeIndex wraps one.
     if "dgl" in library:
-        if source.is_block or not source.is_homogeneous:
-            raise GraphError("The DGL graph is a block or has several types. Pass dgl.to_homogeneous(graph).")
-        return torch.stack(source.edges(order="eid")), source.num_nodes()
+        return _from_dgl(source)
     if "torch_geometric" in library:
         if getattr(source, "edge_index", None) is None:
-            raise GraphError("The PyG data has no edge_index. Pass homogeneous Data that has one.")
-        return source.edge_index, source.num_nodes
+            raise GraphError(
+                f"The PyG data has no edge_index.\nFor HeteroData, pass data[edge_type].edge_index. {_FROM_ADJ_T}"
+            )
+        is_relation = isinstance(getattr(source, "_key", None), tuple)
+        count = source.num_nodes if not is_relation else source.size() if source.is_bipartite() else source.size(0)
+        return _from_library(source.edge_index)[0], count
     if "scipy" in library:
         if len(source.shape) != 2 or source.shape[0] != source.shape[1]:
-            raise GraphError(f"The sparse matrix has shape {source.shape}. Pass a square adjacency matrix.")
+            raise GraphError(
+                f"The sparse matrix has shape {source.shape}.\nPass a square adjacency matrix, or for a bipartite "
+                "graph whose rows are sources, Graph(matrix.nonzero(), matrix.shape, self_loops='keep')."
+            )
         entries = source.tocoo()
         return np.stack((entries.row, entries.col)), source.shape[0]
     if "networkx" in library:
@@ -47,46 +79,60 @@ def _unpack(source: Any) -> tuple[Any, int | None]:
     return source, None
 
 
-def _as_array(edges: Any) -> Array:
-    if isinstance(edges, Tensor):
-        if edges.dtype in (torch.float16, torch.bfloat16):
-            raise GraphError(f"The edge ids are {edges.dtype}, which rounds them. Build them with dtype=torch.long.")
-        return edges.numpy(force=True)
-    try:
-        if isinstance(edges, tuple | list):
-            edges = [_as_array(side) if isinstance(side, Tensor) else side for side in edges]
-        return np.asarray(edges)
-    except ValueError as error:
-        raise GraphError("The edges are ragged. Pass as many sources as targets, in shape (2, E).") from error
+def _as_tensor(edges: Any, kind: str) -> Tensor:
+    """int64 or float64 ids, on their own device. They may share the user's memory."""
+    if isinstance(edges, tuple | list) and any(isinstance(side, Tensor) for side in edges):
+        sides = [_as_tensor(side, kind) for side in edges]
+        if len({side.shape for side in sides}) > 1:
+            raise GraphError("The edges are ragged. Pass as many sources as targets, in shape (2, E).")
+        return torch.stack([side.to(sides[0].device) for side in sides])
+    if not isinstance(edges, Tensor):
+        try:
+            edges = np.asarray(edges)
+        except ValueError as error:
+            raise GraphError("The edges are ragged. Pass as many sources as targets, in shape (2, E).") from error
+        if edges.dtype.kind in "iuf":
+            return torch.from_numpy(edges.astype(np.float64 if edges.dtype.kind == "f" else np.int64))
+    elif edges.dtype in (torch.float16, torch.bfloat16):
+        raise GraphError(f"The edge ids are {edges.dtype}, which rounds them. Build them with dtype=torch.long.")
+    elif edges.dtype != torch.bool and not edges.is_complex():
+        return edges.detach().double() if edges.is_floating_point() else edges.long()
+    raise GraphError(
+        f"The graph is a {kind} of {edges.dtype}.\nPass integer edges of shape (2, E), a DGL graph, PyG Data, "
+        "a SciPy sparse matrix or a NetworkX graph."
+    )
 
 
-def read_edges(source: object, num_nodes: int | None) -> tuple[Array, int]:
-    """Checked [2, E] int64 edges of our own, and the node count."""
-    edges, own_count = _unpack(source)
-    edges = _as_array(edges)
-    if edges.dtype.kind not in "iuf":
+def unpack(source: object) -> tuple[Tensor, NodeCount | None]:
+    """[2, E] edges whose ids are still to be checked, and the node count if the source has one."""
+    edges, count = _from_library(source)
+    edges = _as_tensor(edges, type(source).__name__)
+    if edges.ndim != 2 or edges.shape[0] != 2:
         raise GraphError(
-            f"The graph is a {type(source).__name__} of {edges.dtype}.\nPass integer edges of shape (2, E), a DGL "
-            "graph, PyG Data, a SciPy sparse matrix or a NetworkX graph."
+            f"The edges have shape {tuple(edges.shape)}.\nPass shape (2, E), sources first: transpose a list of pairs, "
+            "and turn an adjacency matrix whose rows are sources into adjacency.nonzero().T."
         )
-    if edges.ndim != 2 or len(edges) != 2:
-        raise GraphError(
-            f"The edges have shape {edges.shape}.\nPass shape (2, E), sources first: transpose a list of pairs, "
-            "and turn an adjacency matrix into adjacency.nonzero().T."
-        )
-    if num_nodes is not None and own_count not in (None, require_count("num_nodes", num_nodes)):
-        raise GraphError(f"num_nodes is {num_nodes} but the graph has {own_count} nodes. Leave num_nodes out.")
-    count = own_count if num_nodes is None else int(num_nodes)
-    if (count or 0) + edges.shape[1] > MAX_SIZE:
+    return edges, count
+
+
+def check_ids(edges: Tensor, count: NodeCount | None, name: Callable[[int], str] = "Edge {}".format) -> NodeCount:
+    """Refuse an id that is no node, and return the node count. Only four numbers leave the device."""
+    if max(as_pair(count or 0)) + edges.shape[1] > MAX_SIZE:
         raise GraphError(f"The graph has {count} nodes and {edges.shape[1]} edges; together they may be {MAX_SIZE}.")
+    if edges.shape[1] == 0:
+        return count or 0
     # Without a count, a station number in place of an index would allocate that many nodes.
-    limit = max(2**20, 16 * edges.size) if count is None else count
-    if (bad := ~((edges >= 0) & (edges < limit) & (edges == np.floor(edges)))).any():
-        side, edge = first(bad)
-        known = f"below the node count, {count}" if count is not None else f"below {limit} unless num_nodes is given"
-        raise GraphError(
-            f"Edge {edge} has {('source', 'target')[side]} {edges[side, edge]}, but ids are whole numbers from 0, "
-            f"{known}.\nNumber the nodes 0 to N - 1, in the order of the rows of your features."
-        )
-    edges = edges.astype(np.int64)
-    return edges, int(edges.max(initial=-1)) + 1 if count is None else int(count)
+    limits = as_pair(min(max(2**20, 16 * edges.numel()), MAX_SIZE - edges.shape[1]) if count is None else count)
+    ids = edges.where(edges == edges.floor(), -1) if edges.is_floating_point() else edges
+    lowest, highest = torch.stack((ids.amin(1), ids.amax(1))).tolist()
+    if min(lowest) >= 0 and highest[0] < limits[0] and highest[1] < limits[1]:
+        return int(max(highest)) + 1 if count is None else count
+    found: Array = edges.numpy(force=True)
+    side, edge = first(~((found >= 0) & (found < np.array(limits)[:, None]) & (found == np.floor(found))))
+    end = ("source", "target")[side]
+    counted = end if isinstance(count, tuple) else "node"
+    known = f"{limits[0]} unless num_nodes is given" if count is None else f"the {counted} count, {limits[side]}"
+    raise GraphError(
+        f"{name(edge)} has {end} {found[side, edge]}, but ids are whole numbers from 0, below {known}.\n"
+        f"Number the {counted}s 0 to N - 1, in the order of the rows of your features."
+    )

@@ -1,0 +1,112 @@
+"""Checking a call of the PyG layer. The check of the ids is an operator, which a compiled or exported graph keeps."""
+
+import math
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from safeops._core import backends
+from safeops._core.checks import require_integers, require_tensor
+from safeops.errors import GraphError, InputError, UnsupportedError
+from safeops.gnn._layer import require_pair
+from safeops.gnn._sources import check_ids
+
+
+def plain(edge_index: Tensor) -> Tensor:
+    """The tensor that PyG's `EdgeIndex` wraps."""
+    return edge_index.as_tensor() if hasattr(edge_index, "as_tensor") else edge_index
+
+
+def _require_ids(edges: Tensor, sources: int, targets: int) -> None:
+    check_ids(edges, sources if sources == targets else (sources, targets))
+
+
+if backends.HAS_CUSTOM_OPS:
+
+    @torch.library.custom_op("safeops::checked_edges", mutates_args=(), **backends.READS_ON_HOST)
+    def _checked_edges(edges: Tensor, sources: int, targets: int) -> Tensor:
+        """A copy, for later steps to use: the compiler drops an operator whose result is unused."""
+        _require_ids(edges, sources, targets)
+        return edges.clone(memory_format=torch.contiguous_format)
+
+    _checked_edges.register_fake(lambda edges, sources, targets: edges.new_empty(edges.shape))
+
+
+def _width(layer: Any) -> int | None:
+    """None for a lazy layer, or a wrapped one that does not say."""
+    width = getattr(layer, "in_channels", -1)
+    return width if width > 0 else None
+
+
+def check_features(conv: Any, x: Any) -> tuple[Tensor, Tensor]:
+    """The sources and the targets."""
+    is_pair = isinstance(x, tuple | list)
+    src, dst = require_pair("x", x) if isinstance(x, tuple | list) else (x, x)
+    for name, own, layer in (
+        ("x[0]" if is_pair else "x", src, conv.lin_l),
+        ("x[1]" if is_pair else "x", dst, conv.lin_r),
+    ):
+        if not isinstance(own, Tensor):
+            raise InputError(f"{name} is a {type(own).__name__}. Pass a torch.Tensor.")
+        if own.ndim != 2 or own.shape[1] != (_width(layer) or own.shape[1]):
+            raise InputError(
+                f"{name} has shape {tuple(own.shape)}.\nPass shape (N, {_width(layer) or 'F'}). "
+                "For several snapshots of one graph, use safeops.gnn.GATv2."
+            )
+    return src, dst
+
+
+def check_graph(conv: Any, edge_index: Any, edge_attr: Tensor | None, src: Tensor, dst: Tensor) -> Any:
+    """`edge_index`, in the form to go on with."""
+    sources, targets = src.shape[0], dst.shape[0]
+    if conv.flow != "source_to_target" and sources != targets:
+        raise UnsupportedError(
+            f'With flow="target_to_source", PyG mixes up the counts of {sources} and {targets} rows.\n'
+            "Use the default flow, with the senders first in both x and edge_index."
+        )
+    if hasattr(edge_index, "sparse_sizes") or (isinstance(edge_index, Tensor) and edge_index.layout != torch.strided):
+        return _check_sparse(conv, edge_index, edge_attr, sources, targets)
+    if require_integers("edge_index", edge_index, GraphError).ndim != 2 or edge_index.shape[0] != 2:
+        raise GraphError(
+            f"edge_index has shape {tuple(edge_index.shape)}.\nPass shape (2, E): transpose a list of pairs."
+        )
+    if edge_index.device != src.device:
+        raise GraphError(f"edge_index is on {edge_index.device} but x is on {src.device}. Move both to one device.")
+    _check_attr(conv, edge_attr, edge_index.shape[1], src.device)
+    if backends.is_compiling():
+        return _checked_edges(plain(edge_index), sources, targets)
+    _require_ids(plain(edge_index), sources, targets)
+    return edge_index
+
+
+def _check_sparse(conv: Any, adj_t: Any, edge_attr: Tensor | None, sources: int, targets: int) -> Any:
+    from torch_geometric.utils import to_edge_index  # type: ignore[import-untyped]
+
+    if (shape := (adj_t.size(0), adj_t.size(1))) != (targets, sources):
+        raise GraphError(
+            f"adj_t has shape {shape}, but x has {sources} sources and {targets} targets.\n"
+            f"Pass a row for each target and a column for each source: shape {(targets, sources)}."
+        )
+    if edge_attr is not None and conv.add_self_loops:
+        raise InputError("PyG adds no self loops to a sparse adj_t with edge_attr. Pass add_self_loops=False.")
+    if isinstance(adj_t, Tensor):
+        adj_t = adj_t.clone()  # PyG marks a COO tensor as coalesced, whether or not it is.
+    edges, values = to_edge_index(adj_t)
+    _require_ids(edges.flip(0), sources, targets)
+    _check_attr(conv, values if edge_attr is None and values.ndim > 1 else edge_attr, edges.shape[1], edges.device)
+    return adj_t
+
+
+def _check_attr(conv: Any, edge_attr: Tensor | None, edges: int, device: torch.device) -> None:
+    if edge_attr is None:
+        return
+    if conv.lin_edge is None:
+        raise InputError("The edges have features, but the layer has edge_dim=None. Set edge_dim, or leave them out.")
+    shape, width = require_tensor("edge_attr", edge_attr).shape, _width(conv.lin_edge)
+    if len(shape) == 0 or shape[0] != edges or (width is not None and width != math.prod(shape[1:])):
+        raise InputError(
+            f"edge_attr has shape {tuple(shape)}.\nPass shape ({edges}, {width or 'F'}): a row for each edge."
+        )
+    if edge_attr.device != device or edge_attr.is_complex():
+        raise InputError(f"edge_attr is {edge_attr.dtype} on {edge_attr.device}. Pass real numbers on {device}.")

@@ -1,0 +1,157 @@
+"""`GATv2Conv` beside DGL's. DGL is a CPU build, so its graphs and its layer stay there."""
+
+import copy
+
+import pytest
+import torch
+from torch import nn
+
+from safeops import GraphError, InputError, UnsupportedError
+from safeops.gnn import GATv2, GATv2Conv, Graph
+from tests.gnn.graphs import assert_all_near, assert_same_training, import_dgl, randomised, with_gradients
+from tests.support import DEVICE, assert_near, randn
+
+PAIRS = [2, 0, 2, 4, 3], [0, 1, 1, 2, 2]
+
+
+@pytest.fixture
+def dgl():
+    return import_dgl()
+
+
+def twins(dgl, *args, backend="auto", **options):
+    theirs, ours = randomised(dgl.nn.GATv2Conv(*args, **options)).cpu(), GATv2Conv(*args, **options).to(DEVICE)
+    ours.load_state_dict(theirs.state_dict())
+    ours.backend = backend
+    return ours, theirs
+
+
+def assert_same_call(layers, graph, *shapes):
+    inputs, found = [torch.randn(shape, requires_grad=True) for shape in shapes], []
+    for layer in layers:
+        feat = tuple(x.to(layer.attn.device) for x in inputs)
+        results = [
+            part.cpu() for part in layer(graph=graph, feat=feat if len(feat) > 1 else feat[0], get_attention=True)
+        ]
+        grads = torch.autograd.grad(results[0].square().sum(), layer.parameters(), retain_graph=True, allow_unused=True)
+        found.append([*with_gradients(results, inputs), torch.cat([g.flatten().cpu() for g in grads if g is not None])])
+    assert_all_near(*found, 1e-4)
+
+
+@pytest.mark.parametrize(
+    "options", [{}, {"residual": True}, {"share_weights": True, "activation": torch.tanh}], ids=str
+)
+@pytest.mark.parametrize("in_feats", [6, (6, 6)])
+def test_blocks_pairs_and_middle_axes(dgl, backend, in_feats, options):
+    layers = twins(dgl, in_feats, 3, 2, backend=backend, **options)
+    whole, block = dgl.add_self_loop(dgl.graph(PAIRS)), dgl.create_block(PAIRS, num_src_nodes=6, num_dst_nodes=3)
+    assert_same_call(layers, whole, (5, 1, 6))
+    assert_same_call(layers, whole.int(), (5, 6), (5, 6))
+    assert_same_call(layers, dgl.batch([whole, whole]), (10, 6))
+    assert_same_call(layers, block, (6, 6))
+    assert_same_call(layers, block, (6, 1, 6), (3, 6))
+    if "residual" not in options:  # With which DGL fails.
+        assert_same_call(layers, dgl.batch([whole] * 4), (5, 4, 6))
+
+
+def test_a_relation_between_types_of_different_widths(dgl, backend):
+    graph = dgl.heterograph({("user", "buys", "item"): PAIRS}, {"user": 5, "item": 9})
+    layers = twins(dgl, (4, 7), 3, 2, backend=backend, residual=True, allow_zero_in_degree=True)
+    assert_same_call(layers, graph, (5, 4), (9, 7))
+    x = torch.randn(5, 4), torch.randn(9, 7)
+    assert_near(GATv2.from_dgl(layers[1])(x, graph), layers[1](graph, x).flatten(1))
+
+
+def test_a_blocks_targets_share_their_sources_dropout(dgl):
+    layer, x = GATv2Conv(8, 8, 1, feat_drop=0.5, residual=True).to(DEVICE), randn(4, 8)
+    layer.fc_src.weight.data.copy_(-torch.eye(8))  # A loop's message then cancels the residual.
+    assert not layer(dgl.create_block(([0, 1], [0, 1]), num_src_nodes=4, num_dst_nodes=2), x).any()
+
+
+def test_training_on_sampled_blocks(dgl):
+    graph = dgl.add_self_loop(dgl.graph(tuple(torch.randint(60, (2, 400))), num_nodes=60))
+    sampler, x, labels = dgl.dataloading.NeighborSampler([3, 3]), torch.randn(60, 5), torch.randint(3, (60,))
+    batches = [sampler.sample(graph, seeds) for seeds in torch.randperm(60).split(10)]
+
+    def loss(model, batch):
+        (inputs, seeds, blocks), device = batch, model[0].attn.device
+        hidden = model[0](blocks[0], x[inputs].to(device)).flatten(1)
+        return nn.functional.cross_entropy(model[1](blocks[1], hidden).mean(1), labels[seeds].to(device))
+
+    layers = twins(dgl, 5, 4, 2, activation=torch.tanh), twins(dgl, 8, 3, 2, residual=True)
+    assert_same_training(*map(nn.ModuleList, zip(*layers, strict=True)), loss, batches)
+
+
+@pytest.mark.parametrize("sampled", [False, True])
+def test_training_inside_hetero_graph_conv(dgl, sampled):
+    counts, widths = {"user": 12, "item": 7}, {"user": 4, "item": 6}
+    kinds = ("user", "follows", "user"), ("user", "buys", "item"), ("item", "bought_by", "user")
+    edges = {kind: (torch.randint(counts[kind[0]], (20,)), torch.randint(counts[kind[2]], (20,))) for kind in kinds}
+    graph, x = dgl.heterograph(edges, counts), {name: torch.randn(counts[name], widths[name]) for name in counts}
+    if sampled:
+        seeds = {"user": torch.arange(5), "item": torch.arange(3)}
+        inputs, _, (graph,) = dgl.dataloading.NeighborSampler([2]).sample(graph, seeds)
+        x = {name: x[name][inputs[name]] for name in x}
+    layers = {name: twins(dgl, (widths[source], widths[target]), 3, 2) for source, name, target in kinds}
+    models = [dgl.nn.HeteroGraphConv({name: pair[side] for name, pair in layers.items()}) for side in (0, 1)]
+
+    def loss(model, _):
+        out = model(graph, {name: own.to(next(model.parameters()).device) for name, own in x.items()})
+        return sum((own - 1).square().mean() for own in out.values())
+
+    assert_same_training(*models, loss, range(6))
+
+
+def test_a_changed_graph_is_followed(dgl):
+    g, conv, x = dgl.graph(([0, 1], [1, 0])), GATv2Conv(4, 3, 2).to(DEVICE), randn(3, 4)
+    conv(g, x[:2])
+    g.add_nodes(1)
+    with pytest.raises(GraphError, match="allow_zero_in_degree"):
+        conv(g, x)
+    g.add_edges(0, 2)
+    assert conv(g, x).shape == (3, 2, 3)
+
+
+def test_a_graph_first_seen_in_another_mode_serves_training(dgl):
+    conv, x = randomised(GATv2Conv(4, 3, 2, allow_zero_in_degree=True)), randn(5, 4, grad=True)
+    graphs = [dgl.graph(PAIRS) for _ in range(3)]
+    with torch.inference_mode():
+        conv(graphs[0], x)
+    torch.func.grad(lambda own: conv(graphs[1], own).sum())(x)
+    *found, expected = (with_gradients([conv(g, x)], [x]) for g in graphs)
+    for own in found:
+        assert_all_near(own, expected)
+
+
+def test_a_layer_that_release_0_2_pickled():
+    conv, x = GATv2Conv(4, 3, 2, share_weights=True).to(DEVICE), randn(5, 4)
+    old = copy.deepcopy(conv)
+    del old.share_weights
+    assert_near(old(Graph(PAIRS), x), conv(Graph(PAIRS), x))
+
+
+def test_refusals(dgl):
+    conv, block = GATv2Conv(4, 3, 2).to(DEVICE), dgl.create_block(PAIRS)
+    relation = dgl.heterograph({("user", "buys", "item"): PAIRS})
+    for graph, feat, error, message in (
+        (block, randn(3, 4), GraphError, r"3 rows.*\(5, 3\) nodes"),
+        (block, (randn(5, 4), randn(5, 4)), GraphError, "each source and each target"),
+        (relation, randn(5, 4), GraphError, "Pass a pair"),
+        (dgl.graph(PAIRS), randn(2, 5, 4), GraphError, "use GATv2"),
+        (dgl.graph(([0, -1], [1, 0]), num_nodes=2), randn(2, 4), GraphError, "Edge 1 has source -1"),
+        (torch.tensor(PAIRS), (randn(5, 4), randn(2, 4)), GraphError, "target 2.*the target count, 2"),
+        (block, (randn(5, 4), randn(3, 5)), InputError, r"feat\[1\] has shape"),
+    ):
+        with pytest.raises(error, match=message):
+            conv(graph, feat)
+    with pytest.raises(UnsupportedError, match="depends on the call"):
+        GATv2.from_dgl(dgl.nn.GATv2Conv((4, 4), 3, 2, share_weights=True))
+
+
+def test_the_advice_for_a_block_works(dgl):
+    layer, block, x = GATv2(4, 3, 2).to(DEVICE), dgl.create_block(PAIRS), randn(5, 4)
+    with pytest.raises(GraphError, match='self_loops="keep"'):
+        layer(x, block)
+    with pytest.raises(GraphError, match=r"\(x, x\[\.\.\., :3, :\]\)"):
+        layer(x, Graph(block, self_loops="keep"))
+    assert_near(layer((x, x[..., :3, :]), Graph(block, self_loops="replace")), layer(x, PAIRS)[:3])

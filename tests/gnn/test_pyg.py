@@ -1,0 +1,318 @@
+"""`safeops.gnn.pyg.GATv2Conv` beside PyG's."""
+
+import copy
+import io
+import pickle
+
+import pytest
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+from torch import nn
+
+from safeops import GraphError, InputError, UnsupportedError
+from safeops._core import backends
+from safeops.gnn import Graph
+from tests.gnn.graphs import EDGES, NODES, assert_all_near, assert_same_training, graphs, randomised, with_gradients
+from tests.support import DEVICE, assert_near, host_syncs, randn, run_python, tensor
+
+pyg = pytest.importorskip("torch_geometric")
+GATv2Conv = pytest.importorskip("safeops.gnn.pyg").GATv2Conv
+
+KERNEL = "kernel" if backends.HAS_CUSTOM_OPS else "auto"
+needs_kernels = pytest.mark.skipif(not backends.HAS_CUSTOM_OPS, reason="needs torch 2.4")
+flags = st.booleans()
+
+
+def twins(*args, backend=KERNEL, **options):
+    theirs = randomised(pyg.nn.GATv2Conv(*args, **options))
+    ours = GATv2Conv(*args, **options, backend=backend).to(DEVICE)
+    ours.load_state_dict(theirs.state_dict())
+    return ours, theirs
+
+
+def assert_same_call(layers, x, edges, attr=None):
+    inputs, found = [*(x if isinstance(x, tuple) else [x]), *[attr] * (attr is not None)], []
+    for layer in layers:
+        out, (used, weights) = layer(x, edges, attr, True)
+        assert type(used) is type(edges)
+        used = used if used.layout == torch.strided else used.to_sparse_coo().to_dense()
+        found.append([torch.as_tensor(used.tolist()), *with_gradients([out, weights], [*inputs, *layer.parameters()])])
+    assert_all_near(*found, 1e-4)
+
+
+@given(
+    graphs(),
+    st.sampled_from([None, 0, 2]),
+    st.fixed_dictionaries(
+        dict.fromkeys(("concat", "residual", "bias", "share_weights", "add_self_loops"), flags)
+        | {
+            "edge_dim": st.sampled_from([None, 1, 3, 7]),
+            "fill_value": st.sampled_from(["mean", "max", "add", 0.5, torch.tensor([2.0])]),
+            "flow": st.sampled_from(["source_to_target", "source_to_target", "target_to_source"]),
+        }
+    ),
+)
+def test_every_option(graph, more_sources, options):
+    (edges, nodes), edge_dim = graph, options["edge_dim"]
+    attr = edge_dim and randn(edges.shape[1], *[edge_dim] * (edge_dim > 1), grad=True)
+    if more_sources is None:
+        assert_same_call(twins(4, 3, 2, **options), randn(nodes, 4, grad=True), edges, attr)
+    else:
+        more_sources *= options["flow"] == "source_to_target"
+        widths = 4, 4 if options["share_weights"] else 5
+        x = randn(nodes + more_sources, 4, grad=True), randn(nodes, widths[1], grad=True)
+        assert_same_call(twins(widths, 3, 2, **options), x, edges, attr)
+
+
+def test_a_reversed_flow_between_unequal_counts_is_refused():
+    with pytest.raises(UnsupportedError, match="default flow"):
+        twins(4, 3, flow="target_to_source")[0]((randn(4, 4), randn(5, 4)), EDGES)
+
+
+def test_the_same_seed_gives_the_same_lazy_layer():
+    x, attr, found = (randn(NODES, 4), randn(3, 5)), randn(8, 2), []
+    for kind in (GATv2Conv, pyg.nn.GATv2Conv):
+        torch.manual_seed(1)
+        layer = kind((-1, -1), 3, heads=2, edge_dim=-1, residual=True).to(DEVICE)
+        outputs = [layer(x, EDGES, attr) for _ in range(2)]
+        found.append((repr(layer), list(layer.state_dict()), [*outputs, *layer.state_dict().values()]))
+    assert found[0][:2] == found[1][:2]
+    assert_all_near(found[0][2], found[1][2])
+
+
+def test_other_calls_that_pyg_takes():
+    layers, x = twins(4, 3, 2, edge_dim=2), randn(NODES, 4, grad=True)
+    assert_same_call(layers, x, EDGES)  # No edge_attr.
+    assert_same_call(layers, x, EDGES[:, :0], randn(0, 2, grad=True))
+    assert_same_call(layers, x[:0], EDGES[:, :0])
+    assert_same_call(layers, x, EDGES.int().T.contiguous().T)
+    assert_same_call(layers, x, pyg.EdgeIndex(EDGES, sparse_size=(NODES, NODES)))
+    assert type(layers[0](x, EDGES, None, False)) is type(layers[1](x, EDGES, None, False))
+    for twin in (copy.deepcopy(layers[0]), pickle.loads(pickle.dumps(layers[0]))):
+        assert_near(twin(x, EDGES), layers[1](x, EDGES))
+    with torch.autocast(DEVICE.type, torch.bfloat16):
+        ours, theirs = (layer(x, EDGES, randn(8, 2) * 0 + 1) for layer in layers)
+    assert ours.dtype == theirs.dtype
+    assert_near(ours, theirs, 2**-5)
+
+
+@pytest.mark.cpu_only
+@pytest.mark.parametrize("layout", [torch.sparse_coo, torch.sparse_csr])
+@pytest.mark.parametrize("loops", [False, True])
+def test_a_sparse_adj_t(layout, loops):
+    layers, edges = twins(4, 3, 2, add_self_loops=loops, edge_dim=2), pyg.utils.coalesce(EDGES.flip(0))
+    x = randn(NODES, 4, grad=True), randn(3, 4, grad=True)
+    adj_t = pyg.utils.to_torch_sparse_tensor(edges, size=(3, NODES), layout=layout)
+    assert_near(layers[0](x, adj_t), layers[1](x, adj_t))
+    assert_near(layers[0](x, adj_t), layers[1](x, edges.flip(0)))
+    if layout == torch.sparse_coo:
+        assert_same_call(layers, x, adj_t)
+        with_attr = pyg.utils.to_torch_coo_tensor(edges, randn(edges.shape[1], 2), (3, NODES))
+        assert_near(layers[0](x, with_attr), layers[1](x, with_attr))
+    with pytest.raises(GraphError, match="a row for each target"):
+        layers[0](x[::-1], adj_t)
+    with pytest.raises(GraphError, match="source 7"):
+        layers[0](x, torch.sparse_coo_tensor([[0], [7]], [1.0], (3, NODES), check_invariants=False))
+
+
+@pytest.mark.cpu_only
+def test_the_advice_for_adj_t_keeps_the_edges_direction():
+    data = pyg.transforms.ToSparseTensor(layout=torch.sparse_csr)(
+        pyg.data.Data(edge_index=tensor([[0], [1]]), num_nodes=2)
+    )
+    for source in (data, data.adj_t):
+        with pytest.raises(GraphError, match=r"to_edge_index\(adj_t\)\[0\]\.flip\(0\)"):
+            Graph(source)
+    assert Graph(pyg.utils.to_edge_index(data.adj_t)[0].flip(0), self_loops="keep").edge_index.tolist() == [[0], [1]]
+
+
+def test_attention_dropout_drops_what_it_reports():
+    layer, x = twins(4, 3, 2, dropout=0.25, bias=False)[0], randn(200, 4)
+    out, ((source, target), weights) = layer(x, torch.randint(200, (2, 2000)).to(DEVICE), return_attention_weights=True)
+    assert (weights == 0).float().mean().item() == pytest.approx(0.25, abs=0.03)
+    messages = weights[..., None] * layer.lin_l(x).view(-1, 2, 3)[source]
+    assert_near(out, torch.zeros_like(out).index_add(0, target, messages.flatten(1)))
+
+
+@pytest.mark.parametrize("change", ["aggr", "hook", "message", "propagate", "lin_edge", "aggr hook"])
+def test_what_the_kernel_cannot_serve_runs_in_pyg(change):
+    x, attr, found = randn(NODES, 4), randn(8, 2), []
+    for base in (pyg.nn.GATv2Conv, GATv2Conv):
+        torch.manual_seed(1)
+        layer = base(4, 3, 2, edge_dim=2, aggr="max" if change == "aggr" else "add").to(DEVICE)
+        if change == "hook":
+            layer.register_message_forward_hook(lambda _, args, out: 2 * out)
+        elif change == "message":
+            layer.message = lambda x_j, alpha: x_j
+        elif change == "propagate":
+            layer.propagate = lambda edge_index, x, alpha: x[0]
+        elif change == "lin_edge":
+            layer.lin_edge = nn.Sequential(layer.lin_edge, nn.Tanh())
+        elif change == "aggr hook":
+            layer.aggr_module.register_forward_hook(lambda _, args, out: 2 * out)
+        found.append(layer(x, EDGES, attr))
+    assert_near(*found)
+    with pytest.raises(GraphError, match="source 3"):
+        layer(x[:3], EDGES, attr)
+    layer.backend = "kernel"
+    with pytest.raises(UnsupportedError, match="cannot run"):
+        layer(x, EDGES, attr)
+
+
+class Doubled(GATv2Conv):
+    def message(self, x_j, alpha):
+        return 2 * x_j * alpha.unsqueeze(-1)
+
+
+def test_a_subclass_keeps_its_message():
+    layer, x, doubled = twins(4, 3, bias=False)[0], randn(NODES, 4), Doubled(4, 3, bias=False).to(DEVICE)
+    doubled.load_state_dict(layer.state_dict())
+    assert_near(doubled(x, EDGES), 2 * layer(x, EDGES))
+
+
+class Net(nn.Module):
+    def __init__(self, kind, width=4, **options):
+        super().__init__()
+        self.first, self.second = kind(width, 4, 2, **options), kind(8, 3, 2, concat=False, **options)
+
+    def forward(self, x, edge_index):
+        return self.second(self.first(x, edge_index).tanh(), edge_index)
+
+
+def nets(make=Net):
+    for kind in (GATv2Conv, pyg.nn.GATv2Conv):
+        torch.manual_seed(1)
+        yield make(kind).to(DEVICE)
+
+
+@pytest.mark.parametrize("algorithm", ["GNNExplainer", "AttentionExplainer"])
+def test_explainers(algorithm):
+    pyg.nn.GATv2Conv(1, 1)  # After this, a plain subclass inherits a propagate that takes no mask.
+    x, masks, config = randn(NODES, 4), [], {"mode": "regression", "task_level": "node", "return_type": "raw"}
+    for model in nets():
+        method = getattr(pyg.explain, algorithm)(**({"epochs": 3} if algorithm == "GNNExplainer" else {}))
+        explainer = pyg.explain.Explainer(model, method, "model", config, edge_mask_type="object")
+        before = model(x, EDGES)
+        masks.append(explainer(x, EDGES, index=0).edge_mask)
+        assert torch.equal(model(x, EDGES), before)
+    assert masks[0].any()
+    assert_near(*masks)
+
+
+def test_training_on_sampled_neighbours():
+    edges, x, labels = torch.randint(60, (2, 400)), randn(60, 4), torch.randint(3, (60,)).to(DEVICE)
+
+    def sample(seeds):
+        """As NeighborLoader, which needs a compiled extension: the seeds come first."""
+        nodes, chosen = seeds.tolist(), []
+        for _ in range(2):
+            for node in list(nodes):
+                into = (edges[1] == node).nonzero().flatten()
+                chosen += into[torch.randperm(len(into))[:2]].tolist()
+            nodes = list(dict.fromkeys(nodes + edges[0, chosen].tolist()))
+        return tensor(nodes), tensor([[nodes.index(node) for node in side] for side in edges[:, chosen].tolist()])
+
+    def loss(model, batch):
+        nodes, edge_index = batch
+        return nn.functional.cross_entropy(model(x[nodes], edge_index)[:6], labels[nodes[:6]])
+
+    assert_same_training(*nets(), loss, [sample(seeds) for seeds in torch.randperm(60)[:36].split(6)])
+
+
+def test_training_through_to_hetero():
+    counts = {"user": 12, "item": 7}
+    kinds = [("user", "follows", "user"), ("user", "buys", "item"), ("item", "bought_by", "user")]
+    edges = {kind: torch.stack([torch.randint(counts[end], (20,)) for end in kind[::2]]).to(DEVICE) for kind in kinds}
+    x = {"user": randn(12, 4), "item": randn(7, 6)}
+
+    def make(kind):
+        model = pyg.nn.to_hetero(Net(kind, (-1, -1), add_self_loops=False), (list(counts), kinds)).to(DEVICE)
+        model(x, edges)
+        return model
+
+    def loss(model, _):
+        return sum((own - 1).square().mean() for own in model(x, edges).values())
+
+    assert_same_training(*nets(make), loss, range(6))
+
+
+@pytest.mark.slow
+@needs_kernels
+@pytest.mark.parametrize("backend", ["kernel", "reference"])
+def test_compiled_and_exported_layers_serve_new_graphs_and_check_them(backend):
+    ours, theirs = twins(4, 3, 2, edge_dim=2, add_self_loops=backend == "kernel", backend=backend)
+    nodes, edges = torch.export.Dim("nodes"), torch.export.Dim("edges")
+    torch.compiler.reset()
+    compiled = torch.compile(ours, fullgraph=True, dynamic=True, backend="aot_eager")
+    program = torch.export.export(
+        ours, (randn(NODES, 4), EDGES, randn(8, 2)), dynamic_shapes=({0: nodes}, {1: edges}, {0: edges})
+    )
+    torch.export.save(program, file := io.BytesIO())
+    for layer in (compiled, torch.export.load(file).module()):
+        for count in (7, 11):
+            inputs = randn(count, 4, grad=True), torch.randint(count, (2, 3 * count)).to(DEVICE), randn(3 * count, 2)
+            assert_all_near(*(with_gradients([own(*inputs)], inputs[:1]) for own in (layer, theirs)), 1e-4)
+        with pytest.raises(GraphError, match="below the node count, 11"):
+            layer(inputs[0], inputs[1] + 5, inputs[2])
+
+
+@pytest.mark.cpu_only
+@pytest.mark.filterwarnings("ignore")
+def test_a_traced_layer_serves_new_graphs_and_scripting_is_refused():
+    (ours, theirs), x = twins(4, 3, 2, backend="auto"), randn(NODES, 4)
+    assert_near(torch.jit.trace(ours, (x, EDGES))(x, EDGES.flip(0)), theirs(x, EDGES.flip(0)))
+    with pytest.raises(UnsupportedError, match=r"torch\.export"):
+        torch.jit.script(ours)
+
+
+@needs_kernels
+@pytest.mark.parametrize(("weights", "expected"), [(None, 1), (True, 2)])
+def test_the_syncs_of_a_new_graph(weights, expected):
+    layer, x, attr = twins(4, 3, 2, edge_dim=2)[0], randn(NODES, 4), randn(8, 2)
+    with host_syncs() as syncs:
+        layer(x, EDGES, attr, weights)
+    assert len(syncs) == expected
+
+
+@pytest.mark.parametrize("backend", [KERNEL, "reference"])
+@pytest.mark.parametrize(
+    ("change", "error", "message"),
+    [
+        ({"edge_index": tensor([[0, 5], [1, 1]])}, GraphError, "Edge 1 has source 5"),
+        ({"edge_index": tensor([[0, 9], [1, 9]])}, GraphError, "Edge 1 has source 9"),
+        ({"edge_index": tensor([[0], [-1]])}, GraphError, "target -1"),
+        ({"x": (randn(NODES, 4), randn(2, 4))}, GraphError, "the target count, 2"),
+        ({"edge_index": EDGES.T}, GraphError, "transpose"),
+        ({"edge_index": EDGES.float()}, GraphError, "integers"),
+        ({"edge_index": EDGES.to("meta")}, GraphError, "one device"),
+        ({"x": randn(2, NODES, 4)}, InputError, r"\(N, 4\)"),
+        ({"x": (randn(NODES, 4), None)}, InputError, "NoneType"),
+        ({"edge_attr": randn(7, 2)}, InputError, r"\(8, 2\)"),
+        ({"edge_attr": randn(8)}, InputError, r"\(8, 2\)"),
+    ],
+)
+def test_bad_input(backend, change, error, message):
+    with pytest.raises(error, match=message):
+        GATv2Conv(4, 3, edge_dim=2, backend=backend).to(DEVICE)(**{"x": randn(NODES, 4), "edge_index": EDGES} | change)
+
+
+def test_loop_features_that_pyg_would_index_out_of_range_are_refused():
+    layer = GATv2Conv(4, 3, edge_dim=1, backend="reference").to(DEVICE)
+    with pytest.raises(GraphError, match="add_self_loops=False"):
+        layer((randn(2, 4), randn(4, 4)), tensor([[0], [3]]), randn(1))
+
+
+@pytest.mark.slow
+@pytest.mark.cpu_only
+def test_only_this_layer_needs_pyg():
+    code = """
+import sys
+sys.modules["torch_geometric"] = None
+import safeops.gnn
+try:
+    import safeops.gnn.pyg
+except ImportError as error:
+    print(error)
+"""
+    assert "pip install torch-geometric" in run_python("-c", code)
