@@ -138,7 +138,7 @@ def projected_rows():
     class Spy(torch.overrides.TorchFunctionMode):
         def __torch_function__(self, function, types, args=(), kwargs=None):
             if function is F.linear:
-                rows.append(args[0].shape[:-1].numel())
+                rows.append((args[0] if args else kwargs["input"]).shape[:-1].numel())
             return function(*args, **(kwargs or {}))
 
     with Spy():

@@ -9,6 +9,7 @@ import transformers
 
 from safeops import InputError, MaskError
 from safeops.llama import patch_flash_attn, patch_info, unpatch
+from safeops.llama.internal import patch_new_models
 from tests.llama.models import (
     LEFT,
     PACKED,
@@ -183,7 +184,44 @@ def test_llava_generates_and_refuses_right_padding():
         scores(patched, right, pixel_values=images)
 
 
-def test_without_a_model_only_llama_is_patched(request):
+def test_without_a_model_every_served_family_is_patched(request):
     request.addfinalizer(unpatch)
     patch_flash_attn()
-    assert not patch_info(build(causal_lm("Qwen2"))).patched
+    assert patch_info(build(causal_lm("Qwen2"))).patched
+    assert not patch_info(gpt2()).patched
+
+
+def gpt2():
+    return transformers.GPT2LMHeadModel(transformers.GPT2Config(n_layer=1, n_embd=8, n_head=2, vocab_size=9))
+
+
+def test_each_class_of_whole_model_is_reported_once(request):
+    request.addfinalizer(unpatch)
+    reports = []
+    patch_new_models(lambda *report: reports.append(report))
+    built = [build(), build(), gpt2(), llava()]
+    assert [patch_info(model).patched for model in built] == [True, True, False, True]
+    assert [(name, why is None) for name, why in reports] == [
+        ("LlamaForCausalLM", True),
+        ("GPT2LMHeadModel", False),
+        ("LlavaForConditionalGeneration", True),
+    ]
+
+
+@pytest.mark.parametrize("head", ["ForSequenceClassification", "ForTokenClassification"])
+@pytest.mark.parametrize(("label", "advice"), [(2, "num_labels=3"), (-1, "skip with -100")])
+def test_a_classifiers_labels_are_checked_in_the_one_sync(head, label, advice):
+    patched, batch = models("Qwen2", head)[1], Batch(LEFT)
+    labels = batch.ids % 2 if "Token" in head else batch.ids[:, 3] % 2
+    with host_syncs() as syncs:
+        patched(batch.ids, batch.mask, labels=labels)
+    assert len(syncs) == 1
+    labels[1] = label
+    with pytest.raises(InputError, match=f"(?s)labels has {label} at .*2 classes.*{advice}"):
+        patched(batch.ids, batch.mask, labels=labels)
+
+
+def test_a_regressions_labels_are_not_classes():
+    stock, patched = (model.eval() for model in models("Qwen2", "ForSequenceClassification", num_labels=1))
+    batch, labels = Batch(RIGHT), randn(2) * 100
+    assert_near(*(model(batch.ids, batch.mask, labels=labels).loss for model in (patched, stock)))

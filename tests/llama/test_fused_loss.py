@@ -1,3 +1,5 @@
+import warnings
+
 import pytest
 import torch
 import torch.nn.functional as F
@@ -72,14 +74,19 @@ def test_the_unfused_path(why):
     if why == "wrapped":
         for model in models:
             model.lm_head = torch.nn.Sequential(model.lm_head, torch.nn.Tanh())
-    assert_as_alone(stock, patched, batch, patched(**batch.inputs()))
-    assert "fused_loss" in patch_info(patched).passed_over
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        patched(**batch.inputs())
+        assert_as_alone(stock, patched, batch, patched(**batch.inputs()))
+    reason = patch_info(patched).passed_over["fused_loss"]
+    assert [reason in str(warning.message) for warning in caught] == ([] if why == "eval" else [True])
 
 
 def test_without_labels_there_are_logits():
     patched, batch = patch_flash_attn(build(), fused_loss=True), Batch(LEFT)
     patched(**batch.inputs())
-    assert patched(batch.ids, batch.mask).logits.shape == (2, 6, VOCABULARY)
+    with pytest.warns(UserWarning, match="needs labels"):
+        assert patched(batch.ids, batch.mask).logits.shape == (2, 6, VOCABULARY)
 
 
 def test_it_stays_fused_after_the_vocabulary_is_resized():

@@ -1,5 +1,8 @@
 """Heads with a loss of their own, and heads that give one result for each row."""
 
+import copy
+import functools
+import inspect
 import types
 
 import pytest
@@ -10,7 +13,7 @@ from transformers import LlamaForCausalLM
 from transformers.modeling_outputs import CausalLMOutputWithPast
 
 from safeops import UnsupportedError
-from safeops.llama import patch_flash_attn
+from safeops.llama import patch_flash_attn, unpatch
 from tests.llama.models import LEFT, PACKED, RIGHT, Batch, alone, assert_as_alone, build, gradients, modern, pair
 from tests.support import assert_near, randn, tensor
 
@@ -55,6 +58,42 @@ def test_a_head_with_its_own_loss_gets_the_rules_labels(how, grid, monkeypatch):
     for name, grad in gradients(stock, expected).items():
         assert_near(actual[name], grad, name=name)
     assert torch.equal(batch.labels, labels)
+
+
+@pytest.mark.parametrize("grid", [LEFT, PACKED])
+@pytest.mark.parametrize("when", ["before", "after"])
+@pytest.mark.parametrize("kind", ["method", "partial", "wrapper"])
+def test_a_forward_on_the_instance_gets_the_rules_labels_when_called_directly(kind, when, grid):
+    model, batch = build(), Batch(grid)
+    if when == "after":
+        patch_flash_attn(model)
+    forward = types.MethodType(own_loss, model) if kind == "method" else functools.partial(own_loss, model)
+    model.forward = forward
+    if kind == "wrapper":
+        model.forward = forward = functools.wraps(model.forward)(
+            lambda *args, **kwargs: own_loss(model, *args, **kwargs)
+        )
+    patch_flash_attn(model)
+    assert list(inspect.signature(model.forward).parameters) == [
+        "input_ids",
+        "attention_mask",
+        "labels",
+        "pixel_values",
+    ]
+    for each in (model, *([] if kind == "wrapper" else [copy.deepcopy(model)])):
+        assert_near(each.forward(batch.ids, batch.segments, batch.labels).loss, alone(build(), batch)[1])
+    unpatch(model)
+    assert model.forward == forward
+
+
+def test_a_forward_put_on_the_class_later_and_called_directly_is_refused_where_the_rule_matters(monkeypatch):
+    patched, left, right = pair()[1], Batch(LEFT), Batch(RIGHT)
+    expected = [alone(build(), batch)[1] for batch in (left, right)]
+    monkeypatch.setattr(LlamaForCausalLM, "forward", own_loss)
+    assert_near(patched.forward(**right.inputs()).loss, expected[1])
+    with pytest.raises(UnsupportedError, match=r"patch_flash_attn\(model\) again"):
+        patched.forward(**left.inputs())
+    assert_near(patch_flash_attn(patched).forward(**left.inputs()).loss, expected[0])
 
 
 class OwnConvention(LlamaForCausalLM):

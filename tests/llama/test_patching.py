@@ -218,7 +218,7 @@ def test_someone_elses_patch_applied_later(monkeypatch):
 def test_what_cannot_be_served(monkeypatch):
     gpt2 = transformers.GPT2Model(transformers.GPT2Config(n_layer=1, n_embd=8, n_head=2))
     for model in (gpt2, "a name"):
-        with pytest.raises(UnsupportedError, match="LlamaModel"):
+        with pytest.raises(UnsupportedError, match="family that the patch serves"):
             patch_flash_attn(model)
     model = LlamaModel(config())
     for options in ({"backend": "fast"}, {"on_invalid_position": "ignore"}):

@@ -9,8 +9,8 @@ from transformers import LlamaForCausalLM
 from safeops import SafeOpsError
 from safeops._core import checks
 from safeops.llama import _rotary, patch_flash_attn
-from safeops.llama._families import DEFAULT_FAMILY
-from tests.llama.models import LEFT, PATHS, Batch, OwnLoopForCausalLM, alone, build, freely, modern, pair
+from safeops.llama._families import BY_TYPE
+from tests.llama.models import LEFT, PACKED, PATHS, Batch, OwnLoopForCausalLM, alone, build, freely, modern, pair
 from tests.support import assert_near, tensor
 from tests.versions import VERSION
 
@@ -46,7 +46,7 @@ def test_scaling_applies_to_each_document_alone(kind, path, ids, grid):
     stock, patched = pair(
         OwnLoopForCausalLM if path == "own_loop" else LlamaForCausalLM, **copy.deepcopy(SCALINGS[kind])
     )
-    assert _rotary.depends_on_length(DEFAULT_FAMILY, patched.model) == (kind in ("dynamic", "longrope"))
+    assert _rotary.depends_on_length(BY_TYPE["llama"], patched.model) == (kind in ("dynamic", "longrope"))
     batch = Batch(grid)
     position_ids = {"none": None, "restart": batch.positions, "count on": batch.mask.cumsum(1) - 1}[ids]
     patched(batch.ids[:1, :2], position_ids=tensor([[0, 10**6]]))  # Leaves no trace.
@@ -113,12 +113,18 @@ def test_devices_include_those_that_run_offloaded_layers():
     assert list(map(str, checks.devices_of(model))) == ["cpu", "cuda:3"]
 
 
-@modern
 @pytest.mark.parametrize("kernels", [False, True])
-def test_someone_elses_rotation_is_kept(kernels, monkeypatch, request):
+@pytest.mark.parametrize("name", ["apply_rotary_pos_emb", "rotate_half"])
+@pytest.mark.parametrize("grid", [LEFT, PACKED])
+def test_someone_elses_rotation_is_kept(kernels, name, grid, monkeypatch, request):
     if kernels:
         request.getfixturevalue("kernels_by_default")
-    (stock, patched), batch = pair(), Batch(LEFT)
-    patched(batch.ids, batch.mask)
-    monkeypatch.setattr(DEFAULT_FAMILY.module, "apply_rotary_pos_emb", lambda q, k, cos, sin: (q, 2 * k))
-    assert_near(patched(batch.ids, batch.mask).logits, alone(stock, batch)[0])
+    (stock, patched), batch = pair(), Batch(grid)
+    before = patched(batch.ids, batch.segments, use_cache=False).logits
+    module = BY_TYPE["llama"].module
+    function = getattr(module, name)
+    changed = (lambda x: function(x) / 2) if name == "rotate_half" else lambda q, *rest: function(2 * q, *rest)
+    monkeypatch.setattr(module, name, changed)
+    after = patched(batch.ids, batch.segments, batch.positions, use_cache=False).logits
+    assert_near(after, alone(stock, batch)[0])
+    assert not torch.allclose(after, before, atol=1e-2)

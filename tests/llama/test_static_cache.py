@@ -7,7 +7,7 @@ import pytest
 import torch
 import transformers
 
-from safeops import MaskError
+from safeops import InputError, MaskError
 from safeops.llama import patch_info, unpatch
 from tests.llama.models import CACHE, LEFT, Batch, causal_lm, pair
 from tests.llama.test_families import FAMILIES
@@ -126,3 +126,21 @@ def test_a_compiled_step_by_hand_takes_a_4d_mask_and_keeps_its_checks():
                     step(tensor([[7], [9]]), mask[:, :1], **new)
             logits.append(step(tensor([[7], [9]]), step_mask, **new).logits)
     assert_near(logits[1], logits[0])
+
+
+@pytest.mark.parametrize("family", ["Llama", "Gemma2"])
+def test_a_full_cache_is_refused_and_left_as_it_was(family):
+    (stock, patched), ids = pair(causal_lm(family), **FAMILIES.get(family, {})), tensor([list(range(1, 9))])
+    kind = transformers.HybridCache if family == "Gemma2" and VERSION < (4, 56) else transformers.StaticCache
+    cache = kind(config=patched.config, max_batch_size=1, max_cache_len=7, device=DEVICE)
+
+    def step(start, end):
+        slots = {"cache_position": torch.arange(start, end, device=DEVICE)} if VERSION < (5, 0) else {}
+        return patched(ids[:, start:end], **{CACHE: cache}, **slots).logits
+
+    with torch.no_grad():
+        step(0, 6)
+        with host_syncs() as syncs, pytest.raises(InputError, match="room for 7 tokens and holds 6, but 2 more"):
+            step(6, 8)
+        assert len(syncs) <= 1
+        assert_near(step(6, 7), stock(ids).logits[:, 6:7])

@@ -1,26 +1,21 @@
 """PEFT adapters on a patched model."""
 
+import contextlib
 import copy
-import inspect
 
 import pytest
 import torch
 
 from safeops.llama import patch_flash_attn, patch_info
-from tests.llama.models import LEFT, PACKED, RIGHT, Batch, alone, assert_as_alone, build, gradients
+from tests.llama.models import LEFT, PACKED, RIGHT, Batch, alone, assert_as_alone, build, gradients, projected_rows
 from tests.support import DEVICE, assert_near, host_syncs
 
 
-def skip_if_peft_bypasses_hooks():
-    if ".forward(" in inspect.getsource(pytest.importorskip("peft.tuners.tuners_utils").BaseTuner.forward):
-        pytest.skip("this PEFT calls the head's forward directly, so the labels are seen only by the loss")
-
-
-def with_lora(model, targets=("q_proj", "v_proj", "down_proj")):
+def with_lora(model, targets=("q_proj", "v_proj", "down_proj"), **options):
     peft = pytest.importorskip("peft")
     torch.manual_seed(2)
     return peft.get_peft_model(
-        model, peft.LoraConfig(task_type="CAUSAL_LM", target_modules=list(targets), init_lora_weights=False)
+        model, peft.LoraConfig(task_type="CAUSAL_LM", target_modules=list(targets), init_lora_weights=False, **options)
     )
 
 
@@ -38,8 +33,6 @@ def test_lora(patch_first, targets):
 
 @pytest.mark.parametrize("patch_first", [False, True])
 def test_lora_takes_one_host_sync(patch_first):
-    if patch_first:
-        skip_if_peft_bypasses_hooks()
     patched = with_lora(patch_flash_attn(build())) if patch_first else patch_flash_attn(with_lora(build()))
     inputs = Batch(LEFT).inputs()
     with host_syncs() as syncs:
@@ -47,14 +40,45 @@ def test_lora_takes_one_host_sync(patch_first):
     assert len(syncs) == 1
 
 
-@pytest.mark.parametrize(("targets", "fused"), [(("q_proj",), True), (("q_proj", "lm_head"), False)])
-def test_lora_with_the_fused_loss(targets, fused):
-    skip_if_peft_bypasses_hooks()
-    stock, batch = with_lora(build(), targets), Batch(PACKED)
-    patched = with_lora(patch_flash_attn(build(), fused_loss=True), targets)
-    loss, expected = patched(batch.ids, batch.segments, labels=batch.labels).loss, alone(stock, batch)[1]
-    torch.testing.assert_close(gradients(patched, loss), gradients(stock, expected))
-    assert patch_info(patched).fused_loss == fused
+HEADS = {
+    "untouched": {},
+    "saved whole": {"modules_to_save": ["lm_head"]},
+    "trainable tokens, tied": {"trainable_token_indices": [3, 7, 20]},
+    "trainable tokens": {"trainable_token_indices": {"lm_head": [3, 7, 20]}},
+}
+
+
+@pytest.mark.parametrize("patch_first", [False, True])
+@pytest.mark.parametrize("adapters", ["on", "off"])
+@pytest.mark.parametrize("head", HEADS)
+def test_lora_with_the_fused_loss(head, adapters, patch_first):
+    stock, patched, batch = *(build(tie_word_embeddings="tied" in head) for _ in range(2)), Batch(PACKED)
+    patched = patch_flash_attn(patched, fused_loss=True) if patch_first else patched
+    stock, patched = (with_lora(model, **HEADS[head]) for model in (stock, patched))
+    patched = patched if patch_first else patch_flash_attn(patched, fused_loss=True)
+    with torch.no_grad():
+        for parameter in (p for p in stock.parameters() if p.requires_grad):
+            parameter += 0.1 * torch.randn_like(parameter)  # So that an adapter differs from what it stands for.
+    patched.load_state_dict(stock.state_dict())
+    with contextlib.ExitStack() as contexts:
+        for model in (stock, patched) if adapters == "off" else ():
+            contexts.enter_context(model.disable_adapter())
+        with projected_rows() as rows:
+            loss = patched(batch.ids, batch.segments, labels=batch.labels).loss
+        assert (patch_info(patched).fused_loss, rows[-1]) == (True, 0)
+        assert_near(loss, expected := alone(stock, batch)[1])
+    if adapters == "on":
+        actual = gradients(patched, loss)
+        for name, grad in gradients(stock, expected).items():
+            assert_near(actual[name], grad, name=name)
+
+
+def test_lora_on_the_head_itself_is_unfused_and_says_so():
+    stock, batch = with_lora(build(), ["lm_head"]), Batch(PACKED)
+    patched = with_lora(patch_flash_attn(build(), fused_loss=True), ["lm_head"])
+    with pytest.warns(UserWarning, match="not one plain linear map"):
+        output = patched(batch.ids, batch.segments, labels=batch.labels)
+    assert_as_alone(stock, patched, batch, output)
 
 
 def test_an_adapter_for_each_row():

@@ -7,16 +7,19 @@ from safeops._hf import caches, installer, origin, trainer
 from safeops._hf._attention_classes import AttentionClasses
 from safeops._hf._era import ATTENTION_NAME, Callbacks, Era
 from safeops._hf._mask_method import MaskMethod
-from safeops._hf._rotary import call_rotary, equivalent_rope
+from safeops._hf._rotary import call_rotary, equivalent_rope, scaled_from
 from safeops.errors import UnsupportedError
 
 VERSION = transformers_version()
 ERA = Era() if VERSION >= (4, 53) else MaskMethod() if VERSION >= (4, 48) else AttentionClasses()
 
 
-def require_supported(model: str, needs_attention_interface: bool) -> None:
-    oldest = (4, 48) if needs_attention_interface else (4, 31)
-    if oldest > VERSION:
+def is_supported(oldest: tuple[int, int]) -> bool:
+    return oldest <= VERSION
+
+
+def require_supported(model: str, oldest: tuple[int, int]) -> None:
+    if not is_supported(oldest):
         release = ".".join(map(str, oldest))
         raise UnsupportedError(
             f"patch_flash_attn serves {model} from transformers {release}, and this is {transformers.__version__}.\n"
@@ -33,7 +36,9 @@ __all__ = [
     "call_rotary",
     "equivalent_rope",
     "installer",
+    "is_supported",
     "origin",
     "require_supported",
+    "scaled_from",
     "trainer",
 ]

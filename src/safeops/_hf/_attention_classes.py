@@ -9,8 +9,8 @@ from torch import Tensor, nn
 
 from safeops._core.calls import parameter_names, transformers_version
 from safeops._core.torch_private import never_compiled
-from safeops._hf import caches, installer
-from safeops._hf._era import Callbacks
+from safeops._hf import caches, installer, origin
+from safeops._hf._era import MASK_METHODS, Callbacks
 from safeops._hf._mask_method import MaskMethod, PlanAsMask, build_mask
 from safeops._hf.installer import Function
 from safeops.errors import UnsupportedError
@@ -25,11 +25,13 @@ class AttentionClasses(MaskMethod):
         def attend(stock: Function, module: nn.Module, *args: Any, **kwargs: Any) -> Any:
             if not callbacks.serves(module):
                 return stock(module, *args, **kwargs)
-            return _attention(callbacks, module, **dict(zip(parameter_names(stock), args, strict=False)), **kwargs)
+            return _attention(
+                callbacks, modeling, module, **dict(zip(parameter_names(stock), args, strict=False)), **kwargs
+            )
 
         for kind in ("Attention", "SdpaAttention", "FlashAttention2"):
             installer.wrap(getattr(modeling, prefix + kind, None), "forward", attend)
-        for name in ("_prepare_decoder_attention_mask", "_update_causal_mask"):
+        for name in MASK_METHODS:
             installer.wrap(getattr(modeling, f"{prefix}Model"), name, build_mask)
         for name in ("_prepare_4d_causal_attention_mask", "_prepare_4d_causal_attention_mask_for_sdpa"):
             installer.wrap(modeling, name, build_mask)
@@ -54,6 +56,7 @@ class AttentionClasses(MaskMethod):
 @never_compiled
 def _attention(
     callbacks: Callbacks,
+    modeling: ModuleType,
     module: Any,
     hidden_states: Tensor,
     attention_mask: PlanAsMask | Tensor | None = None,
@@ -62,20 +65,26 @@ def _attention(
     output_attentions: bool | None = False,
     use_cache: bool | None = False,
     cache_position: Tensor | None = None,
-    position_embeddings: tuple[Tensor, Tensor] | None = None,
+    position_embeddings: tuple[Tensor, ...] | None = None,
     **kwargs: Any,
 ) -> tuple[Tensor, Tensor | None, Any]:
     x, cache = hidden_states, past_key_value
     if isinstance(attention_mask, Tensor) and attention_mask.ndim == 4 and attention_mask.shape[2] > x.shape[1]:
         attention_mask = attention_mask[:, :, cache_position]  # 4.38 sends a row for every position there is.
     kwargs.update(position_ids=position_ids, output_attentions=output_attentions)
+    is_replaced = not all(map(origin.is_upstream, (modeling.apply_rotary_pos_emb, modeling.rotate_half)))
     if position_embeddings is None:
         past = 0 if isinstance(attention_mask, PlanAsMask) else _cached_in_layer(cache, module)
-        position_embeddings = callbacks.angles(module, x, attention_mask, kwargs, past)
+        as_table = is_replaced and transformers_version() < (4, 38)  # What the function took until then.
+        position_embeddings = callbacks.angles(module, x, attention_mask, kwargs, past, as_table)
     projections = module.q_proj, module.k_proj, module.v_proj
     q, k, v = (project(x).unflatten(2, (-1, module.head_dim)) for project in projections)
-    q, k = rotate(q, k, position_embeddings[0].to(q), position_embeddings[1].to(q), dtype=q.dtype)
+    cos, sin, *ids = position_embeddings
+    if not is_replaced:
+        q, k = rotate(q, k, cos.to(q), sin.to(q), dtype=q.dtype)
     q, k, v = (part.transpose(1, 2) for part in (q, k, v))
+    if is_replaced:
+        q, k = modeling.apply_rotary_pos_emb(q, k, cos.to(q), sin.to(q), *ids)
     if caches.is_object(cache):
         k, v = cache.update(k, v, module.layer_idx, {"cache_position": cache_position})
     elif transformers_version() < (4, 36):

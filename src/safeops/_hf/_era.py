@@ -12,6 +12,8 @@ from safeops._core.calls import parameter_names
 from safeops._hf import origin
 
 ATTENTION_NAME = "safeops"
+MASK_METHODS = ("_prepare_decoder_attention_mask", "_update_causal_mask")
+"""Where a base model builds its mask, in the releases that have one of them."""
 
 _PLAN = "safeops_plan"
 _NO_MASK = torch.zeros(0, 0, 0, 0, dtype=torch.bool, device="cpu")
@@ -25,8 +27,8 @@ class Callbacks(NamedTuple):
     """An attention function as transformers' interface calls it."""
     serves: Callable[[nn.Module], bool]
     """Whether an attention module is patched."""
-    angles: Callable[..., tuple[Tensor, Tensor]]
-    """The cosines and sines of an attention module that has its own rotary module."""
+    angles: Callable[..., tuple[Tensor, ...]]
+    """The cosines and sines of an attention module that has its own rotary module; or its table and the ids."""
 
 
 class Era:
@@ -48,6 +50,11 @@ class Era:
         """The base model's arguments that take `plan`, and no mask, to every layer, also under checkpointing."""
         return {"attention_mask": _NO_MASK, _PLAN: plan}
 
+    def mask_for_each_kind(self, config: Any, attention: object, recurrent: object) -> dict[str, object]:
+        """The `attention_mask` of a model with recurrent layers."""
+        kinds = ("linear_attention", *(getattr(config, "layer_types", None) or ()))
+        return {**dict.fromkeys(kinds, recurrent), "attention": attention, "full_attention": attention}
+
     def beside_mask(self, plan: object) -> dict[str, Any]:
         """Those that take it there beside the mask that the model builds, if that can be done."""
         return {_PLAN: plan}
@@ -67,7 +74,7 @@ class Era:
         return None if all(map(origin.is_upstream, filter(None, functions))) else str(name)
 
     def has_stock_mask(self, base: nn.Module) -> bool:
-        for name in ("_prepare_decoder_attention_mask", "_update_causal_mask"):
+        for name in MASK_METHODS:
             builder = getattr(type(base), name, None)
             if name in base.__dict__ or not (builder is None or origin.is_upstream_method(builder)):
                 return False

@@ -42,6 +42,18 @@ def equivalent_rope(module: Any, *, shared: bool = True) -> RotaryEmbedding | No
     return verified
 
 
+def scaled_from(module: Any) -> int | None:
+    """The length from which a stock module's frequencies may follow the highest id of a call, if they ever do."""
+    kinds, config = getattr(module, "rope_type", None), getattr(module, "config", None)
+    kinds = kinds.values() if isinstance(kinds, dict) else [kinds]
+    if not (origin.has_stock_forward(module) and any(kind in ("dynamic", "longrope") for kind in kinds)):
+        return None
+    scaling = getattr(config, "rope_parameters", None) or getattr(config, "rope_scaling", None) or {}
+    name = "original_max_position_embeddings"
+    lengths = [each.get(name) for each in (scaling, *scaling.values()) if isinstance(each, dict)]
+    return int(min(filter(None, (*lengths, getattr(config, name, None), module.config.max_position_embeddings))))
+
+
 def _is_table(module: nn.Module) -> bool:
     return "position_ids" not in parameter_names(type(module).forward)
 

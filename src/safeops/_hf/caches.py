@@ -7,7 +7,7 @@ import transformers
 from torch import Tensor
 
 from safeops._core import calls
-from safeops.errors import UnsupportedError
+from safeops.errors import InputError, UnsupportedError
 
 _PREALLOCATED = ("StaticCache", "HybridCache", "SlidingWindowCache")
 
@@ -48,6 +48,25 @@ def length(cache: Any, slots: Tensor | None) -> int | Tensor:
         return slots[0]
     found: int | Tensor = calls.cache_length(cache)
     return found
+
+
+def require_room(cache: Any, past: int, length: int) -> None:
+    """A preallocated cache writes past its end, unless every layer slides."""
+    if not is_preallocated(cache) or only_slides(cache):
+        return
+    if hasattr(cache, "layers"):
+        sizes = [getattr(layer, "max_cache_len", None) for layer in cache.layers if not _slides(layer)]
+    else:
+        sizes = [getattr(cache, "max_cache_len", None)]
+    if past + length > (capacity := min(filter(None, sizes), default=past + length)):
+        raise InputError(
+            f"The {type(cache).__name__} has room for {capacity} tokens and holds {past}, but {length} more came.\n"
+            f"Make it with max_cache_len={past + length} or more, or call its reset() before a new prompt."
+        )
+
+
+def _slides(layer: Any) -> bool:
+    return bool(getattr(layer, "is_sliding", False))
 
 
 def key_widths(cache: Any, past: int, length: int, layers: int) -> set[int]:

@@ -61,6 +61,12 @@ def reaches_our_forward(module: nn.Module) -> bool:
     return is_upstream(replaced) and "safeops" in _packages(replaced)
 
 
+def runs_foreign_code_first(function: Callable[..., Any]) -> bool:
+    """Whether, from the outermost wrapper inwards, someone else's code comes before any of ours."""
+    packages = map(package_of, _wrappers(function))
+    return next((name for name in packages if name == "safeops" or name not in _UPSTREAM), "safeops") != "safeops"
+
+
 def rebind(module: nn.Module) -> None:
     """Accelerate keeps a bound `forward`, which may date from before the class's was wrapped."""
     forward = type(module).forward
@@ -121,6 +127,10 @@ def unknown_part(module: nn.Module) -> str | None:
     return unknown_hook(module)
 
 
+def treats_tokens_alike(function: Callable[..., Any]) -> bool:
+    return _packages(function) <= _TREAT_TOKENS_ALIKE
+
+
 def _is_hub_kernel(module: nn.Module) -> bool:
     """The `kernels` package binds the forward of a stateless layer to a class that declares its place."""
     return hasattr(type(module), "kernel_layer_name") and "_kernel_repo" in module.__dict__
@@ -129,6 +139,17 @@ def _is_hub_kernel(module: nn.Module) -> bool:
 def has_hub_rotation(attention: nn.Module) -> bool:
     """Whether the `kernels` package has given this attention module another rotation."""
     return any("forward" in vars(function) for function in vars(attention).get("_kernel_funcs", {}).values())
+
+
+@functools.lru_cache(maxsize=256)
+def _has_variable(forward: Any, name: str) -> bool:
+    code = inspect.unwrap(forward).__code__
+    return name in (*code.co_varnames, *code.co_cellvars)
+
+
+def takes_mask_for_each_kind(base: nn.Module) -> bool:
+    """Whether a stock base model takes a dict with a mask for each kind of layer. They came to it one by one."""
+    return _has_variable(type(base).forward, "causal_mask_mapping")
 
 
 def leaves_loss_to(head: nn.Module) -> set[str]:

@@ -14,7 +14,6 @@ from safeops.attention.internal import (
     LayerOptions,
     Plan,
     attend_as_operator,
-    make_request,
 )
 from safeops.errors import MaskError, UnsupportedError
 from safeops.llama import _rotary
@@ -65,48 +64,62 @@ def attention(
     sliding_window: int | None = None,
     softcap: float | None = None,
     is_causal: bool | None = None,
+    s_aux: Tensor | None = None,
     **kwargs: Any,
 ) -> tuple[Tensor, Tensor | None]:
     config = getattr(module, "config", None)
     patch = config.patch if isinstance(config, AttentionConfig) else None
-    for name in ("s_aux", "position_bias", "head_mask"):
+    for name in ("position_bias", "head_mask"):
         if kwargs.get(name) is not None:
             raise UnsupportedError(f'safeops attention cannot honour {name}. Use attn_implementation="eager".')
     causal = getattr(module, "is_causal", True) if is_causal is None else is_causal
-    # transformers' bidirectional mask reaches one key further than its causal one.
-    window = sliding_window if causal or sliding_window is None else sliding_window + 1
+    window = _window(patch, module, sliding_window, causal)
     options = LayerOptions(causal, scaling, dropout, window, softcap)
     backend = patch.settings.backend if patch else "auto"
     plan, stands_for_mask = ERA.received(attention_mask, kwargs)
     if plan is None or not stands_for_mask:
         sizes = _Sizes(query.shape[0], query.shape[1], query.shape[2], key.shape[2], query.device)
         plan = _plan_from_arguments(patch, config, plan, sizes, attention_mask, kwargs)
-    if is_compiling() and plan.decode_step is not None:
-        request = make_request(
-            query, None, None, causal=causal, scale=scaling, dropout=dropout, window=window, softcap=softcap
-        )
-        return plan.decode_step.attend(query, key, value, request), None
     if is_compiling() and plan.is_compilable:
-        return attend_as_operator(plan, backend, query, key, value, options), None
-    return _attend(patch, backend, plan, query, key, value, options)
+        return attend_as_operator(plan, backend, query, key, value, options, s_aux), None
+    return _attend(patch, backend, plan, query, key, value, options, s_aux)
+
+
+def _window(patch: Patch | None, module: Any, named: int | None, causal: bool) -> int | None:
+    if patch is not None and patch.family.window_in_mask:
+        kinds = getattr(module.config, "layer_types", None)
+        slides = not kinds or kinds[module.layer_idx] == "sliding_attention"
+        named = (module.config.sliding_window or None) if slides else None
+    if causal or named is None or (patch is not None and patch.family.counts_both_ways and not module.is_causal):
+        return named
+    return named + 1  # transformers' bidirectional mask reaches one key further than its causal one.
 
 
 @never_compiled
 def _attend(
-    patch: Patch | None, backend: str, plan: Plan, q: Tensor, k: Tensor, v: Tensor, options: LayerOptions
+    patch: Patch | None,
+    backend: str,
+    plan: Plan,
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    options: LayerOptions,
+    sinks: Tensor | None,
 ) -> tuple[Tensor, Tensor | None]:
-    result = plan.attend(backend, q, k, v, options)
+    result = plan.attend(backend, q, k, v, options, sinks)
     if patch:
         patch.report.note_backend(result.backend, result.passed_over)
     return result.out, result.weights
 
 
-def _angles(module: Any, x: Tensor, mask: Any, kwargs: dict[str, Any], past: int) -> tuple[Tensor, Tensor]:
+def _angles(module: Any, x: Tensor, mask: Any, kwargs: dict[str, Any], past: int, as_table: bool) -> tuple[Tensor, ...]:
     patch, (plan, _) = module.config.patch, ERA.received(mask, kwargs)
     if plan is None:
         sizes = _Sizes(len(x), module.num_heads, x.shape[1], past + x.shape[1], x.device)
         plan = _plan_from_arguments(patch, module.config, None, sizes, mask, kwargs)
-    return _rotary.layer_angles(patch, getattr(module, patch.family.rotary), plan, x, kwargs["position_ids"], past)
+    return _rotary.layer_angles(
+        patch, getattr(module, patch.family.rotary), plan, x, kwargs["position_ids"], past, as_table
+    )
 
 
 CALLBACKS = Callbacks(attention, lambda module: isinstance(module.config, AttentionConfig), _angles)

@@ -9,12 +9,13 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from safeops._core.calls import parameter_names
-from safeops._core.checks import Array, upload
+from safeops._core.checks import Array, first, place, upload
 from safeops._core.torch_private import child, reshape_new
 from safeops._hf import ERA, origin
 from safeops.errors import InputError, UnsupportedError
-from safeops.llama import _fused_loss, _labels, _layers, _loss_rule, _outputs
-from safeops.llama._families import only_projects
+from safeops.llama import _experts, _fused_loss, _labels, _layers, _loss_rule, _outputs
+from safeops.llama._families import declared_head, projection_of
+from safeops.llama._family import Head
 from safeops.llama._inputs import Inputs
 from safeops.llama._record import Arguments, Batch, Call, Mark
 from safeops.padding import SequenceLayout
@@ -26,12 +27,15 @@ def is_stock(mark: Mark, head: nn.Module, forward: Callable[..., Any], owner: ty
     if owner is None:  # The head's own hooks would run inside the call, and see what we hold back.
         if not origin.has_stock_forward(head) or origin.unknown_hook(head):
             return False
-        owner = next(cls for cls in type(head).__mro__ if "forward" in vars(cls))
     elif not origin.is_upstream_method(forward):
         return False
     if mark.role != "causal_lm":
         return True
-    return only_projects(owner, mark.patch.family) and child(head, "lm_head") is not None and mark.rules_loss_of(head)
+    return declared(mark, head, owner) is not None and projection_of(head) is not None and mark.rules_loss_of(head)
+
+
+def declared(mark: Mark, head: nn.Module, owner: type | None) -> Head | None:
+    return declared_head(owner or next(cls for cls in type(head).__mro__ if "forward" in vars(cls)), mark.patch.family)
 
 
 def begin(call: Call) -> Arguments:
@@ -50,11 +54,15 @@ def begin(call: Call) -> Arguments:
 def choose_strategy(base_call: Call, inputs: Inputs) -> None:
     """Once the base model has checked the batch, and before any layer runs."""
     call, batch = base_call.outer, inputs.batch
+    if call is None:
+        _labels.refuse_unseen_head(base_call, batch)
     if call is None or call.role == "base":
         return
     call.batches, call.has_loss = [batch] if call.has_loss else [*call.batches, batch], False
     if call.role != "causal_lm":
-        if call.is_stock and batch.splits.any():
+        if "labels" in inputs.for_head:
+            _check_classes(call, inputs.for_head["labels"])
+        if call.is_stock and call.role != "token_classifier" and batch.splits.any():
             raise UnsupportedError(
                 f"The batch holds packed documents, but {type(call.module).__name__} gives one result for each row.\n"
                 "Give each document a row of its own."
@@ -76,7 +84,19 @@ def choose_strategy(base_call: Call, inputs: Inputs) -> None:
     call.strategy = "padded" if why_padded else "real_tokens" if why_unfused else "fused"
     call.patch.report.why_unfused = why_unfused
     if call.strategy == "fused":
-        _fused_loss.attach(call.module.lm_head)
+        _fused_loss.attach(call)
+
+
+def _check_classes(call: Call, labels: Array) -> None:
+    classes = call.module.config.num_labels
+    if (bad := (labels != -100) & ((labels < 0) | (labels >= classes))).any():
+        at = first(np.atleast_1d(bad))
+        value = np.atleast_1d(labels)[at]
+        fix = "Mark labels to skip with -100" if value < 0 else f"Load the model with num_labels={labels.max() + 1}"
+        raise InputError(
+            f"labels has {value} at {place(at)}, but the model has {classes} classes, numbered from 0.\n"
+            f"{fix}, or number the classes from 0 to {classes - 1}."
+        )
 
 
 def _kept_positions(keep: Any, real: Array) -> Array:
@@ -101,9 +121,9 @@ def _why_padded(call: Call, base: nn.Module) -> str | None:
     """What would notice if the last hidden state reached the output projection without its padding."""
     if not isinstance(ERA.logits_to_keep(call.arguments), int):
         return "logits_to_keep names columns"
-    between = child(call.module, "model")
+    between = [module for module in (child(call.module, "model"),) if module is not None and module is not base]
     unknown = origin.unknown_hook(None) or origin.unknown_hook(base)
-    for module in (*([] if between is base else [between]), *call.module.lm_head.modules()):
+    for module in (*between, *projection_of(call.module).modules()):
         unknown = unknown or origin.unknown_part(module)
     return unknown and f"the head or the base model has {unknown}"
 
@@ -141,15 +161,20 @@ def _for_pooling(call: Call, batch: Batch, hidden: Tensor, is_unpadded: bool) ->
 
 
 def end(call: Call, output: Any) -> Any:
-    if call.is_stock and call.role == "causal_lm":
-        return _end_causal(call, output)
+    if call.role == "causal_lm":
+        output = _end_causal(call, output) if call.is_stock else output
+        is_learning = call.module.training and torch.is_grad_enabled() and call.outer is None
+        if call.patch.settings.fused_loss and is_learning and call.fused_total is None:
+            call.patch.report.warn_unfused()
+        return output
     if call.is_stock and call.role == "question_answering":
         return _end_spans(call, output)
     return output
 
 
 def _end_causal(call: Call, output: Any) -> Any:
-    logits, targets, kept = _outputs.first(output), call.targets, call.kept
+    at = "logits" if isinstance(output, dict) else int(call.balancing_loss is not None)
+    logits, targets, kept = output[at], call.targets, call.kept
     padded = logits
     if call.strategy != "padded" and kept is not None:
         real = call.batches[-1].real.ravel()[kept]
@@ -157,25 +182,28 @@ def _end_causal(call: Call, output: Any) -> Any:
         if call.fused_total is not None and targets is not None:
             call.patch.report.was_fused = True
             loss = _loss_rule.mean(logits + call.fused_total, targets, call.arguments)
-            return _outputs.with_loss(_outputs.with_first(output, _fused_loss.NoLogits()), loss)
+            output = _outputs.with_item(output, at, _fused_loss.NoLogits())
+            return _outputs.with_loss(output, _experts.with_balancing_loss(call, loss))
         if real.all():
             padded = reshape_new(logits, (*real.shape, -1)) if logits.shape[:2] != real.shape else logits
         else:
             padded = SequenceLayout._from_host(real, None, logits.device).pad(logits.flatten(0, 1))
-        output = _outputs.with_first(output, padded)
+        output = _outputs.with_item(output, at, padded)
     if not call.held_back:
         return output
     if targets is not None and _loss_rule.has_stock_loss(call.module):
-        return _outputs.with_loss(output, _loss_rule.cross_entropy(logits, targets, call.arguments))
-    loss_function = _loss_rule.RuledLoss(call.patch, _loss_rule.unruled_loss(call.module))
-    return _outputs.with_loss(output, loss_function(padded, call.held_back["labels"], padded.shape[-1], **_extra(call)))
+        loss = _loss_rule.cross_entropy(logits, targets, call.arguments)
+    else:
+        loss_function = _loss_rule.RuledLoss(call.patch, _loss_rule.unruled_loss(call.module))
+        loss = loss_function(padded, call.held_back["labels"], padded.shape[-1], **_extra(call))
+    return _outputs.with_loss(output, _experts.with_balancing_loss(call, loss))
 
 
 def _extra(call: Call) -> Arguments:
     """The keyword arguments that a stock head hands on to its loss."""
-    taken = ("return_dict", *parameter_names(call.patch.family.cls("ForCausalLM").forward), *call.held_back)
-    named = parameter_names(type(call.module).forward)
-    return {name: value for name, value in call.arguments.items() if name not in taken and name not in named}
+    forwards = (vars(cls)["forward"] for cls in type(call.module).__mro__[:-2] if "forward" in vars(cls))
+    taken = {"return_dict", *call.held_back, *(name for forward in forwards for name in parameter_names(forward))}
+    return {name: value for name, value in call.arguments.items() if name not in taken}
 
 
 def _end_spans(call: Call, output: Any) -> Any:

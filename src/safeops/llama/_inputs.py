@@ -9,7 +9,16 @@ import torch
 from torch import Tensor
 
 from safeops._core.calls import cache_of
-from safeops._core.checks import Array, check_token_ids, fetch, first, in_range, require_integers, require_tensor
+from safeops._core.checks import (
+    INTEGERS,
+    Array,
+    check_token_ids,
+    fetch,
+    first,
+    in_range,
+    require_integers,
+    require_tensor,
+)
 from safeops._core.torch_private import never_compiled
 from safeops._hf import ERA, caches, origin
 from safeops.errors import InputError, MaskError, PositionError
@@ -26,7 +35,10 @@ class Inputs:
     device: torch.device
     positions: Array | None
     """[B, S] checked ids, if the caller gave any."""
+    position_axes: Array | None
+    """[axes, B, S] checked ids, if the caller gave several for each token. `positions` then only marks documents."""
     positions_were_mended: bool
+    has_images_in_padding: bool
     vocabulary: int | None
     """The size of the table that `input_ids` were checked against, if they will certainly index one."""
     bad_ids_under_padding: Array | None
@@ -68,8 +80,11 @@ def is_generating(call: Call) -> bool:
 
 
 def _wanted_by_head(head: Call | None) -> dict[str, Tensor]:
-    if head is None or head.role != "causal_lm" or not head.is_stock:
+    if head is None or not head.is_stock:
         return {}
+    if head.role != "causal_lm":
+        labels = head.arguments.get("labels")
+        return {"labels": labels} if isinstance(labels, Tensor) and _are_classes(head, labels) else {}
     names = ("labels", "shift_labels") if head.held_back else ()
     given = {name: head.arguments[name] for name in names if head.arguments.get(name) is not None}
     wanted = {name: require_integers(name, labels) for name, labels in given.items()}
@@ -78,19 +93,60 @@ def _wanted_by_head(head: Call | None) -> dict[str, Tensor]:
     return wanted
 
 
+def _are_classes(head: Call, labels: Tensor) -> bool:
+    """Whether a classifier will index its scores with these labels, and not regress on them."""
+    config = head.module.config
+    if labels.dtype not in INTEGERS or "_loss_function" in vars(head.module):
+        return False
+    is_single = config.problem_type == "single_label_classification" or (
+        config.problem_type is None and config.num_labels > 1
+    )
+    return head.role == "token_classifier" or (head.role == "classifier" and is_single)
+
+
+def _vocabulary(call: Call) -> int | None:
+    family = call.patch.family
+    second = getattr(call.module, family.second_embedding, None) if family.second_embedding else None
+    tables = [getattr(call.module, family.embedding), *([] if second is None else [second])]
+    if call.is_stock and all(map(origin.is_plain_table, tables)):
+        return int(min(table.num_embeddings for table in tables))
+    return None
+
+
+def _require_positions(ids: object, rows: int, length: int, axes: int) -> Tensor:
+    """A family with several axes also takes [axes, B, S], or one more axis ahead that counts along the text."""
+    if axes == 1 or not (isinstance(ids, Tensor) and ids.ndim == 3):
+        return require_position_ids(ids, rows, length)
+    if len(ids) not in (1, axes, axes + 1):
+        raise PositionError(
+            f"position_ids has shape {tuple(ids.shape)}.\n"
+            f"Pass {axes} ids for each token, shape {(axes, rows, length)}, or leave them out."
+        )
+    require_position_ids(ids[0], rows, length)
+    return ids if len(ids) > 1 else ids[0]
+
+
+def _along_text(ids: Array, axes: int) -> Array:
+    """[B, S] ids that restart where a document does. An image's own axes fall and repeat without one."""
+    if ids.ndim == 2:
+        return ids
+    return np.asarray(ids[0] if len(ids) > axes else ids.any(0), dtype=np.int64)
+
+
 def read(call: Call) -> Inputs:
-    patch, base, arguments = call.patch, call.module, call.arguments
-    tokens, cache, table = _tokens(arguments), cache_of(arguments), getattr(base, patch.family.embedding)
-    vocabulary = table.num_embeddings if call.is_stock and origin.is_plain_table(table) else None
+    patch, base, arguments, family = call.patch, call.module, call.arguments, call.patch.family
+    tokens, cache, vocabulary = _tokens(arguments), cache_of(arguments), _vocabulary(call)
     rows, length = tokens.shape[:2]
-    slots = ERA.cache_slots(patch.family.cls("Model"), arguments)
+    slots = ERA.cache_slots(family.cls(family.base), arguments)
     position_ids = arguments.get("position_ids")
     if position_ids is None and slots is not None:
         position_ids = slots[None]  # transformers 4 takes these for the ids.
     if position_ids is not None:
-        require_position_ids(position_ids, rows, length)
+        position_ids = _require_positions(position_ids, rows, length, family.position_axes)
     for_head = _wanted_by_head(call.outer)
+    images = _image_masks(arguments, family.per_token_inputs, rows, length)
     wanted = {
+        **images,
         **offsets_wanted(arguments),
         **for_head,
         "position_ids": position_ids,
@@ -102,19 +158,21 @@ def read(call: Call) -> Inputs:
         is_flat = isinstance(given_mask, Tensor) and require_tensor("attention_mask", given_mask, MaskError).ndim == 2
         host = fetch({**wanted, "cached": cached, "attention_mask": given_mask if is_flat else None})
         cached = int(host["cached"])
+    caches.require_room(cache, cached, length)
     reader = _mask_reader(given_mask, rows, length, cache, cached, base.config)
     host |= fetch({name: x for name, x in {**reader.wanted, **wanted}.items() if name not in host})
 
     mask = reader.read(host)
-    if mask.is_4d and ERA.adds_window_to_mask(getattr(base, patch.family.layers)):
+    if mask.is_4d and ERA.adds_window_to_mask(getattr(base, family.layers)):
         mask = replace(mask, is_4d=False)
     real = mask.keys[:, reader.past :]
     offsets = read_document_offsets(host)
-    given = positions = trusted = None
+    given = positions = trusted = checked = None
     if position_ids is not None:
-        given = np.broadcast_to(host["position_ids"], real.shape)
-        positions = patch.positions.on_array(given, real, FP32_LIMIT, position_ids.device)
-        trusted = None if positions is given else positions == given  # A clamped id starts no document.
+        ids = np.broadcast_to(host["position_ids"], (*position_ids.shape[:-2], *real.shape))
+        checked = patch.positions.on_array(ids, real, FP32_LIMIT, position_ids.device)
+        given, positions = (_along_text(each, family.position_axes) for each in (ids, checked))
+        trusted = None if checked is ids else positions == given  # A clamped id starts no document.
         _refuse_all_zero(given, real, mask, offsets)
     splits = np.zeros(real.shape, dtype=bool)
     if mask.dense is None and (length > 1 or offsets is not None):
@@ -133,11 +191,25 @@ def read(call: Call) -> Inputs:
         mask=mask,
         device=tokens.device,
         positions=positions,
-        positions_were_mended=positions is not given,
+        position_axes=checked if checked is not None and checked.ndim == 3 else None,
+        positions_were_mended=trusted is not None,
+        has_images_in_padding=any((host[name] & ~real).any() for name in images),
         vocabulary=vocabulary,
         bad_ids_under_padding=bad_ids,
         for_head={name: host[name] for name in for_head},
     )
+
+
+def _image_masks(arguments: Mapping[str, Any], names: tuple[str, ...], rows: int, length: int) -> dict[str, Tensor]:
+    """Checks the shapes of a family's own per-token inputs, and returns those that are masks."""
+    given = {name: require_tensor(name, arguments[name]) for name in names if arguments.get(name) is not None}
+    for name, x in given.items():
+        if x.shape[:2] != (rows, length):
+            raise InputError(
+                f"{name} has shape {tuple(x.shape)} but the input has {rows} rows of {length} tokens.\n"
+                "Pass one entry for each new token."
+            )
+    return {name: x for name, x in given.items() if x.dtype == torch.bool}
 
 
 def _mask_reader(mask: object, rows: int, length: int, cache: Any, past: int, config: Any) -> MaskReader:
@@ -153,7 +225,7 @@ def _mask_reader(mask: object, rows: int, length: int, cache: Any, past: int, co
     return MaskReader(mask, rows, length, past=past, capacity=capacity, heads=config.num_attention_heads)
 
 
-def read_documents(arguments: Mapping[str, Any], labels: list[Tensor]) -> tuple[Batch, Array | None] | None:
+def read_documents(arguments: Mapping[str, Any], labels: list[Tensor], axes: int) -> tuple[Batch, Array | None] | None:
     """The batch that a head's own arguments describe, and its token ids. None if they describe none."""
     (rows, length), mask = labels[0].shape, arguments.get("attention_mask")
     try:
@@ -164,13 +236,14 @@ def read_documents(arguments: Mapping[str, Any], labels: list[Tensor]) -> tuple[
         if len(shape) not in (2, 4):
             return None
         reader = MaskReader(mask, rows, length, past=max(shape[-1] - length, 0), heads=shape[1])
-        marks = {"position_ids": None if ids is None else require_position_ids(ids, rows, length)}
+        marks = {"position_ids": None if ids is None else _require_positions(ids, rows, length, axes)}
         marks |= {"input_ids": tokens if tokens.ndim == 2 else None, **offsets_wanted(arguments)}
         host = fetch({**reader.wanted, **marks})
         meaning = reader.read(host)
         real, splits = meaning.keys[:, reader.past :], np.zeros((rows, length), dtype=bool)
         if meaning.dense is None and reader.past == 0:
             positions, offsets = host.get("position_ids"), read_document_offsets(host)
+            positions = None if positions is None else _along_text(positions, axes)
             trusted = None if positions is None else positions >= 0
             splits = find_splits(real, segments=meaning.segments, offsets=offsets, positions=positions, trusted=trusted)
     except InputError:  # The head may have a spelling of its own. What it hands on is checked in the base model.

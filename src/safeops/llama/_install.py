@@ -10,7 +10,17 @@ from torch import nn
 
 from safeops._core.torch_private import compile_only_callees
 from safeops._hf import ERA, installer, origin, trainer
-from safeops.llama import _attention, _forward, _generate, _labels, _loss_rule, _rotary
+from safeops.llama import (
+    _attention,
+    _experts,
+    _forward,
+    _generate,
+    _images,
+    _instance_forward,
+    _labels,
+    _loss_rule,
+    _rotary,
+)
 from safeops.llama._record import MARK, Mark, mark_of
 
 Function = Callable[..., Any]
@@ -23,6 +33,7 @@ def install(mark: Mark) -> None:
     _LIVE.add(mark)
     ERA.install(family.module, family.prefix, _attention.CALLBACKS)
     _rotary.route(family)
+    _images.install(family)
     installer.wrap(model, "get_compiled_call", _generate.compiled_call)
     owners = [cls for cls in mark.cls.__mro__ if "forward" in vars(cls) and cls not in (nn.Module, model)]
     for owner in owners:  # A subclass's too, and those that it reaches through super().
@@ -35,6 +46,8 @@ def install(mark: Mark) -> None:
             installer.replace(owners[-1], "create_masks_for_generate", lambda _: _generate.masks_for_static_cache)
         if family.refills_cache:
             installer.wrap(family.cls("ForCausalLM"), "prepare_inputs_for_generation", _generate.refill_for_each_row)
+        installer.replace(owners[0], "__setattr__", functools.partial(_instance_forward.wrap_setattr, owners[0]))
+        _experts.install(family)
         trainer.correct_label_count(_labels.for_trainer)
 
 

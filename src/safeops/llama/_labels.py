@@ -1,5 +1,7 @@
 """The loss rule for a loss that someone else computes, applied to the labels that they will read."""
 
+import inspect
+import traceback
 from collections.abc import Mapping
 from typing import Any
 
@@ -9,9 +11,10 @@ from torch import Tensor
 
 from safeops._core.checks import INTEGERS, upload
 from safeops._hf import origin
+from safeops.errors import UnsupportedError
 from safeops.llama import _inputs
 from safeops.llama._loss_rule import ignore_index_of
-from safeops.llama._record import MARK, Arguments, Batch, Call
+from safeops.llama._record import MARK, Arguments, Batch, Call, mark_of
 
 
 def _label_tensors(arguments: Mapping[str, Any]) -> dict[str, Tensor]:
@@ -40,7 +43,8 @@ def _dropped(
 def _ruled(head: Any, arguments: Mapping[str, Any], shifts_labels: bool) -> Arguments:
     """New labels, if a head's own arguments say what batch its base model will get. It costs one host sync."""
     labels, ignore = _label_tensors(arguments), ignore_index_of(arguments)
-    read = _inputs.read_documents(arguments, list(labels.values())) if labels else None
+    axes = vars(head)[MARK].patch.family.position_axes
+    read = _inputs.read_documents(arguments, list(labels.values()), axes) if labels else None
     if read is None:
         return {}
     batch, ids = read
@@ -78,6 +82,27 @@ def edit_in_place(base_call: Call, batch: Batch) -> None:
             for name, labels in _label_tensors(call.arguments).items():
                 if labels.shape == batch.real.shape:
                     labels.masked_fill_(_dropped(name, labels, batch, ids, ignore), ignore)
+
+
+def refuse_unseen_head(call: Call, batch: Batch) -> None:
+    """A head whose class got another `forward` after patching calls its base model with none of our code between."""
+    if not (batch.real[:, 1:] & ~batch.predicts[:, :-1]).any():
+        return
+    for frame, _ in traceback.walk_stack(None):
+        names = frame.f_code.co_varnames
+        head: Any = frame.f_locals.get(names[0]) if "labels" in names[1:] else None
+        mark = mark_of(head)
+        if mark is None or mark.patch is not call.patch or mark.role != "causal_lm":
+            continue
+        labels = _label_tensors(frame.f_locals).get("labels")
+        is_forward = frame.f_code is getattr(inspect.unwrap(type(head).forward), "__code__", None)
+        if not is_forward or labels is None or labels.shape != batch.real.shape:
+            continue
+        if (_dropped("labels", labels, batch, None, -100) & (labels != -100)).any():
+            raise UnsupportedError(
+                f"{type(head).__name__}.forward was replaced after patching and then called directly, so its loss "
+                "would predict tokens from padding or from another document.\nCall patch_flash_attn(model) again."
+            )
 
 
 def for_trainer(trainer: Any, batch: Any) -> Any:

@@ -11,7 +11,7 @@ from safeops.attention.internal import Request
 from safeops.errors import UnsupportedError
 from safeops.llama import _rotary
 from safeops.llama._attention import AttentionConfig
-from safeops.llama._families import Family
+from safeops.llama._family import Family
 from safeops.llama._record import Patch
 
 
@@ -27,10 +27,11 @@ class Layers(NamedTuple):
 
 def examine(family: Family, base: Any) -> Layers:
     """Raises UnsupportedError if a layer would not end in our attention function."""
-    expected, attentions, are_stock = family.cls("Attention"), [], True
+    attentions: list[Any] = []
+    expected, are_stock = family.attention_classes, True
     mask_reader = (hook := origin.unknown_hook_on_arguments(None)) and f"every module has {hook}"
     for number, module in enumerate(getattr(base, family.layers, ())):
-        in_attention = False
+        in_attention = is_recurrent = False
         while module is not None:  # Down through the layer, and any of torch's wrappers, to the attention.
             if hook := origin.unknown_hook_on_arguments(module):
                 mask_reader = mask_reader or f"layer {number} has {hook}"
@@ -38,11 +39,15 @@ def examine(family: Family, base: Any) -> Layers:
             if isinstance(module, expected) or (in_attention and not is_stock):
                 break
             are_stock, children = are_stock and is_stock, torch_private.children(module)
-            in_attention = in_attention or family.attention in children
+            in_attention = in_attention or children.get(family.attention) is not None
+            if is_recurrent := family.recurrent in children and not in_attention:
+                break
             module = children.get(family.attention) or next(iter(children.values()), None)
+        if is_recurrent:
+            continue
         if not (isinstance(module, expected) and is_stock):
             raise UnsupportedError(
-                f"Layer {number} of {type(base).__name__} does not run the stock {expected.__name__}.forward, "
+                f"Layer {number} of {type(base).__name__} does not run the stock {family.prefix}Attention.forward, "
                 "so it would ignore the unpadded layout.\nRemove the other attention patch, such as a call to "
                 "replace_llama_attn_with_flash_attn(); patch_flash_attn() replaces it."
             )
@@ -94,7 +99,8 @@ def find_unknown(family: Family, base: nn.Module) -> str | None:
     """A hook or a module after the embedding that may rely on the padded layout."""
     if hook := origin.unknown_hook(None):
         return f"every module has {hook}"
-    waiting = [module for name, module in torch_private.children(base).items() if name != family.embedding]
+    tables = (family.embedding, family.second_embedding)
+    waiting = [module for name, module in torch_private.children(base).items() if name not in tables]
     while waiting:
         if (module := waiting.pop()) is not None:
             if part := origin.unknown_part(module):
@@ -107,17 +113,19 @@ def find_unknown(family: Family, base: nn.Module) -> str | None:
 def can_rotate_fast(family: Family, base: nn.Module, layers: Layers) -> bool:
     """Whether only our wrapper will see the angles. `train()` and `eval()` may have swapped in Hub kernels."""
     rotary = torch_private.child(base, family.rotary)
-    if rotary is None or origin.unknown_hook(rotary) or origin.unknown_hook(None):
+    if not isinstance(rotary, _rotary.PatchedRotary) or origin.unknown_hook(rotary) or origin.unknown_hook(None):
         return False
     return _rotary.is_routed(family) and not any(map(origin.has_hub_rotation, layers.attentions))
 
 
-def likely_request(base: Any, embeds: Tensor | None = None) -> Request:
+def likely_request(family: Family, base: Any, embeds: Tensor | None = None) -> Request:
     """What attention will be asked, as far as the config and the weights tell."""
     like, config = next(base.parameters()) if embeds is None else embeds, base.config
+    attention = next(module for module in base.modules() if isinstance(module, family.attention_classes))
+    sizes = (getattr(attention, name, None) for name in ("qk_head_dim", "head_dim", "head_size"))
     return Request(
         device=like.device,
         dtype=compute_dtype(like.device, like.dtype),
-        head_size=getattr(config, "head_dim", None) or config.hidden_size // config.num_attention_heads,
+        head_size=next(filter(None, sizes), 0) or config.hidden_size // config.num_attention_heads,
         dropout=getattr(config, "attention_dropout", 0.0) if base.training else 0.0,
     )

@@ -10,7 +10,7 @@ from torch import Tensor
 from safeops._core.checks import Array, upload
 from safeops._hf import caches
 from safeops.attention.internal import Plan
-from safeops.llama._families import Family
+from safeops.llama._family import Family
 from safeops.llama._record import Batch
 
 DOCUMENTS_FROM = "_safeops_packed_from"
@@ -25,11 +25,15 @@ def first(output: Any) -> Any:
     return _values(output)[0]
 
 
-def with_first(output: Any, value: Any) -> Any:
+def with_item(output: Any, at: Any, value: Any) -> Any:
     if isinstance(output, dict):
-        output[next(iter(output))] = value
+        output[at] = value
         return output
-    return (value, *output[1:]) if type(output) is tuple else value
+    return (*output[:at], value, *output[at + 1 :]) if type(output) is tuple else value
+
+
+def with_first(output: Any, value: Any) -> Any:
+    return with_item(output, next(iter(output)) if isinstance(output, dict) else 0, value)
 
 
 def with_loss(output: Any, loss: Tensor) -> Any:
@@ -49,6 +53,9 @@ def with_stock_shapes(output: Any, family: Family, plan: Plan, for_head: Tensor 
     real, layout = plan.real, plan.queries if plan.is_unpadded else None
 
     def restore(x: Tensor) -> Tensor:
+        if x.ndim == 2:  # A router's logits have one axis for all tokens.
+            shape = real.shape if layout is None else (1, max(layout.num_tokens, 1))
+            return restore(x.unflatten(0, shape)).flatten(0, 1) if len(x) == shape[0] * shape[1] else x
         if layout is not None:
             x = layout.pad(x.squeeze(0) if layout.num_tokens else x[0, :0])
         if x.shape[:2] != real.shape or real.all():  # A hook may have pruned tokens.
@@ -70,7 +77,7 @@ def _map_per_token(output: Any, family: Family, function: Callable[[Tensor], Ten
     done: dict[int, Tensor] = {}  # The last hidden state appears twice.
 
     def visit(value: Any) -> Any:
-        if isinstance(value, Tensor) and value.ndim == 3:
+        if isinstance(value, Tensor) and value.ndim in (2, 3) and value.is_floating_point():
             if id(value) not in done:
                 done[id(value)] = function(value)
             return done[id(value)]

@@ -9,14 +9,18 @@ from safeops.llama._record import Batch, Call
 
 
 def for_layers(call: Call, inputs: Inputs, *, is_unpadded: bool, marks_documents: bool) -> tuple[Array, Array | None]:
-    """[B, S] positions, and document lengths where the rotary scaling follows them."""
+    """[B, S] or [axes, B, S] positions, and document lengths where the rotary scaling follows them."""
     batch, positions = inputs.batch, inputs.positions
     by_length = _rotary.depends_on_length(call.patch.family, call.module)
+    if inputs.position_axes is not None:
+        highest = inputs.position_axes[-call.patch.family.position_axes :].max(0)
+        lengths = _rotary.document_lengths(batch.real, batch.splits, highest) if by_length else None
+        return inputs.position_axes.astype(np.int64), lengths
+    is_absolute = by_length or call.patch.family.absolute_positions  # Otherwise only distances matter.
     if positions is not None:
-        # Only distances matter, unless the scaling follows the length or the ids must carry the marks.
-        if batch.splits.any() and (by_length or marks_documents):
+        if batch.splits.any() and (is_absolute or marks_documents):
             positions = _restarted(batch, positions)
-    elif is_unpadded or batch.splits.any() or (by_length and inputs.mask.dense is None):
+    elif is_unpadded or batch.splits.any() or (is_absolute and inputs.mask.dense is None):
         positions = _within_documents(batch, inputs.mask.keys)
     else:  # As stock counts, so that a later call can continue the cache with ids of its own.
         positions = np.broadcast_to(np.arange(batch.real.shape[1]) + batch.past, batch.real.shape)

@@ -6,6 +6,7 @@ checkpointing keeps it.
 
 import importlib
 import logging
+import warnings
 from contextvars import ContextVar
 from dataclasses import dataclass, field
 from typing import Any, Literal
@@ -16,12 +17,13 @@ from torch import Tensor, nn
 from safeops._core.checks import Array
 from safeops._core.torch_private import TensorWatch
 from safeops.attention.internal import Plan
-from safeops.llama._families import BY_TYPE, Family
+from safeops.llama._families import BY_TYPE
+from safeops.llama._family import Family, Head
 from safeops.rope.internal import PositionCheck
 
 MARK = "_safeops"
 Arguments = dict[str, Any]
-Role = Literal["base", "causal_lm", "classifier", "question_answering"]
+Role = Literal["base", "causal_lm", "classifier", "token_classifier", "question_answering"]
 Path = Literal["whole_stack", "per_layer", "stock"]
 
 logger = logging.getLogger("safeops")
@@ -68,6 +70,12 @@ class Report:
             self._logged.add(name)
             why = "".join(f"; not {other}: {reason}" for other, reason in passed_over.items())
             logger.info("Attention back end: %s%s", name, why)
+
+    def warn_unfused(self) -> None:
+        """Once for each reason, since someone who asked for the fused loss may now run out of memory."""
+        if self.why_unfused and self.why_unfused not in self._logged:
+            self._logged.add(self.why_unfused)
+            warnings.warn(f"fused_loss=True has no effect on this call: {self.why_unfused}.", stacklevel=2)
 
 
 class Patch:
@@ -167,6 +175,8 @@ class Call:
     """Read from what the layers were sent, and kept so that they share one host sync."""
 
     # Of a head's call.
+    head: Head | None = None
+    """What a stock causal head does to its logits."""
     held_back: Arguments = field(default_factory=dict)
     """Labels that a stock head was not given, since the patch computes its loss."""
     owns_labels: bool = False
@@ -180,6 +190,10 @@ class Call:
     """The flat positions that get logits."""
     targets: Array | None = None
     """What each of those should predict."""
+    balancing_loss: object = None
+    """That of the experts, once the head has computed it."""
+    fused_linear: nn.Module | None = None
+    """The module in whose call the fused loss is computed."""
     fused_input: Tensor | None = None
     fused_total: Tensor | None = None
 

@@ -10,8 +10,8 @@ from torch import Tensor, nn
 from safeops._core import backends
 from safeops._core.checks import Array, fetch, upload
 from safeops._core.torch_private import child, never_compiled
-from safeops._hf import ERA, call_rotary, equivalent_rope, installer, origin
-from safeops.llama._families import Family
+from safeops._hf import ERA, call_rotary, equivalent_rope, installer, origin, scaled_from
+from safeops.llama._family import Family
 from safeops.llama._record import ModelPlan, Patch, current
 from safeops.padding.internal import require_position_ids
 from safeops.rope import RotaryEmbedding
@@ -50,6 +50,46 @@ class PatchedRotary(nn.Module):
         return cos, torch.stack((sin, torch.cat((-first, second), -1)))[:, :, None]
 
 
+class RotaryByLength(nn.Module):
+    """Stands around a model's own rotary module whose scaling follows the highest id of a call.
+
+    It calls that module once for each document length past the trained one, so that batch mates change nothing.
+    """
+
+    def __init__(self, patch: Patch, stock: nn.Module, trained_length: int) -> None:
+        super().__init__()
+        self.patch, self.stock, self.trained_length = patch, stock, trained_length
+
+    def __getattr__(self, name: str) -> Any:
+        try:
+            return super().__getattr__(name)
+        except AttributeError:
+            if name.startswith("_") or name == "stock":
+                raise
+            return getattr(self.stock, name)
+
+    @never_compiled
+    def forward(self, x: Tensor, position_ids: Tensor, *args: Any, **kwargs: Any) -> Any:
+        call = current(self.patch, "base")
+        lengths = call.plan.document_lengths if call and call.plan else None
+        if lengths is None or lengths.shape[1] != position_ids.shape[-1]:
+            return self.stock(x, position_ids, *args, **kwargs)
+
+        def angles_of(tokens: Array) -> tuple[Tensor, Any]:
+            chosen = upload(tokens, position_ids.device)
+            return chosen[..., None], self.stock(x, position_ids * chosen, *args, **kwargs)
+
+        # Short documents go first and the rest rise, since a dynamic module remembers its longest call.
+        _, angles = angles_of(lengths < self.trained_length)
+        for length in np.unique(lengths[lengths >= self.trained_length]):
+            chosen, own = angles_of(lengths == length)
+            if isinstance(own, Tensor):
+                angles = own.where(chosen, angles)
+            else:
+                angles = tuple(part.where(chosen, other) for part, other in zip(own, angles, strict=True))
+        return angles
+
+
 def _rotate(
     stock: Callable[..., Any], q: Tensor, k: Tensor, cos: Tensor, sin: Tensor, *args: Any, **kwargs: Any
 ) -> Any:
@@ -74,9 +114,19 @@ def _rotation_function(family: Family) -> tuple[Any, str]:
 
 def route(family: Family) -> None:
     """Wrap the function with which stock attention rotates, unless it is someone else's. No hook reaches it."""
+    if not family.plain_rope:
+        return
     owner, name = _rotation_function(family)
     if ERA.calls_rotation_function and origin.is_upstream(stock := getattr(owner, name)):
         installer.replace(owner, name, lambda _: installer.wrapper(stock, _rotate))
+
+
+def unknown_rotation(family: Family) -> str | None:
+    """A replacement of the family's rotation that may rely on the padded layout."""
+    function = getattr(family.module, "apply_rotary_pos_emb", None)
+    if function is None or isinstance(function, nn.Module) or origin.treats_tokens_alike(function):
+        return None
+    return "apply_rotary_pos_emb has been replaced"
 
 
 def is_routed(family: Family) -> bool:
@@ -84,24 +134,29 @@ def is_routed(family: Family) -> bool:
 
 
 def attach(patch: Patch, base: nn.Module) -> None:
-    """Put our module in, unless the model's own computes something other than its config says."""
+    """Put our module in where the family declares it equal, and the model's own computes what its config says."""
     module = child(base, patch.family.rotary)
-    if isinstance(module, PatchedRotary):
+    if isinstance(module, PatchedRotary | RotaryByLength):
         module.patch = patch
-    elif module is not None and (rope := equivalent_rope(module, shared=False)) is not None:
+    elif module is None:
+        return
+    elif patch.family.plain_rope and (rope := equivalent_rope(module, shared=False)) is not None:
         setattr(base, patch.family.rotary, PatchedRotary(patch, module, rope))
+    elif (length := scaled_from(module)) is not None:
+        setattr(base, patch.family.rotary, RotaryByLength(patch, module, length))
 
 
 def detach(family: Family, base: nn.Module) -> None:
-    if isinstance(module := child(base, family.rotary), PatchedRotary):
+    if isinstance(module := child(base, family.rotary), PatchedRotary | RotaryByLength):
         setattr(base, family.rotary, module.stock)
 
 
 def depends_on_length(family: Family, base: Any) -> bool:
-    """Whether we compute this model's angles, under a scaling that follows the sequence's length."""
+    """Whether this model's rotary scaling follows the sequence's length, and we keep that to each document."""
     if (module := child(base, family.rotary)) is not None:
-        return isinstance(module, PatchedRotary) and module.rope.depends_on_length
-    attention = getattr(getattr(base, family.layers)[0], family.attention)
+        is_ours = isinstance(module, PatchedRotary)
+        return bool(module.rope.depends_on_length) if is_ours else isinstance(module, RotaryByLength)
+    attention = getattr(getattr(base, family.layers)[0], family.attention, None)
     rope = equivalent_rope(getattr(attention, family.rotary, None))
     return rope is not None and rope.depends_on_length
 
@@ -116,9 +171,12 @@ def document_lengths(real: Array, splits: Array, positions: Array) -> Array:
 
 
 def layer_angles(
-    patch: Patch, module: nn.Module, plan: ModelPlan, x: Tensor, position_ids: Tensor | None, past: int
-) -> tuple[Tensor, Tensor]:
-    """The cosines and sines of a layer that has a rotary module of its own, from checked ids."""
+    patch: Patch, module: nn.Module, plan: ModelPlan, x: Tensor, position_ids: Tensor | None, past: int, as_table: bool
+) -> tuple[Tensor, ...]:
+    """The cosines and sines of a layer that has a rotary module of its own, from checked ids.
+
+    `as_table` asks for that module's table, long enough for those ids, and then the ids.
+    """
     if plan.positions is None:  # They come from a custom loop or a hook, and have not been checked.
         ids = np.broadcast_to(np.arange(plan.real.shape[1]) + past, plan.real.shape)
         if position_ids is not None:
@@ -128,9 +186,9 @@ def layer_angles(
             )
         plan.positions = ids.astype(np.int64)
         plan.document_lengths = document_lengths(plan.real, plan.splits, plan.positions)
-    if (rope := equivalent_rope(module)) is None:
-        rows = max(int(plan.positions.max()) + 1, plan.mask.keys.shape[1])
-        return call_rotary(module, x, upload(plan.positions, x.device), rows)
+    if as_table or (rope := equivalent_rope(module)) is None:
+        positions, rows = upload(plan.positions, x.device), max(int(plan.positions.max()) + 1, plan.mask.keys.shape[1])
+        return (*module(x, seq_len=rows), positions) if as_table else call_rotary(module, x, positions, rows)
     key, plan.angles = (rope, x.device, backends.compute_dtype(x.device, x.dtype)), plan.angles or {}
     if key not in plan.angles:
         lengths = None if plan.document_lengths is None else upload(plan.document_lengths, x.device)

@@ -1,0 +1,67 @@
+"""A vision-language model reads the mask before its base model does, to place its images or to build their masks."""
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+from torch import Tensor, nn
+
+from safeops._core.calls import cache_of, cached_tokens, parameter_names
+from safeops._core.checks import fetch, upload
+from safeops._core.torch_private import child, compile_only_callees, never_compiled
+from safeops._hf import caches, installer
+from safeops.llama._family import Family
+from safeops.llama._record import Arguments, mark_of
+from safeops.padding.internal import MaskReader
+
+_GIVEN_MASK = "safeops_mask"
+
+
+def install(family: Family) -> None:
+    if family.merger is not None and (merger := family.cls(family.merger)) is not None:
+        installer.replace(merger, "forward", functools.partial(_wrap_forward, family))
+
+
+def _wrap_forward(family: Family, stock: Callable[..., Any]) -> Callable[..., Any]:
+    @functools.wraps(stock)
+    def forward(merger: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
+        names = parameter_names(stock)
+        is_named = len(args) <= len(names) and kwargs.keys().isdisjoint(names[: len(args)])
+        if mark_of(child(merger, "language_model")) is None or not is_named:
+            return stock(merger, *args, **kwargs)
+        return stock(merger, **_with_checked_mask(family, {**dict(zip(names, args, strict=False)), **kwargs}))
+
+    return compile_only_callees(forward)
+
+
+@never_compiled
+def _with_checked_mask(family: Family, arguments: Arguments) -> Arguments:
+    """The merger gets a plain 0/1 mask, or none to build from if no image needs masks of its own."""
+    mask, cache = arguments.get("attention_mask"), cache_of(arguments)
+    tokens = arguments.get("input_ids") if arguments.get("inputs_embeds") is None else arguments["inputs_embeds"]
+    is_flat = mask is None or (isinstance(mask, Tensor) and mask.ndim == 2)
+    if not (is_flat and isinstance(tokens, Tensor) and tokens.ndim > 1) or caches.is_paged(cache):
+        return arguments  # The base model checks what reaches it.
+    if family.image_types is not None:
+        arguments[_GIVEN_MASK] = (mask,)
+        types = arguments.get(family.image_types)
+        if types is None or not types.any():
+            return {**arguments, "attention_mask": {}}
+    elif mask is None:
+        return arguments
+    rows, length = tokens.shape[:2]
+    capacity = mask.shape[1] if mask is not None and caches.is_preallocated(cache) else None
+    reader = MaskReader(mask, rows, length, past=cached_tokens(cache), capacity=capacity)
+    if mask is None or mask.is_floating_point():
+        arguments["attention_mask"] = upload(reader.read(fetch(reader.wanted)).keys.astype(np.int64), tokens.device)
+    return arguments
+
+
+def take_given_mask(arguments: Arguments) -> Arguments | None:
+    """In the base model: put the caller's mask back, and return the masks that the merger built from it, if any."""
+    if _GIVEN_MASK not in arguments:
+        return None
+    built: Arguments = arguments["attention_mask"]
+    (arguments["attention_mask"],) = arguments.pop(_GIVEN_MASK)
+    return built or None

@@ -1,0 +1,32 @@
+"""Writes the table of docs/models.md from the types that test_sweep.py proves: python -m tests.llama.table"""
+
+import re
+
+from safeops.llama import _families
+from tests.llama.tiny import CAUSAL_LM_TYPES, HOLDERS, served_types
+from tests.support import ROOT
+
+VERSION = (5, 27)
+KINDS = {
+    "dense": _families._DENSE,
+    "mixture of experts": _families._EXPERTS,
+    "with recurrent layers": _families._RECURRENT,
+    "vision-language, and their text models": _families._WITH_IMAGES,
+}
+
+
+def render():
+    served, lines = served_types(), ["| kind | from transformers | `model_type` |", "|---|---|---|"]
+    own = {name: family for name, family in served.items() if name not in HOLDERS}
+    for kind, families in KINDS.items():
+        for since in sorted({family.since for family in families}):
+            names = sorted(name for name, family in own.items() if family in families and family.since == since)
+            lines.append(f"| {kind} | {since[0]}.{since[1]} | {', '.join(f'`{name}`' for name in names)} |")
+    lines.append(f"| around one of those | as that one | {', '.join(f'`{name}`' for name in sorted(HOLDERS))} |")
+    refused = len(CAUSAL_LM_TYPES.keys() - served.keys())
+    return "\n".join([*lines, f"| refused | | the other {refused} of its {len(CAUSAL_LM_TYPES)} causal-LM types |"])
+
+
+if __name__ == "__main__":
+    page = ROOT / "docs" / "models.md"
+    page.write_text(re.sub(r"(?s)\| kind \|.*?causal-LM types \|", render(), page.read_text()))

@@ -1,0 +1,78 @@
+"""What some families declare, where the sweep does not reach it."""
+
+import copy
+
+import pytest
+import torch
+
+from safeops import InputError
+from safeops.llama import patch_flash_attn, patch_info
+from tests.llama.models import LEFT, PATHS, VOCABULARY, Batch, alone, assert_as_alone
+from tests.llama.tiny import served_types, tiny_model
+from tests.support import assert_near, host_syncs
+from tests.versions import since
+
+LONG = [[1] * 20, [0] * 8 + [1] * 12, [1] * 5 + [2] * 15]
+
+
+def models(name, **changes):
+    if name not in served_types():
+        pytest.skip("not served on this transformers")
+    stock = tiny_model(name, **changes).eval()
+    return stock, patch_flash_attn(copy.deepcopy(stock))
+
+
+@since(5, 0)
+@pytest.mark.parametrize("path", PATHS)
+@pytest.mark.parametrize("name", ["cohere", "deepseek_v2", "phimoe"])
+def test_a_models_own_scaling_follows_each_documents_length(name, path):
+    scaling = {"rope_type": "dynamic", "factor": 4.0}
+    if name == "phimoe":
+        scaling = {"rope_type": "longrope", "short_factor": [1.0] * 4, "long_factor": [3.0] * 4, "factor": 2.0}
+        scaling |= {"short_mscale": 1.1, "long_mscale": 1.5, "original_max_position_embeddings": 12}
+    stock, patched = models(name, max_position_embeddings=12, rope_parameters={"rope_theta": 100.0, **scaling})
+    batch = Batch(LONG)
+    for _ in range(2):  # A stock dynamic module remembers its longest call.
+        assert_near(patched(batch.ids, batch.segments, **PATHS[path]).logits, alone(stock, batch, fresh=True)[0])
+
+
+@since(4, 57)
+@pytest.mark.parametrize("path", PATHS)
+def test_a_gemma_that_attends_both_ways_keeps_its_window(path):
+    (stock, patched), batch = models("gemma3_text", use_bidirectional_attention=True), Batch(LONG)
+    assert_near(patched(batch.ids, batch.segments, **PATHS[path]).logits, alone(stock, batch)[0])
+
+
+def test_ids_are_checked_against_the_second_table_too():
+    patched, batch = models("gemma4_text", vocab_size_per_layer_input=VOCABULARY - 10)[1], Batch(LEFT)
+    with pytest.raises(InputError, match=str(VOCABULARY - 10)):
+        patched(torch.full_like(batch.ids, VOCABULARY - 8), batch.mask)
+
+
+@pytest.mark.parametrize("name", ["qwen3_next", "qwen3_5_text", "gpt_oss", "deepseek_v3", "gemma4_text", "qwen3_moe"])
+@pytest.mark.parametrize("reentrant", [False, True])
+def test_training_with_checkpointing(name, reentrant):
+    (stock, patched), batch = models(name), Batch(LONG[:2])
+    if name == "gemma4_text" and reentrant:
+        pytest.skip("stock loses the gradient of shared keys under reentrant checkpointing")
+    patched.train().gradient_checkpointing_enable({"use_reentrant": reentrant})
+    assert_as_alone(stock, patched, batch, patched(**batch.inputs()))
+
+
+@since(5, 27)
+def test_recurrent_layers_cost_no_second_sync():
+    patched, batch = models("qwen3_5_text")[1], Batch(LEFT)
+    with host_syncs() as syncs:
+        patched(**batch.inputs(), use_cache=False)
+    assert len(syncs) == 1
+    assert "recurrent" in patch_info(patched).reason
+
+
+@pytest.mark.parametrize("name", ["gpt_oss", "qwen3_next", "gemma3_text"])
+def test_an_unknown_hook_gets_a_stock_mask(name):
+    (stock, patched), batch, masks = models(name), Batch(LONG[:2]), []
+    patched.model.layers[1].register_forward_pre_hook(
+        lambda _, a, k: masks.append(k["attention_mask"]), with_kwargs=True
+    )
+    assert_as_alone(stock, patched, batch, patched(**batch.inputs(), use_cache=False))
+    assert masks[0].shape == (2, 1, 20, 20)
