@@ -9,10 +9,11 @@ import transformers
 from transformers.models.llama import modeling_llama
 
 from benchmarks.workloads.setting import CUDA, DEVICE, QUICK, SMOKE, NotRun, Workload, by_size, peer, ragged_mask
+from safeops.attention import varlen_attention
 from safeops.attention.internal import Plan
 from safeops.guard import guard_indices
 from safeops.loss import linear_cross_entropy
-from safeops.padding import pad_input, unpad_input
+from safeops.padding import SequenceLayout, pad_input, unpad_input
 from safeops.padding.internal import Mask
 from safeops.rope import RotaryEmbedding, apply_rotary_pos_emb
 
@@ -119,6 +120,29 @@ def rows(direction):
     return Workload(sides, bytes_moved=(mask.sum().item() + written) * width * 2)
 
 
+def capped_attention():
+    """Gemma 2's attention on 8 half-padded rows of 2,048 without flash-attn, forward and backward. Shorter on a CPU."""
+    mask, size = ragged_mask(8, by_size(2048 if CUDA else 512, 256, 32), 0.5), 16 if SMOKE else 256
+
+    def build(side):
+        torch.manual_seed(0)
+        layout, dtype = SequenceLayout.from_mask(mask), torch.bfloat16 if CUDA else torch.float32
+        qkv = [torch.randn(layout.num_tokens, n, size, device=DEVICE).to(dtype).requires_grad_() for n in (8, 4, 4)]
+
+        def padded(*qkv):
+            q, k, v = (layout.pad(x).transpose(1, 2).repeat_interleave(8 // x.shape[1], 1) for x in qkv)
+            scores = 50 * torch.tanh(q @ k.mT * (size**-0.5 / 50)) + q.new_full(mask.shape[1:] * 2, -torch.inf).triu(1)
+            return layout.unpad((scores.softmax(-1, dtype=torch.float32).to(dtype) @ v).transpose(1, 2))
+
+        def step():
+            out = varlen_attention(*qkv, layout, softcap=50.0, backend="sdpa") if side == "safeops" else padded(*qkv)
+            return out.detach(), *torch.autograd.grad(out, qkv, qkv[0])
+
+        return step
+
+    return Workload({side: functools.partial(build, side) for side in ("safeops", "eager")})
+
+
 def prefixes(share):
     """Planning 64 x 8,192 ids on the host, where groups of 8 rows have this share of their tokens in common."""
     length = by_size(8192, 1024, 32)
@@ -151,6 +175,7 @@ WORKLOADS = {
     "rotary-forward": rotary(backward=False),
     "rotary-both-ways": rotary(backward=True),
     "guard": guard(),
+    "capped-attention": capped_attention(),
     "find-prefixes-half": prefixes(0.5),
     "find-prefixes-none": prefixes(0),
     "loss-100k": loss(100_000, 256 if QUICK else 2048),

@@ -1,3 +1,4 @@
+import weakref
 from unittest import mock
 
 import pytest
@@ -5,6 +6,7 @@ import torch
 import torch.nn.functional as F
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from torch.utils.checkpoint import checkpoint
 
 from safeops import InputError, UnsupportedError
 from safeops.attention import _sdpa, varlen_attention
@@ -67,6 +69,19 @@ def test_a_long_sequence_keeps_no_square_for_the_backward(options):
     with torch.autograd.graph.saved_tensors_hooks(lambda x: saved.append(x.numel()) or x, lambda x: x):
         varlen_attention(*qkv, layout_of([length]), **options)
     assert sum(saved) < length * length / 20
+
+
+def test_a_checkpointed_layer_keeps_no_keys_for_its_blocks(monkeypatch):
+    monkeypatch.setattr(_sdpa, "BLOCK", 2)
+    (x, *_), storages = inputs(40, 40), []
+
+    def layer(x):
+        storages.append(weakref.ref((k := 2 * x).untyped_storage()))
+        return varlen_attention(x, k, k, layout_of([40]), window=3)
+
+    out = checkpoint(layer, x, use_reentrant=False)
+    assert storages[0]() is None
+    assert_matches(out, oracle(x, 2 * x, 2 * x, [40], [40], window=3), [x])
 
 
 @pytest.mark.parametrize("softcap", [None, 9.0])

@@ -8,7 +8,7 @@ import torch
 from safeops.attention import _dispatch, _varlen, varlen_attention
 from safeops.attention._request import Request
 from tests.attention.oracle import assert_matches, inputs, layout_of, oracle
-from tests.support import DEVICE, assert_near
+from tests.support import DEVICE, allocations, assert_near
 from tools import simcuda
 
 pytestmark = pytest.mark.skipif(DEVICE.type != "cuda", reason="needs a GPU, real or simulated")
@@ -117,6 +117,32 @@ def test_long_rows_under_a_mask_take_one_call_a_bucket(options):
     with simcuda.capability(7, 5):
         counts = counted([900, 3, 700, 40], **options)
     assert sum(count for name, count in counts.events.items() if name.startswith("sdpa ")) == 2
+
+
+@pytest.mark.simulated
+@pytest.mark.parametrize("longest", [640, 1600, 8000])
+def test_a_soft_cap_takes_four_launches_and_linear_memory_at_any_length(longest):
+    lengths = list(range(longest, 0, -longest // 40))
+    qkv, layout = inputs(sum(lengths), sum(lengths), 2, 1, dtype=torch.bfloat16), layout_of(lengths)
+    with simcuda.counting() as counts, simcuda.skip_kernels(), allocations() as sizes:
+        torch.autograd.grad(varlen_attention(*qkv, layout, softcap=50.0, backend="sdpa"), qkv, qkv[0])
+    assert (counts.launches, counts.syncs) == (4, 0)
+    assert sum(sizes) < 6 * qkv[0].nbytes
+
+
+@pytest.mark.simulated
+@pytest.mark.slow
+def test_gemma_2_on_long_ragged_rows_takes_at_most_a_quarter_more_launches_than_stock():
+    from tests.llama.models import Batch, causal_lm, pair
+    from tests.llama.test_gpu import training_step
+
+    longest = 640
+    sizes = {"num_attention_heads": 1, "num_key_value_heads": 1, "max_position_embeddings": longest}
+    models = pair(causal_lm("Gemma2"), attn_implementation=None, sliding_window=256, **sizes)
+    batch = Batch([[1] * n + [0] * (longest - n) for n in range(longest, 0, -longest // 40)])
+    theirs, ours = (training_step(model.bfloat16(), batch) for model in models)
+    assert ours.events["triton _capped_forward"] == 2
+    assert ours.launches <= 1.25 * theirs.launches
 
 
 @pytest.mark.simulated

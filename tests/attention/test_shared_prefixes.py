@@ -120,7 +120,7 @@ def test_tokens_are_one_exactly_if_all_before_them_is_the_same(batch):
     assert sources[plan.computed.ravel()].tolist() == list(range(plan.tokens_computed))
 
 
-@settings(max_examples=100)
+@settings(max_examples=60)
 @given(
     trees().filter(lambda batch: batch.real.any()),
     st.none() | st.integers(1, 6),

@@ -14,6 +14,7 @@ from triton.compiler import ASTSource
 
 from safeops.gnn import GATv2
 from safeops_kernels import _launch
+from safeops_kernels.capped_attention import capped_attention
 from safeops_kernels.gather_qkv import gather_qkv
 from safeops_kernels.gather_rows import gather_rows
 from safeops_kernels.gatv2 import _kernel
@@ -67,7 +68,14 @@ def cases():
 
         return call
 
+    def capped(size, sinks):
+        q, k = (torch.empty(10, count, size, dtype=half, requires_grad=True) for count in (16, 8))
+        ranges = torch.zeros(10, 2, dtype=torch.int32)
+        return lambda: capped_attention(q, k, k, sinks, ranges, ranges, 0.1, 50.0)[0].sum().backward()
+
     return {
+        "capped attention 128": capped(128, torch.empty(16)),
+        "capped attention 256": capped(256, None),
         "gatv2 fp32": gatv2(64, torch.float32, False),
         "gatv2 bf16, all options": gatv2(256, half, True),
         "gatv2 odd": gatv2(300, torch.float16, True),

@@ -39,7 +39,7 @@ def narrow(x: Tensor, size: int) -> Tensor:
     return x if x.shape[-1] == size else x[..., :size]
 
 
-def _scale(q: Tensor, request: Request) -> float:
+def scale_of(q: Tensor, request: Request) -> float:
     return q.shape[-1] ** -0.5 if request.scale is None else request.scale
 
 
@@ -52,7 +52,7 @@ def sdpa(
         return _sdpa(q, k, v, mask, request.dropout, causal, request.scale)
     if q.shape[2] == 1:  # Its few scores cost less than a copy of the cache.
         return explicit(q, k, v, sinks, mask, request)[0]
-    scale, size = _scale(q, request), v.shape[3]
+    scale, size = scale_of(q, request), v.shape[3]
     if sinks is not None:
         q, k, v, mask = _with_sink_key(q, k, v, sinks, mask, scale)
     skips_first = causal and sinks is not None
@@ -109,7 +109,7 @@ def explicit(
     q: Tensor, k: Tensor, v: Tensor, sinks: Tensor | None, mask: Tensor | None, request: Request
 ) -> tuple[Tensor, Tensor]:
     """The output and the attention weights, which lack the sinks' share. Every query must see a key."""
-    scores = _grouped_matmul(q * (_scale(q, request) / (request.softcap or 1)), k.mT)
+    scores = _grouped_matmul(q * (scale_of(q, request) / (request.softcap or 1)), k.mT)
     scores = scores.to(torch.promote_types(scores.dtype, torch.float32))
     if request.softcap:
         scores = request.softcap * torch.tanh(scores)

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 from torch.utils.checkpoint import checkpoint
 
-from safeops.attention import _dense
+from safeops.attention import _capped, _dense
 from safeops.attention._buckets import Bucket, Buckets, arrange
 from safeops.attention._request import Request
 from safeops.padding import SequenceLayout
@@ -56,6 +56,8 @@ def attend(
     keys: SequenceLayout,
     request: Request,
 ) -> Tensor:
+    if _capped.serves(request):
+        return _capped.attend(q, k, v, sinks, queries, keys, request)
     buckets = _buckets(queries, keys, request)
     columns = keys._rows.index(q.device) if request.window_spans_holes else None
     real = None
@@ -109,7 +111,7 @@ def _attend_bucket(
     real = None if real is None else real.view(len(q), width)
     rows = _block_rows(q, width, columns, real, request, bool(holds_scores))
     if length <= rows:
-        return _attend_block(q, [k], [v], sinks, columns, real, width - length, 0, request)
+        return _attend_block(q, sinks, columns, real, width - length, 0, request, k, v)
     # Each block reads only the keys in its reach and is recomputed in the backward, so memory stays linear.
     k_blocks, v_blocks = k.split(rows, 2), v.split(rows, 2)
     left, right = request.window_size
@@ -117,7 +119,7 @@ def _attend_bucket(
     for start, q_block in zip(itertools.count(width - length, rows), q.split(rows, 2)):
         low = 0 if left < 0 else max(start - left, 0) // rows
         reach = slice(low, None if right < 0 else (start + rows - 1 + right) // rows + 1)
-        block = (q_block, k_blocks[reach], v_blocks[reach], sinks, columns, real, start, low * rows, request)
+        block = (q_block, sinks, columns, real, start, low * rows, request, *k_blocks[reach], *v_blocks[reach])
         outputs.append(checkpoint(_attend_block, *block, use_reentrant=False))
     return torch.cat(outputs, 2)
 
@@ -132,16 +134,17 @@ def _block_rows(q: Tensor, width: int, columns: Tensor, real: Tensor | None, req
 
 def _attend_block(
     q: Tensor,
-    k_blocks: list[Tensor],
-    v_blocks: list[Tensor],
     sinks: Tensor | None,
     columns: Tensor,
     real: Tensor | None,
     query_start: int,
     key_start: int,
     request: Request,
+    *blocks: Tensor,
 ) -> Tensor:
-    k, v = (torch.cat(blocks, 2) if len(blocks) > 1 else blocks[0] for blocks in (k_blocks, v_blocks))
+    """`blocks` are the keys' and then the values'. In lists they would stay alive under a layer's checkpointing."""
+    count = len(blocks) // 2
+    k, v = (torch.cat(own, 2) if count > 1 else own[0] for own in (blocks[:count], blocks[count:]))
     own, seen = slice(query_start, query_start + q.shape[2]), slice(key_start, key_start + k.shape[2])
     mask = None
     if request.causal or request.window is not None:

@@ -1,0 +1,207 @@
+"""Attention with a soft cap on its scores, a tile at a time, so that no score reaches memory.
+
+Each query sees one range of the keys, and ranges never move back. That covers sequences, causality and windows.
+Every gradient has one writer, so the backward repeats bit for bit. A tile may span sequences, so a value that is
+not finite can reach the sequences beside its own.
+"""
+
+from typing import Any
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from safeops_kernels import _launch
+from safeops_kernels.softmax_tile import _tanh
+
+
+# fmt: off
+@triton.jit  # type: ignore[untyped-decorator]
+def _place(
+    first: tl.tensor, end: tl.tensor, head: tl.tensor,
+    HEADS: tl.constexpr, D: tl.constexpr, WIDTH: tl.constexpr, ROWS: tl.constexpr,
+) -> Any:
+    """A tile of one head in a [T, HEADS, D] tensor: its 64-bit start, its constant offsets from there, and its mask."""
+    row, channel = tl.arange(0, ROWS)[:, None], tl.arange(0, WIDTH)[None, :]
+    return (first.to(tl.int64) * HEADS + head) * D, row * (HEADS * D) + channel, (row < end - first) & (channel < D)
+
+
+@triton.jit  # type: ignore[untyped-decorator]
+def _own_tile(ranges: tl.tensor, count: tl.tensor, HEADS: tl.constexpr, ROWS: tl.constexpr) -> Any:
+    """This program's head, first row and rows, the range that each row meets, and that of all together."""
+    program = tl.program_id(0)
+    first = program // HEADS * ROWS
+    rows = first.to(tl.int64) + tl.arange(0, ROWS)
+    low = tl.load(ranges + 2 * rows, mask=rows < count, other=0)
+    high = tl.load(ranges + 2 * rows + 1, mask=rows < count, other=0)
+    start = tl.load(ranges + 2 * first.to(tl.int64))
+    return program % HEADS, first, rows, low[:, None], high[:, None], start, tl.max(high)
+
+
+@triton.jit(do_not_specialize=["count"])  # type: ignore[untyped-decorator]
+def _capped_forward(
+    q: tl.tensor, k: tl.tensor, v: tl.tensor, sinks: tl.tensor, out: tl.tensor, log_sum_exp: tl.tensor,
+    ranges: tl.tensor, count: tl.tensor, scale: tl.tensor, cap: tl.tensor,
+    H: tl.constexpr, GROUP: tl.constexpr, D: tl.constexpr, WIDTH: tl.constexpr, ROWS: tl.constexpr, STEP: tl.constexpr,
+    HAS_SINKS: tl.constexpr,
+) -> None:
+    head, first, rows, low, high, start, end = _own_tile(ranges, count, H, ROWS)
+    base, own, is_own = _place(first, count, head, H, D, WIDTH, ROWS)
+    queries = tl.load(q + base + own, mask=is_own, other=0.0)
+    peak, total = tl.full((ROWS,), -1e30, tl.float32), tl.zeros((ROWS,), tl.float32)
+    if HAS_SINKS:
+        peak, total = tl.maximum(peak, tl.load(sinks + head).to(tl.float32)), total + 1
+    result = tl.zeros(queries.shape, tl.float32)
+    while start < end:
+        met = start + tl.arange(0, STEP)
+        other, at, is_met = _place(start, end, head // GROUP, H // GROUP, D, WIDTH, STEP)
+        keys = tl.load(k + other + at, mask=is_met, other=0.0)
+        values = tl.load(v + other + at, mask=is_met, other=0.0)
+        scores = cap * _tanh(tl.dot(queries, tl.trans(keys)) * (scale / cap))
+        scores = tl.where((met[None, :] >= low) & (met[None, :] < high), scores, -float("inf"))
+        higher = tl.maximum(peak, tl.max(scores, 1))
+        weights, fade = tl.exp(scores - higher[:, None]), tl.exp(peak - higher)
+        result = tl.dot(weights.to(values.dtype), values, result * fade[:, None])
+        peak, total = higher, total * fade + tl.sum(weights, 1)
+        start += STEP
+    total = tl.where(total == 0, 1.0, total)  # A query with no keys gives zeros.
+    tl.store(out + base + own, result / total[:, None], mask=is_own)
+    tl.store(log_sum_exp + rows * H + head, peak + tl.log(total), mask=rows < count)
+
+
+@triton.jit  # type: ignore[untyped-decorator]
+def _through_softmax(
+    products: tl.tensor, grad_weights: tl.tensor, log_sum_exp: tl.tensor, mean: tl.tensor, seen: tl.tensor,
+    scale: tl.tensor, cap: tl.tensor,
+) -> Any:
+    """The weights, and the gradient of the products of queries and keys."""
+    squashed = _tanh(products * (scale / cap))
+    weights = tl.exp(tl.where(seen, cap * squashed - log_sum_exp, -float("inf")))
+    return weights, weights * (grad_weights - mean) * (1 - squashed * squashed) * scale
+
+
+@triton.jit(do_not_specialize=["count"])  # type: ignore[untyped-decorator]
+def _capped_grad_q(
+    q: tl.tensor, k: tl.tensor, v: tl.tensor, grad: tl.tensor, log_sum_exp: tl.tensor, means: tl.tensor,
+    out: tl.tensor, grad_q: tl.tensor, ranges: tl.tensor, count: tl.tensor, scale: tl.tensor, cap: tl.tensor,
+    H: tl.constexpr, GROUP: tl.constexpr, D: tl.constexpr, WIDTH: tl.constexpr, ROWS: tl.constexpr, STEP: tl.constexpr,
+) -> None:
+    head, first, rows, low, high, start, end = _own_tile(ranges, count, H, ROWS)
+    base, own, is_own = _place(first, count, head, H, D, WIDTH, ROWS)
+    queries = tl.load(q + base + own, mask=is_own, other=0.0)
+    grads = tl.load(grad + base + own, mask=is_own, other=0.0)
+    mean = tl.sum(grads.to(tl.float32) * tl.load(out + base + own, mask=is_own, other=0.0).to(tl.float32), 1)
+    tl.store(means + rows * H + head, mean, mask=rows < count)
+    logs = tl.load(log_sum_exp + rows * H + head, mask=rows < count, other=0.0)
+    result = tl.zeros(queries.shape, tl.float32)
+    while start < end:
+        met = start + tl.arange(0, STEP)
+        other, at, is_met = _place(start, end, head // GROUP, H // GROUP, D, WIDTH, STEP)
+        keys = tl.load(k + other + at, mask=is_met, other=0.0)
+        values = tl.load(v + other + at, mask=is_met, other=0.0)
+        products, grad_weights = tl.dot(queries, tl.trans(keys)), tl.dot(grads, tl.trans(values))
+        seen = (met[None, :] >= low) & (met[None, :] < high)
+        _, grad_products = _through_softmax(products, grad_weights, logs[:, None], mean[:, None], seen, scale, cap)
+        result = tl.dot(grad_products.to(keys.dtype), keys, result)
+        start += STEP
+    tl.store(grad_q + base + own, result, mask=is_own)
+
+
+@triton.jit(do_not_specialize=["count"])  # type: ignore[untyped-decorator]
+def _capped_grad_kv(
+    q: tl.tensor, k: tl.tensor, v: tl.tensor, grad: tl.tensor, log_sum_exp: tl.tensor, means: tl.tensor,
+    grad_own: tl.tensor, ranges: tl.tensor, count: tl.tensor, scale: tl.tensor, cap: tl.tensor,
+    H: tl.constexpr, GROUP: tl.constexpr, D: tl.constexpr, WIDTH: tl.constexpr, ROWS: tl.constexpr, STEP: tl.constexpr,
+    OF_KEYS: tl.constexpr,
+) -> None:
+    """The keys' gradient or the values'. The registers do not hold both."""
+    shared, first, _, low, high, start, end = _own_tile(ranges, count, H // GROUP, ROWS)
+    base, own, is_own = _place(first, count, shared, H // GROUP, D, WIDTH, ROWS)
+    keys = tl.load(k + base + own, mask=is_own, other=0.0)
+    values = tl.load(v + base + own, mask=is_own, other=0.0)
+    result, member = tl.zeros(keys.shape, tl.float32), 0
+    while start < end:  # Each tile of queries, in each head of the group.
+        met, head = start + tl.arange(0, STEP), shared * GROUP + member
+        other, at, is_met = _place(start, end, head, H, D, WIDTH, STEP)
+        queries = tl.load(q + other + at, mask=is_met, other=0.0)
+        grads = tl.load(grad + other + at, mask=is_met, other=0.0)
+        logs = tl.load(log_sum_exp + met.to(tl.int64) * H + head, mask=met < end, other=0.0)[None, :]
+        mean = tl.load(means + met.to(tl.int64) * H + head, mask=met < end, other=0.0)[None, :]
+        products, grad_weights = tl.dot(keys, tl.trans(queries)), tl.dot(values, tl.trans(grads))
+        seen = (met[None, :] >= low) & (met[None, :] < high)
+        weights, grad_products = _through_softmax(products, grad_weights, logs, mean, seen, scale, cap)
+        if OF_KEYS:
+            result = tl.dot(grad_products.to(queries.dtype), queries, result)
+        else:
+            result = tl.dot(weights.to(grads.dtype), grads, result)
+        member = (member + 1) % GROUP
+        start += tl.where(member == 0, STEP, 0)
+    tl.store(grad_own + base + own, result, mask=is_own)
+# fmt: on
+
+
+def _run(kernel: Any, own: Tensor, q: Tensor, k: Tensor, *args: object, **options: object) -> None:
+    """One program for each head and tile of rows in `own`. Larger tiles spill registers in the backward."""
+    heads, size = q.shape[1:]
+    rows, step = 32 if size <= 128 else 16, 32
+    programs = triton.cdiv(len(own), rows) * own.shape[1]
+    shapes = {
+        "H": heads,
+        "GROUP": heads // k.shape[1],
+        "D": size,
+        "WIDTH": triton.next_power_of_2(max(size, 16)),
+        "ROWS": rows,
+        "STEP": step,
+    }
+    _launch.launch(kernel, programs, q.device, q, k, *args, **shapes, **options)
+
+
+@torch.library.custom_op("safeops::capped_attention", mutates_args=())
+def capped_attention(
+    q: Tensor, k: Tensor, v: Tensor, sinks: Tensor | None, keys_of: Tensor, queries_of: Tensor, scale: float, cap: float
+) -> tuple[Tensor, Tensor]:
+    """The output for [T, H, D] half-precision tensors, and its [T, H] log-sum-exp, which has no gradient.
+
+    `keys_of` has the first key and the end of each query's keys, and `queries_of` the reverse. Both are dense int32.
+    """
+    q, k, v = (x.contiguous() for x in (q, k, v))
+    out, log_sum_exp = _launch.allocate(q, *q.shape), _launch.allocate(q, *q.shape[:2], dtype=torch.float32)
+    tensors = v, q if sinks is None else sinks.contiguous(), out, log_sum_exp, keys_of
+    _run(_capped_forward, q, q, k, *tensors, len(q), scale, cap, HAS_SINKS=sinks is not None)
+    return out, log_sum_exp
+
+
+@torch.library.custom_op("safeops::capped_attention_backward", mutates_args=())
+def _gradients(
+    tensors: list[Tensor], keys_of: Tensor, queries_of: Tensor, scale: float, cap: float
+) -> tuple[Tensor, Tensor, Tensor, Tensor]:
+    """Those of q, k and v, and each output's product with its own gradient."""
+    q, k, v, out, log_sum_exp, grad = (x.contiguous() for x in tensors)
+    grad_q, grad_k, grad_v, means = (_launch.allocate(x, *x.shape) for x in (q, k, v, log_sum_exp))
+    both = q, k, v, grad, log_sum_exp, means
+    _run(_capped_grad_q, q, *both, out, grad_q, keys_of, len(q), scale, cap)
+    for own in (grad_k, grad_v):
+        _run(_capped_grad_kv, k, *both, own, queries_of, len(k), scale, cap, OF_KEYS=own is grad_k)
+    return grad_q, grad_k, grad_v, means
+
+
+def _save(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tensor]) -> None:
+    ctx.save_for_backward(*inputs[:6], *output)
+    ctx.settings = inputs[6:]
+    ctx.mark_non_differentiable(output[1])
+    ctx.set_materialize_grads(False)
+
+
+def _backward(ctx: Any, grad: Tensor | None, unused: None) -> tuple[Tensor | None, ...]:
+    if grad is None:
+        return (None,) * 8
+    q, k, v, sinks, keys_of, queries_of, out, log_sum_exp = ctx.saved_tensors
+    *grads, means = _gradients([q, k, v, out, log_sum_exp, grad], keys_of, queries_of, *ctx.settings)
+    grad_sinks = -((sinks - log_sum_exp).exp() * means).sum(0) if ctx.needs_input_grad[3] else None
+    return *grads, grad_sinks, *[None] * 4
+
+
+capped_attention.register_fake(lambda q, *rest: (q.new_empty(q.shape), q.new_empty(q.shape[:2], dtype=torch.float32)))
+_gradients.register_fake(lambda tensors, *rest: tuple(x.new_empty(x.shape) for x in (*tensors[:3], tensors[4])))
+capped_attention.register_autograd(_backward, setup_context=_save)

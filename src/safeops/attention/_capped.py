@@ -1,0 +1,65 @@
+"""The way to the kernel for soft caps, which SDPA lacks. Without it, long rows take many blocks of explicit scores."""
+
+import weakref
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from safeops._core import backends
+from safeops._core.checks import Array, upload
+from safeops.attention import _dense, _fused
+from safeops.attention._request import Request
+from safeops.padding import SequenceLayout
+
+_Ranges = dict[tuple[object, ...], tuple[Tensor, Tensor]]
+_KNOWN: weakref.WeakKeyDictionary[SequenceLayout, weakref.WeakKeyDictionary[SequenceLayout, _Ranges]]
+_KNOWN = weakref.WeakKeyDictionary()
+
+
+def serves(request: Request) -> bool:
+    """Only with tensor cores, which Triton uses from Ampere on. Elsewhere cuBLAS makes the scores faster."""
+    if not request.softcap or request.dropout or request.head_size > 256:
+        return False
+    if request.dtype not in (torch.float16, torch.bfloat16) or (_fused.gpu_capability(request.device) or (0, 0)) < (
+        8,
+        0,
+    ):
+        return False
+    return backends.use_kernel("auto", request.device, request.dtype)
+
+
+def attend(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    sinks: Tensor | None,
+    queries: SequenceLayout,
+    keys: SequenceLayout,
+    request: Request,
+) -> Tensor:
+    from safeops_kernels.capped_attention import capped_attention
+
+    known = _KNOWN.setdefault(queries, weakref.WeakKeyDictionary()).setdefault(keys, {})
+    if (key := (q.device, request.causal, request.window)) not in known:
+        keys_of = _keys_of(queries, keys, request)
+        queries_of = [np.searchsorted(bound, np.arange(len(k)), side="right") for bound in keys_of[::-1]]
+        known[key] = _upload(keys_of, q.device), _upload(queries_of, q.device)
+    wide = (_dense.widen(x, request.head_size) for x in (q, k, v))
+    out, _ = capped_attention(*wide, sinks, *known[key], _dense.scale_of(q, request), request.softcap)
+    return _dense.narrow(out, v.shape[2])
+
+
+def _keys_of(queries: SequenceLayout, keys: SequenceLayout, request: Request) -> list[Array]:
+    """For each query, the first key that it sees and the end of those keys."""
+    low, high = (np.repeat(bound, queries.lengths) for bound in (keys._offsets[:-1], keys._offsets[1:]))
+    own = np.arange(queries.num_tokens) + high - np.repeat(queries._offsets[1:], queries.lengths)
+    if request.window is not None:
+        columns = keys._rows.rows
+        low = np.maximum(low, np.searchsorted(columns, columns[own] - request.window, side="right"))
+        high = np.minimum(high, np.searchsorted(columns, columns[own] + request.window))
+    return [low, own + 1 if request.causal else high]
+
+
+def _upload(bounds: list[Array], device: torch.device) -> Tensor:
+    return upload(np.stack(bounds, 1).astype(np.int32), device)
