@@ -6,7 +6,9 @@ import transformers
 from torch.torch_version import TorchVersion
 
 from safeops._core import backends
+from tests.llama.tiny import tiny_model
 from tests.support import DEVICE, GIB, command, run_python
+from tests.versions import since
 from tools import simcuda
 
 
@@ -96,3 +98,45 @@ def test_doctor_reports_a_full_card_and_goes_on():
         checks = statuses()
     assert "out of memory" in checks["loss kernel in float32 on cuda:0"]["detail"]
     assert checks["loss kernel in float32 on cuda:1"]["status"] == "passed"
+
+
+@pytest.fixture
+def model_checks(monkeypatch):
+    """Runs the command without the machine's own checks, and returns its exit code and its checks."""
+    monkeypatch.setattr("safeops.diagnostics._doctor._kernel_checks", lambda device: [])
+
+    def run(*arguments):
+        result = command("doctor --json --model", *arguments)
+        found = json.loads(result.stdout)["checks"]
+        return result.exit_code, [check for check in found if "cuda:" not in check["name"]]
+
+    return run
+
+
+@since(4, 53)
+def test_doctor_compares_a_saved_model_and_notices_a_lost_window(model_checks, tmp_path, monkeypatch):
+    tiny_model("mistral", sliding_window=4096).save_pretrained(tmp_path)
+    code, checks = model_checks(tmp_path)
+    assert (code, [check["status"] for check in checks]) == (0, ["passed"] * 9)
+    assert "whole_stack path on sdpa, since nothing in the call needs" in checks[0]["detail"]
+    monkeypatch.setattr("safeops.llama._attention._window", lambda *arguments: None)
+    code, checks = model_checks(tmp_path)
+    assert (code, {check["status"] for check in checks}) == (1, {"failed"})
+
+
+def test_doctor_refuses_a_model_from_its_config_alone(model_checks, tmp_path):
+    transformers.GPT2Config().save_pretrained(tmp_path)
+    code, (check,) = model_checks(tmp_path)
+    assert (code, check["status"]) == (1, "failed")
+    assert "family that the patch serves" in check["detail"]
+    transformers.LlamaConfig(hidden_size=2**20, num_hidden_layers=1).save_pretrained(tmp_path)
+    assert "smaller model of the same family" in command("doctor --model", tmp_path).output
+    assert "Cannot load" in command("doctor --model", tmp_path / "absent").output
+    assert command("doctor --dtype bfloat16").exit_code == 2
+
+
+@pytest.mark.hub
+@since(4, 48)
+def test_doctor_passes_a_released_model(model_checks):
+    code, checks = model_checks("HuggingFaceTB/SmolLM2-135M")
+    assert (code, len(checks)) == (0, 9), checks

@@ -1,5 +1,7 @@
 """What is compared. Sides are built apart, so that a fresh process can measure one alone."""
 
-from benchmarks.workloads import evaluation, gnn, guard, llama, operations
+from benchmarks.workloads import evaluation, gnn, guard, llama, operations, prefixes
 
-WORKLOADS = llama.WORKLOADS | operations.WORKLOADS | guard.WORKLOADS | gnn.WORKLOADS | evaluation.WORKLOADS
+WORKLOADS = (
+    llama.WORKLOADS | prefixes.WORKLOADS | operations.WORKLOADS | guard.WORKLOADS | gnn.WORKLOADS | evaluation.WORKLOADS
+)

@@ -5,13 +5,14 @@ import functools
 import torch
 import transformers
 
-from benchmarks.workloads.setting import CUDA, DEVICE, QUICK, SMOKE, Workload, peer, ragged_mask
+from benchmarks.workloads.setting import CUDA, DEVICE, QUICK, SMOKE, NotRun, Workload, peer, ragged_mask
 from safeops._core.calls import transformers_version
 from safeops.llama import patch_flash_attn
 
 ONE_BILLION = {"hidden_size": 2048, "intermediate_size": 8192, "num_hidden_layers": 16, "vocab_size": 128256}
 SMOL = {"hidden_size": 576, "intermediate_size": 1536, "num_hidden_layers": 8, "vocab_size": 49152}
 SMOL |= {"num_attention_heads": 9, "num_key_value_heads": 3}
+HEADS = {"num_attention_heads": 32, "num_key_value_heads": 8}
 IS_OLD = transformers_version() < (4, 38)
 STOCK = "stock eager" if IS_OLD else "stock SDPA"
 TINY = {"hidden_size": 256, "intermediate_size": 64, "num_hidden_layers": 1, "vocab_size": 128}
@@ -25,21 +26,40 @@ def llama(**options):
     if not (CUDA or SMOKE):
         return transformers.LlamaForCausalLM.from_pretrained("HuggingFaceTB/SmolLM2-135M", num_hidden_layers=8).float()
     sizes = TINY if SMOKE else ONE_BILLION
-    config = transformers.LlamaConfig(**sizes, num_attention_heads=32, num_key_value_heads=8, tie_word_embeddings=True)
+    config = transformers.LlamaConfig(**sizes, **HEADS, tie_word_embeddings=True)
     with DEVICE:
-        model = transformers.AutoModelForCausalLM.from_config(config, **options)
+        return in_training_dtype(transformers.AutoModelForCausalLM.from_config(config, **options))
+
+
+def in_training_dtype(model):
     for parameter in model.parameters():  # Not the buffers: a cast would round stock's rotary frequencies.
         parameter.data = parameter.data.to(torch.bfloat16 if CUDA else torch.float32)
     return model
 
 
-def training_step(rows, length, padding, fused_loss=False, sweep=None):
+def random_model(model_type, **changes):
+    """Another family at the size of `llama()`, with random weights."""
+
+    def build(**options):
+        if model_type not in transformers.CONFIG_MAPPING:
+            raise NotRun(f"this transformers has no {model_type}")
+        sizes = {**TINY, **HEADS} if SMOKE else {**ONE_BILLION, **HEADS} if CUDA else SMOL
+        sizes = {**sizes, "head_dim": sizes["hidden_size"] // sizes["num_attention_heads"], "tie_word_embeddings": True}
+        config = transformers.AutoConfig.for_model(model_type, **sizes, **changes)
+        torch.manual_seed(0)
+        with DEVICE:
+            return in_training_dtype(transformers.AutoModelForCausalLM.from_config(config, **options))
+
+    return build
+
+
+def training_step(rows, length, padding, fused_loss=False, sweep=None, make_model=llama):
     """Forward and backward with labels."""
 
     def build(flatten=False, attention="sdpa", **patch):
         if attention != "sdpa":
             peer("flash_attn", needs_cuda=True)
-        model = llama(attn_implementation=attention).train()
+        model = make_model(attn_implementation=attention).train()
         mask = ragged_mask(rows, 32 if SMOKE else length, padding)
         assert IS_OLD or model.config._attn_implementation == attention
         ids = torch.randint(model.config.vocab_size, mask.shape, generator=torch.Generator().manual_seed(0)).to(DEVICE)
@@ -96,6 +116,15 @@ WORKLOADS = {
 }
 if not QUICK:
     WORKLOADS["train-unpadded"] = training_step(8, LENGTH, padding=0)
+    # Two experts of eight do the work of the dense model's one MLP.
+    EXPERTS = {
+        "num_experts": 8,
+        "num_experts_per_tok": 2,
+        "moe_intermediate_size": 32 if SMOKE else 4096 if CUDA else 768,
+    }
+    WORKLOADS["train-qwen3-moe"] = training_step(8, LENGTH, 0.5, make_model=random_model("qwen3_moe", **EXPERTS))
+    GEMMA = random_model("gemma3_text", sliding_window=LENGTH // 2)
+    WORKLOADS["train-gemma3"] = training_step(8, LENGTH, 0.5, make_model=GEMMA)
     WORKLOADS["train-16x853"] = training_step(16, 853, padding=0.5)
     for percent in (0, 25, 50, 75):
         WORKLOADS[f"sweep-padding-{percent}"] = training_step(

@@ -102,7 +102,7 @@ def additive(mask, low=None, dtype=torch.float32):
 
 def alone(stock, batch, fresh=False):
     """Logits, with zeros at padding, and the mean loss."""
-    logits = torch.zeros(*batch.ids.shape, stock.config.vocab_size, device=DEVICE)
+    logits = torch.zeros(*batch.ids.shape, getattr(stock.config, "text_config", stock.config).vocab_size, device=DEVICE)
     total, count = sum(p.sum() for p in stock.parameters() if p.requires_grad) * 0, 0
     for row, columns in batch.documents:
         own = (copy.deepcopy(stock) if fresh else stock)(input_ids=batch.ids[row, columns][None]).logits[0]

@@ -169,8 +169,8 @@ def test_a_base_model_without_its_embedding():
 
 @modern
 def test_an_option_of_attention_that_would_be_ignored():
-    with pytest.raises(UnsupportedError, match="s_aux"):
-        pair()[1](**BATCH.inputs(), s_aux=randn(4))
+    with pytest.raises(UnsupportedError, match="position_bias"):
+        pair()[1](**BATCH.inputs(), position_bias=randn(4))
 
 
 @modern

@@ -10,6 +10,7 @@ import transformers
 from safeops.llama import patch_flash_attn, patch_info, unpatch
 from safeops.rope import RotaryEmbedding
 from tests.llama.models import LEFT, PACKED, Batch, OwnLoopForCausalLM, alone, build
+from tests.llama.test_shared_prefixes import grouped
 from tests.stacks import engines
 from tests.support import assert_near
 
@@ -51,12 +52,13 @@ def check(rank, engine, cls, patch_first, fused_loss, checkpointing=False):
     (wrapped, step), stock_step = wrap(engine, model), stepper(stock)
     if not patch_first:
         patch_flash_attn(wrapped, fused_loss=fused_loss)
-    for grids in ((LEFT, PACKED), (FULL, LEFT), (PACKED, EMPTY), (EMPTY, FULL)):
-        batches = [Batch(grid) for grid in grids]
+    for grids in ((LEFT, PACKED), (FULL, LEFT), (PACKED, EMPTY), (EMPTY, FULL), (None, LEFT)):
+        batches = [grouped() if grid is None else Batch(grid) for grid in grids]  # One rank alone shares a prefix.
         own, expected = batches[rank], [alone(stock, batch)[1] for batch in batches]
         loss = wrapped(own.ids, own.segments, labels=own.labels).loss
         assert patch_info(model).fused_loss == fused_loss, patch_info(model)
         assert_near(loss, expected[rank], 1e-3)
+        assert grids[rank] or cls is OwnLoopForCausalLM or patch_info(model).tokens_computed == 22, patch_info(model)
         step(loss)
         stock_step(sum(expected) / 2)
     for (name, before), theirs, ours in zip(

@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from safeops import UnsupportedError
-from safeops.llama import patch_flash_attn
+from safeops.llama import patch_flash_attn, patch_info
 from tests.llama.models import build
 from tests.stacks.training import ROWS, arguments, assert_same_training, tokenizer
 
@@ -37,9 +37,14 @@ def test_sft(tmp_path, options, fused_loss):
         assert_same_training(train, options, fused_loss=fused_loss)
 
 
+def assert_shared_prompts(model):
+    info = patch_info(model)
+    assert not info.patched or info.tokens_computed < 0.8 * info.tokens_given, info
+
+
 def test_dpo(tmp_path):
     pairs = [
-        {"prompt": text(row[:2]), "chosen": " " + text(row[2:]), "rejected": " " + text(other)}
+        {"prompt": text(row[:2] * 6), "chosen": " " + text(row[2:]), "rejected": " " + text(other)}
         for row, other in zip(ROWS, reversed(ROWS), strict=True)
     ]
     build().save_pretrained(tmp_path / "start")
@@ -47,7 +52,9 @@ def test_dpo(tmp_path):
     def train(model):
         model.config._name_or_path = str(tmp_path / "start")  # From which TRL loads its reference model.
         config, rows = trl.DPOConfig(**arguments(tmp_path)), datasets.Dataset.from_list(pairs)
-        return finish(trl.DPOTrainer(model, args=config, train_dataset=rows, processing_class=tokenizer()))
+        loss = finish(trl.DPOTrainer(model, args=config, train_dataset=rows, processing_class=tokenizer()))
+        assert_shared_prompts(model)
+        return loss
 
     assert_same_training(train)
 
@@ -57,9 +64,11 @@ def test_grpo(tmp_path):
         return [float(sum(ids) % 7) for ids in completion_ids]
 
     def train(model):
-        config = trl.GRPOConfig(**arguments(tmp_path, num_generations=2, max_completion_length=5))
+        config = trl.GRPOConfig(**arguments(tmp_path, num_generations=8, max_completion_length=5))
         rows = datasets.Dataset.from_dict({"prompt": list(map(text, ROWS))})
         torch.manual_seed(0)
-        return finish(trl.GRPOTrainer(model, reward, config, train_dataset=rows, processing_class=tokenizer()))
+        loss = finish(trl.GRPOTrainer(model, reward, config, train_dataset=rows, processing_class=tokenizer()))
+        assert_shared_prompts(model)
+        return loss
 
     assert_same_training(train)

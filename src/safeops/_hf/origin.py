@@ -102,10 +102,14 @@ def unknown_hook_on_arguments(module: nn.Module | None) -> str | None:
     return _first_unknown(hooks) if hooks else None
 
 
+def name_of(hook: Any) -> str:
+    return str(getattr(getattr(hook, "func", hook), "__name__", type(hook).__name__))
+
+
 def _first_unknown(hooks: Iterable[Any]) -> str | None:
     for hook in hooks:
         if not comes_from(hook, *_KNOWN_HOOKS):
-            return f"the hook {getattr(getattr(hook, 'func', hook), '__name__', type(hook).__name__)}"
+            return f"the hook {name_of(hook)}"
     return None
 
 

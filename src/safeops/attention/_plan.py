@@ -2,6 +2,7 @@
 
 import functools
 import struct
+from collections.abc import Callable
 from typing import NamedTuple
 
 import numpy as np
@@ -86,16 +87,19 @@ class Plan:
         plan._recomputes = False
         return plan
 
-    def share_prefixes(self, ids: Array, positions: Array, hidden_size: int) -> str | None:
+    def share_prefixes(
+        self, ids: Array, positions: Array, hidden_size: int, obstacle: Callable[[], str | None] = lambda: None
+    ) -> str | None:
         """Compute only once the tokens that have the same ids and positions up to them, or say why not.
 
         It takes checked [B, S] host arrays, before any layer runs. The caller vouches that tokens meet only in
-        causal attention, and that nothing else, such as dropout, tells copies apart.
+        causal attention, and that nothing else, such as dropout, tells copies apart. `obstacle` may still name
+        such a thing, and is asked only if sharing would pay.
         """
         if not self.is_unpadded:
             return "the layers see the padded batch"
         prefixes = SharedPrefixes.find(self._given, ids, positions)
-        if reason := _shared.why_not(prefixes, hidden_size):
+        if reason := _shared.why_not(prefixes, hidden_size) or obstacle():
             return reason
         self._prefixes = prefixes
         self.code = self._encode()

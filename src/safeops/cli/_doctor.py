@@ -5,16 +5,29 @@ from typing import Any
 
 import click
 
+from safeops.cli._options import DTYPE
 from safeops.cli._printing import printable
 
 
 @click.command()
+@click.option("--model", help="A name or a folder: also compare the patch with stock transformers on this model.")
+@click.option("--device", help="Where --model runs, such as cpu or cuda:1.  [default: a GPU if there is one]")
+@DTYPE
 @click.option("--json", "as_json", is_flag=True, help="Print the findings as JSON.")
-def doctor(as_json: bool) -> None:
+def doctor(model: str | None, device: str | None, dtype: str, as_json: bool) -> None:
     """Check this machine's back ends, kernels and GPUs. Exits with 1 if a check fails."""
+    if model is None and (device is not None or dtype != "float32"):
+        raise click.UsageError("--device and --dtype are for --model. Without it, all devices and dtypes are checked.")
     from safeops.diagnostics.internal import examine
 
+    model_checks = []
+    if model is not None:
+        from safeops.cli._model_check import check_model
+
+        model_checks = check_model(model, device, dtype)
     findings = examine()
+    findings["checks"] += model_checks
+    findings["ok"] = all(check["status"] != "failed" for check in findings["checks"])
     click.echo(json.dumps(findings, indent=2) if as_json else printable("\n".join(_describe(findings))))
     if not findings["ok"]:
         raise SystemExit(1)

@@ -21,8 +21,8 @@ def load(
     name: str, *, base_name: str | None, tokenizer_name: str | None, device: str | None, dtype: str
 ) -> tuple[Any, Any]:
     """The model and its tokenizer. `name` may be a PEFT adapter, whose base model `base_name` then replaces."""
-    target = _device(device)
-    with _one_line(f"Cannot load {name!r}"):
+    target = choose_device(device)
+    with one_line(f"Cannot load {name!r}"):
         adapter = _adapter_config(name)
     if adapter is None:
         if base_name:
@@ -35,12 +35,12 @@ def load(
         model = _model(base, dtype, f"Cannot load the base model {base!r}, which --base-model can replace")
         tokenizer = _tokenizer(tokenizer_name or (name if _find(name, "tokenizer_config.json") else base))
         model = _with_adapter(model, name, len(tokenizer))
-    with _one_line(f"Cannot move {name!r} to {target}"):
+    with one_line(f"Cannot move {name!r} to {target}"):
         return model.to(target), tokenizer
 
 
 @contextlib.contextmanager
-def _one_line(what: str) -> Iterator[None]:
+def one_line(what: str) -> Iterator[None]:
     try:
         yield
     except SafeOpsError:
@@ -49,11 +49,11 @@ def _one_line(what: str) -> Iterator[None]:
         raise InputError(f"{what}: {' '.join(str(error).split())[:300] or type(error).__name__}") from error
 
 
-def _device(name: str | None) -> torch.device:
+def choose_device(name: str | None) -> torch.device:
     """Each rank of a launcher takes its own GPU."""
     if name in (None, "cuda") and torch.cuda.is_available():
         name = f"cuda:{os.environ.get('LOCAL_RANK', '0')}"
-    with _one_line(f"The device {name!r} cannot be used"):
+    with one_line(f"The device {name!r} cannot be used"):
         probe = torch.zeros(1, device=name or "cpu")
         probe.item()
     return probe.device
@@ -75,7 +75,7 @@ def _adapter_config(name: str) -> dict[str, Any] | None:
 
 def _model(name: str, dtype: str, failure: str) -> Any:
     precision = {"dtype" if transformers_version() >= (4, 56) else "torch_dtype": getattr(torch, dtype)}
-    with _one_line(failure):
+    with one_line(failure):
         config = transformers.AutoConfig.from_pretrained(name, trust_remote_code=False)
         kind = getattr(transformers, "AutoModelForSeq2SeqLM" if config.is_encoder_decoder else "AutoModelForCausalLM")
         model, info = kind.from_pretrained(name, trust_remote_code=False, output_loading_info=True, **precision)
@@ -90,7 +90,7 @@ def _model(name: str, dtype: str, failure: str) -> Any:
 
 
 def _tokenizer(name: str) -> Any:
-    with _one_line(f"Cannot load the tokenizer of {name!r}, which --tokenizer can replace"):
+    with one_line(f"Cannot load the tokenizer of {name!r}, which --tokenizer can replace"):
         tokenizer = transformers.AutoTokenizer.from_pretrained(name, trust_remote_code=False)
     # From a folder with no tokenizer files, transformers 5 builds one of little but special tokens.
     if len(tokenizer.get_vocab().keys() - tokenizer.get_added_vocab().keys()) < 8:
@@ -101,7 +101,7 @@ def _tokenizer(name: str) -> Any:
 def _with_adapter(model: Any, name: str, num_tokens: int) -> Any:
     import peft
 
-    with _one_line(f"Cannot load the adapter {name!r}"), warnings.catch_warnings():
+    with one_line(f"Cannot load the adapter {name!r}"), warnings.catch_warnings():
         # Otherwise the base model would be scored under the adapter's name.
         warnings.filterwarnings("error", ".*missing adapter keys")
         saved = peft.load_peft_weights(name, device="cpu")

@@ -1,8 +1,9 @@
 """What the other packages of safeops may use, beside the public names. It is not for users."""
 
+from safeops.diagnostics._devices import memory as device_memory
 from safeops.diagnostics._doctor import examine
 from safeops.diagnostics._memory import readable
 from safeops.diagnostics._models import from_config as model_from_config
 from safeops.diagnostics._models import stored_quantization, translation_model
 
-__all__ = ["examine", "model_from_config", "readable", "stored_quantization", "translation_model"]
+__all__ = ["device_memory", "examine", "model_from_config", "readable", "stored_quantization", "translation_model"]

@@ -138,25 +138,27 @@ def input_of_head(base_call: Call, hidden: Any) -> Tensor | None:
         call.patch.report.why_unfused = "the number of tokens changed on the way to the head"
         return None
     if call.role == "classifier" and not batch.real.all():
-        return _for_pooling(call, batch, hidden, plan.is_unpadded)
+        return _for_pooling(call, batch, hidden, plan.sources() if plan.is_unpadded else None)
     if call.strategy == "padded" or call.kept is None:
         return None
     real = batch.real.ravel()
     rows, tokens = call.kept[real[call.kept]], hidden.flatten(0, 1)
-    if len(rows) < len(tokens):
-        tokens = tokens.index_select(0, upload((real.cumsum() - 1)[rows] if plan.is_unpadded else rows, hidden.device))
+    if plan.is_unpadded:
+        tokens = plan.take(tokens, rows)
+    elif len(rows) < len(tokens):
+        tokens = tokens.index_select(0, upload(rows, hidden.device))
     # The head will still keep its last columns, which changes nothing where there is one.
     for_head: Tensor = tokens[:, None] if ERA.logits_to_keep(call.arguments) else tokens[None]
     return for_head
 
 
-def _for_pooling(call: Call, batch: Batch, hidden: Tensor, is_unpadded: bool) -> Tensor:
+def _for_pooling(call: Call, batch: Batch, hidden: Tensor, sources: Array | None) -> Tensor:
     """Repeat each real token over the padding after it, where a classifier may pool."""
     real = batch.real
     source = np.maximum.accumulate(np.where(real, np.arange(real.size).reshape(real.shape), -1), axis=1)
     if ERA.pools_at_token_count and call.is_stock:
         source = np.broadcast_to(source[:, -1:], source.shape)
-    rows = (real.cumsum() - 1)[source] if is_unpadded else source
+    rows = source if sources is None else sources[source]
     return _outputs.zero_padding(hidden.flatten(0, 1)[upload(rows.clip(min=0), hidden.device)], source >= 0)
 
 

@@ -22,9 +22,10 @@ from safeops._core.checks import (
 from safeops._core.torch_private import never_compiled
 from safeops._hf import ERA, caches, origin
 from safeops.errors import InputError, MaskError, PositionError
+from safeops.llama import _axes
 from safeops.llama._outputs import DOCUMENTS_FROM
 from safeops.llama._record import CURRENT, Batch, Call
-from safeops.padding.internal import Mask, MaskReader, find_splits, read_offsets, require_offsets, require_position_ids
+from safeops.padding.internal import Mask, MaskReader, find_splits, read_offsets, require_offsets
 from safeops.rope.internal import FP32_LIMIT
 
 
@@ -33,6 +34,8 @@ class Inputs:
     batch: Batch
     mask: Mask
     device: torch.device
+    ids: Array | None
+    """[B, S] checked token ids, if they will certainly index a table."""
     positions: Array | None
     """[B, S] checked ids, if the caller gave any."""
     position_axes: Array | None
@@ -113,26 +116,6 @@ def _vocabulary(call: Call) -> int | None:
     return None
 
 
-def _require_positions(ids: object, rows: int, length: int, axes: int) -> Tensor:
-    """A family with several axes also takes [axes, B, S], or one more axis ahead that counts along the text."""
-    if axes == 1 or not (isinstance(ids, Tensor) and ids.ndim == 3):
-        return require_position_ids(ids, rows, length)
-    if len(ids) not in (1, axes, axes + 1):
-        raise PositionError(
-            f"position_ids has shape {tuple(ids.shape)}.\n"
-            f"Pass {axes} ids for each token, shape {(axes, rows, length)}, or leave them out."
-        )
-    require_position_ids(ids[0], rows, length)
-    return ids if len(ids) > 1 else ids[0]
-
-
-def _along_text(ids: Array, axes: int) -> Array:
-    """[B, S] ids that restart where a document does. An image's own axes fall and repeat without one."""
-    if ids.ndim == 2:
-        return ids
-    return np.asarray(ids[0] if len(ids) > axes else ids.any(0), dtype=np.int64)
-
-
 def read(call: Call) -> Inputs:
     patch, base, arguments, family = call.patch, call.module, call.arguments, call.patch.family
     tokens, cache, vocabulary = _tokens(arguments), cache_of(arguments), _vocabulary(call)
@@ -142,7 +125,7 @@ def read(call: Call) -> Inputs:
     if position_ids is None and slots is not None:
         position_ids = slots[None]  # transformers 4 takes these for the ids.
     if position_ids is not None:
-        position_ids = _require_positions(position_ids, rows, length, family.position_axes)
+        position_ids = _axes.require_positions(position_ids, rows, length, family.position_axes)
     for_head = _wanted_by_head(call.outer)
     images = _image_masks(arguments, family.per_token_inputs, rows, length)
     wanted = {
@@ -171,7 +154,7 @@ def read(call: Call) -> Inputs:
     if position_ids is not None:
         ids = np.broadcast_to(host["position_ids"], (*position_ids.shape[:-2], *real.shape))
         checked = patch.positions.on_array(ids, real, FP32_LIMIT, position_ids.device)
-        given, positions = (_along_text(each, family.position_axes) for each in (ids, checked))
+        given, positions = (_axes.along_text(each, family.position_axes) for each in (ids, checked))
         trusted = None if checked is ids else positions == given  # A clamped id starts no document.
         _refuse_all_zero(given, real, mask, offsets)
     splits = np.zeros(real.shape, dtype=bool)
@@ -190,6 +173,7 @@ def read(call: Call) -> Inputs:
         batch=Batch(real=real, splits=splits, past=cached),
         mask=mask,
         device=tokens.device,
+        ids=host.get("input_ids"),
         positions=positions,
         position_axes=checked if checked is not None and checked.ndim == 3 else None,
         positions_were_mended=trusted is not None,
@@ -236,14 +220,14 @@ def read_documents(arguments: Mapping[str, Any], labels: list[Tensor], axes: int
         if len(shape) not in (2, 4):
             return None
         reader = MaskReader(mask, rows, length, past=max(shape[-1] - length, 0), heads=shape[1])
-        marks = {"position_ids": None if ids is None else _require_positions(ids, rows, length, axes)}
+        marks = {"position_ids": None if ids is None else _axes.require_positions(ids, rows, length, axes)}
         marks |= {"input_ids": tokens if tokens.ndim == 2 else None, **offsets_wanted(arguments)}
         host = fetch({**reader.wanted, **marks})
         meaning = reader.read(host)
         real, splits = meaning.keys[:, reader.past :], np.zeros((rows, length), dtype=bool)
         if meaning.dense is None and reader.past == 0:
             positions, offsets = host.get("position_ids"), read_document_offsets(host)
-            positions = None if positions is None else _along_text(positions, axes)
+            positions = None if positions is None else _axes.along_text(positions, axes)
             trusted = None if positions is None else positions >= 0
             splits = find_splits(real, segments=meaning.segments, offsets=offsets, positions=positions, trusted=trusted)
     except InputError:  # The head may have a spelling of its own. What it hands on is checked in the base model.

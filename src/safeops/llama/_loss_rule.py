@@ -13,6 +13,7 @@ from safeops._core.checks import Array, fetch, first, place, require_integers, u
 from safeops._core.torch_private import never_compiled
 from safeops._hf import ERA
 from safeops.errors import InputError, UnsupportedError
+from safeops.llama import _projection
 from safeops.llama._families import projection_of
 from safeops.llama._record import Batch, Call, Patch, current
 from safeops.loss.internal import summed_cross_entropy
@@ -85,7 +86,7 @@ def _in_range(name: str, labels: Array, targets: Array, vocabulary: int, ignore:
 
 def early_targets(call: Call, name: str, labels: Array, batch: Batch) -> Array | None:
     """A stock head's targets, before it has logits. None if its loss function, or its classes, are the user's own."""
-    vocabulary, ignore = getattr(projection_of(call.module), "out_features", None), ignore_index_of(call.arguments)
+    vocabulary, ignore = _projection.classes(projection_of(call.module)), ignore_index_of(call.arguments)
     if vocabulary is None or call.kept is None or not has_stock_loss(call.module):
         return None
     return _in_range(

@@ -57,7 +57,7 @@ def with_stock_shapes(output: Any, family: Family, plan: Plan, for_head: Tensor 
             shape = real.shape if layout is None else (1, max(layout.num_tokens, 1))
             return restore(x.unflatten(0, shape)).flatten(0, 1) if len(x) == shape[0] * shape[1] else x
         if layout is not None:
-            x = layout.pad(x.squeeze(0) if layout.num_tokens else x[0, :0])
+            x = plan.pad(x.squeeze(0) if layout.num_tokens else x[0, :0])
         if x.shape[:2] != real.shape or real.all():  # A hook may have pruned tokens.
             return x
         if repeats:

@@ -37,6 +37,12 @@ def _token_adapters(layer: Any) -> list[str]:
     return [name for name in layer.active_adapters if name in layer.trainable_tokens_delta]
 
 
+def classes(projection: nn.Module) -> int | None:
+    """How many logits it makes, if that is known before it has run."""
+    linear: Any = linear_map(projection) or projection
+    return getattr(getattr(linear, "base_layer", linear), "out_features", None)
+
+
 def stored_weight(linear: Any) -> Tensor:
     weight: Tensor = linear.base_layer.weight if _peft_class(linear) else linear.weight
     return weight

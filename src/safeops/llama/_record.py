@@ -34,6 +34,7 @@ class Settings:
     backend: str
     on_invalid_position: str
     fused_loss: bool
+    share_prefixes: bool = True
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -51,6 +52,12 @@ class PatchInfo:
     """Why each faster back end was not used, and, under "fused_loss", why that was not."""
     fused_loss: bool = False
     """Whether the last call computed its loss without logits."""
+    tokens_given: int = 0
+    """The real tokens of the last call."""
+    tokens_computed: int = 0
+    """Those that its layers ran on: fewer where prefixes were shared, and padding too on the per-layer path."""
+    why_not_shared: str | None = None
+    """Why the last call computed every copy of a prefix, if it did."""
 
 
 class Report:
@@ -62,6 +69,8 @@ class Report:
         self.backend: tuple[str, dict[str, str]] | None = None
         self.was_fused = False
         self.why_unfused: str | None = None
+        self.tokens = 0, 0
+        self.why_not_shared: str | None = None
         self._logged: set[str] = set()
 
     def note_backend(self, name: str, passed_over: dict[str, str]) -> None:

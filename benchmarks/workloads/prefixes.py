@@ -1,0 +1,92 @@
+"""Batches whose rows share a prompt."""
+
+import functools
+import tempfile
+
+import torch
+import transformers
+
+from benchmarks.workloads.llama import STOCK, llama
+from benchmarks.workloads.setting import DEVICE, Workload, by_size, peer
+from safeops.llama import patch_flash_attn
+
+SCALE = by_size(1, 4, 32)
+
+
+def rows(vocabulary, groups, size, prompt):
+    """Each row's prompt, and its completion of 64 to 128 tokens."""
+    draw = functools.partial(torch.randint, 3, vocabulary, generator=torch.Generator().manual_seed(0))
+    prompts = [draw((prompt // SCALE,)).tolist() for _ in range(groups)]
+    lengths = torch.linspace(64, 128, groups * size).round().long() // SCALE
+    return [(prompts[row // size], draw((length,)).tolist()) for row, length in enumerate(lengths.tolist())]
+
+
+def stepper(model, loss):
+    def step():
+        value = loss()
+        value.backward()
+        grad = model.model.layers[0].self_attn.v_proj.weight.grad
+        model.zero_grad()
+        return value.detach(), grad
+
+    return step
+
+
+def training_step(groups, size, prompt):
+    """Forward and backward, with labels on the completions."""
+
+    def build(flatten=False, **patch):
+        model = llama(attn_implementation="sdpa").train()
+        pairs = rows(model.config.vocab_size, groups, size, prompt)
+        features = [{"input_ids": start + rest, "labels": [-100] * len(start) + rest} for start, rest in pairs]
+        if flatten:
+            batch = transformers.DataCollatorWithFlattening()(features)
+        else:
+            pad = functools.partial(torch.nn.utils.rnn.pad_sequence, batch_first=True, padding_value=-100)
+            ids, labels = (pad([torch.tensor(row[name]) for row in features]) for name in ("input_ids", "labels"))
+            batch = {"input_ids": ids.clamp(min=0), "attention_mask": (ids >= 0).long(), "labels": labels}
+        batch = {name: x.to(DEVICE) for name, x in batch.items()}
+        if patch:
+            patch_flash_attn(model, fused_loss=True, **patch)
+        return stepper(model, lambda: model(**batch, use_cache=False).loss)
+
+    sides = {"safeops": functools.partial(build, share_prefixes=True)}
+    sides["safeops, sharing off"] = functools.partial(build, share_prefixes=False)
+    if size > 1:
+        sides |= {STOCK: build, "flattening + SDPA": functools.partial(build, flatten=True)}
+    return Workload(sides)
+
+
+def dpo_step():
+    """The loss of TRL's own `DPOTrainer` and its backward, the reference model's pass included."""
+
+    def build(is_patched):
+        trl, datasets, tokenizers = (peer(name) for name in ("trl", "datasets", "tokenizers"))
+        model, reference = (llama(attn_implementation="sdpa") for _ in range(2))
+        words = {str(number): number for number in range(model.config.vocab_size)}
+        core = tokenizers.Tokenizer(tokenizers.models.WordLevel(words, unk_token="1"))
+        core.pre_tokenizer = tokenizers.pre_tokenizers.WhitespaceSplit()
+        pad, eos = (tokenizers.AddedToken(word, single_word=True, special=True) for word in "02")
+        tokenizer = transformers.PreTrainedTokenizerFast(tokenizer_object=core, pad_token=pad, eos_token=eos)
+        texts = [[" " + " ".join(map(str, ids)) for ids in pair] for pair in rows(len(words), 4, 2, 256)]
+        pairs = [
+            {"prompt": a[0], "chosen": a[1], "rejected": b[1]} for a, b in zip(texts[::2], texts[1::2], strict=True)
+        ]
+        if is_patched:
+            patch_flash_attn(model), patch_flash_attn(reference)
+        with tempfile.TemporaryDirectory() as folder:
+            config = trl.DPOConfig(folder, report_to=[], bf16=False, gradient_checkpointing=False)
+            data = datasets.Dataset.from_list(pairs)
+            trainer = trl.DPOTrainer(model, reference, config, train_dataset=data, processing_class=tokenizer)
+        batch = {name: x.to(DEVICE) for name, x in trainer.data_collator(list(trainer.train_dataset)).items()}
+        return stepper(model.train(), lambda: trainer.compute_loss(model, batch))
+
+    return Workload({"safeops": lambda: build(True), STOCK: lambda: build(False)})
+
+
+WORKLOADS = {
+    "prefix-grpo": training_step(groups=1, size=8, prompt=384),
+    "prefix-dpo": training_step(groups=4, size=2, prompt=256),
+    "prefix-none": training_step(groups=8, size=1, prompt=64),
+    "prefix-trl-dpo": dpo_step(),
+}
