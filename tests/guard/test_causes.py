@@ -51,9 +51,10 @@ def test_a_token_past_the_vocabulary(guard):
     assert "resize_token_embeddings" in text
 
 
-def test_an_input_longer_than_the_positions(guard):
-    model = TINY["GPT2"]()
-    assert "truncation=True" in refusal(guard, model, lambda: model(IDS.repeat(1, 4)))
+@pytest.mark.parametrize("name", ["GPT2", "OPT", "Roberta"])
+def test_an_input_longer_than_the_positions(guard, name):
+    model = TINY[name]()
+    assert "truncation=True" in refusal(guard, model, lambda: model(IDS.repeat(1, 3 if name == "Roberta" else 4)))
 
 
 def test_bert_is_told_to_truncate_and_not_to_rotate():
@@ -115,6 +116,13 @@ def test_an_edge_to_a_missing_node(guard):
     assert "An edge likely" in refusal(guard, model, lambda: model(randn(3, 2), tensor([[0, 1], [1, 3]])))
 
 
+@pytest.mark.slow
+@pytest.mark.cpu_only
+def test_an_edge_to_a_missing_node_in_pyg(guard):
+    model = pytest.importorskip("torch_geometric.nn").GCNConv(2, 2)
+    assert "An edge likely" in refusal(guard, model, lambda: model(randn(3, 2), tensor([[0, 1], [1, 3]])))
+
+
 @pytest.mark.parametrize(
     ("prediction", "target", "advice"),
     [(math.nan, 1.0, "diverged"), (2.5, 1.0, "with_logits"), (0.5, 255.0, "Divide a mask")],
@@ -155,6 +163,14 @@ def test_an_overfilled_static_cache(guard):
     text = refusal(guard, model, lambda: [model(IDS, past_key_values=cache) for _ in range(2)])
     assert "layers.0.self_attn" in text
     assert "The cache is likely full: it holds 6 tokens" in text
+
+
+@pytest.mark.skipif(transformers.__version__ < "4.56", reason="an older cache is a tuple")
+def test_a_missing_beam_is_no_full_cache():
+    model = llama()
+    cache = transformers.DynamicCache()
+    cache.update(randn(2, 1, 3, 4), randn(2, 1, 3, 4), 0)
+    assert "one past the end" in refusal(lambda _: guard_indices(), model, lambda: cache.reorder_cache(tensor([2])))
 
 
 def test_more_image_tokens_than_features(guard):

@@ -102,16 +102,18 @@ def _index(limits: Range, value: float, site: Site) -> str:
             f"The position ids run past a rotary table of {size} rows, which may have been cut to the key length. "
             "Shorten the input, or compute the angles from the ids with safeops.rope.RotaryEmbedding."
         )
-    if value > 0 and re.search(r"cache\w*\.py|static\w*(cache|layer)|\b(kv_?cache|k_cache)\b", site.names):
+    in_cache = re.search(r"cache\w*\.py|static\w*(cache|layer)|\b(kv_?cache|k_cache)\b", site.names)
+    if value > 0 and in_cache and not re.search(r"beam|reorder|batch_select", site.names):
         return (
             f"The cache is likely full: it holds {size} tokens. Make max_cache_len at least the prompt's length plus "
             "max_new_tokens, and reset the cache between prompts."
         )
-    if value > 0 and site.modules and any(hasattr(site.modules[0], name) for name in POSITION_TABLES):
+    tables = (getattr(module, name, None) for module in site.modules[:1] for name in POSITION_TABLES)
+    if value > 0 and any(getattr(getattr(table, "weight", table), "shape", ())[:1] == (size,) for table in tables):
         return too_long(size)
     if value in (-1, -100):
         return f"If {value} marks entries to ignore, replace it with 0 for this operation, and mask the result."
-    if re.search(r"edge_index|message_passing|\bedges\b", site.names):
+    if re.search(r"edge_index|\bedges\b", site.names):
         return (
             f"An edge likely names a node that is not among these {size}. Number the nodes from 0, and again after "
             "taking a subgraph; pass one row of features for each."

@@ -27,7 +27,7 @@ class Site:
     """Of the innermost one that belongs to the outermost."""
     line: str
     names: str
-    """The file, class, function and variables of the nearest callers, in lower case, as hints at the cause."""
+    """Hints at the cause, in lower case: the caller's file, class, function and variables, and its module's inputs."""
 
     @classmethod
     def of_caller(cls) -> "Site":
@@ -44,7 +44,9 @@ class Site:
         code = callers[0].f_code
         owner = type(callers[0].f_locals.get("self")).__name__
         functions = (frame.f_code.co_name for frame in callers[:2])
-        names = " ".join([os.path.basename(code.co_filename), owner, *functions, *code.co_varnames])
+        forward = next((frame.f_code for frame in callers if frame.f_code.co_name == "forward"), code)
+        inputs = forward.co_varnames[: forward.co_argcount]
+        names = " ".join([os.path.basename(code.co_filename), owner, *functions, *code.co_varnames, *inputs])
         return cls(modules, path, f"{code.co_filename}:{callers[0].f_lineno}", names.lower())
 
     def describe(self, device: torch.device) -> str:
