@@ -1,5 +1,6 @@
 """`safeops run`, in real processes."""
 
+import json
 import os
 import subprocess
 import sys
@@ -100,3 +101,57 @@ def test_under_torchrun_and_in_a_spawned_child(tmp_path):
     done = python(tmp_path, *torchrun, *RUN, "train.py", TORCH_DISABLE_SHARE_RDZV_TCP_STORE="1")
     assert done.returncode == 0, done.stderr
     assert "InputError: In x[index], index has 2 at index 0" in done.stderr
+
+
+BUILDS = """
+import torch, transformers
+sizes = dict(vocab_size=50, hidden_size=16, num_hidden_layers=1, num_attention_heads=2, intermediate_size=16)
+served = [transformers.LlamaForCausalLM(transformers.LlamaConfig(**sizes)) for _ in range(2)]
+other = transformers.BertForMaskedLM(transformers.BertConfig(**sizes))
+ids = torch.tensor([[3, 4, 5]])
+served[1](ids, labels=ids).loss.backward()
+
+from safeops.llama import patch_info
+print(patch_info(served[1]).path, patch_info(served[1]).fused_loss)
+other(ids, labels=ids + 50)
+"""
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("flags", "error"), [("--patch", "IndexError"), ("--guard --fused-loss", "HostInputError")])
+def test_it_says_once_what_it_patched(tmp_path, flags, error):
+    (tmp_path / "train.py").write_text(BUILDS)
+    done = python(tmp_path, *RUN, *flags.split(), "train.py")
+    assert done.stdout.split() == ["whole_stack", str("fused" in flags)], done.stderr
+    patched, passed_over = (line for line in done.stderr.splitlines() if line.startswith("safeops: "))
+    assert patched == "safeops: patched LlamaForCausalLM"
+    assert passed_over.startswith("safeops: did not patch BertForMaskedLM: ")
+    assert f"{error}: " in done.stderr
+
+
+@pytest.mark.slow
+def test_trls_own_sft_script(tmp_path):
+    pytest.importorskip("trl")
+    from tests.llama.models import VOCABULARY, build
+    from tests.stacks.training import ROWS, arguments, assert_same_steps, tokenizer
+
+    def train(name, rows, *launcher):
+        (tmp_path / name).mkdir()
+        (tmp_path / name / "train.jsonl").write_text("\n".join(json.dumps({"input_ids": row}) for row in rows))
+        config = arguments(tmp_path / f"{name}-out", model_name_or_path="start", dataset_name=name, report_to="none")
+        (tmp_path / "sft.yaml").write_text(json.dumps(config))
+        script = ("-m", "trl.scripts.sft", "--config", "sft.yaml")
+        return python(tmp_path, *launcher, *script, HF_HUB_OFFLINE="1", HF_HOME=str(tmp_path / "home"))
+
+    start = build()
+    start.save_pretrained(tmp_path / "start")
+    tokenizer().save_pretrained(tmp_path / "start")
+    stock, ours = train("stock", ROWS), train("ours", ROWS, *RUN, "--guard", "--patch")
+    assert (stock.returncode, ours.returncode) == (0, 0), stock.stderr + ours.stderr
+    assert ours.stderr.count("safeops: patched LlamaForCausalLM") == 1
+    assert_same_steps(start, *(type(start).from_pretrained(tmp_path / f"{name}-out") for name in ("stock", "ours")))
+
+    bad = train("bad", [[*row, VOCABULARY] for row in ROWS], *RUN)
+    assert bad.returncode == 1
+    assert "embed_tokens, on cpu, at " in bad.stderr
+    assert "resize_token_embeddings" in bad.stderr

@@ -25,6 +25,18 @@ def _guard() -> None:
     guard_indices()
 
 
+def _patch() -> None:
+    from safeops.cli._printing import printable
+    from safeops.llama.internal import patch_new_models
+
+    def report(name: str, why_not: str | None) -> None:
+        if os.environ.get("RANK", "0") == "0":
+            outcome = f"patched {name}" if why_not is None else f"did not patch {name}: {why_not}"
+            print(f"safeops: {printable(outcome)}", file=sys.stderr)
+
+    patch_new_models(report, fused_loss="fused-loss" in _CHOSEN)
+
+
 class _AfterImports:
     """Runs each action once its package is there, as soon as no heavy import is in progress."""
 
@@ -70,5 +82,5 @@ try:
     _run_the_hidden_sitecustomize()
 finally:
     if importlib.util.find_spec("safeops"):  # A child may be a Python of another environment.
-        _actions = {"guard": ("torch", _guard)}
+        _actions = {"guard": ("torch", _guard), "patch": ("transformers", _patch)}
         sys.meta_path.insert(0, _AfterImports(dict(_actions[name] for name in _actions if name in _CHOSEN)))
