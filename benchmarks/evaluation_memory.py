@@ -28,7 +28,12 @@ def main():
     axes = figure.subplots()
     for side, points in curves.items():
         axes.semilogx(list(points), list(points.values()), "o-", label=side)
-    axes.set(xlabel="rows", ylabel="peak resident memory, MiB", ylim=(0, None), title="Evaluating t5-small on a CPU")
+    axes.set(
+        xlabel="rows",
+        ylabel="peak resident memory, MiB",
+        ylim=(0, None),
+        title="Evaluating t5-small and whisper-tiny on a CPU",
+    )
     axes.legend()
     figure.savefig(sys.argv[1], dpi=110)
 

@@ -45,6 +45,8 @@ def test_it_runs(name, tmp_path, monkeypatch, request):
     block = BLOCKS[name]
     if "torch_geometric" in block:
         pytest.importorskip("torch_geometric")
+    if "from trl" in block:
+        pytest.importorskip("trl")
     monkeypatch.chdir(tmp_path)
     request.addfinalizer(unpatch)
     names = evaluation_names(tmp_path) if "safeops.evaluation" in block else llama_names()

@@ -68,7 +68,7 @@ CASES = {
     "square of the length": (MaskError, lambda: unpad_input(ONE, torch.ones(1, 1, 1, 1, dtype=torch.bool))),
     "has generate": (InputError, lambda: run(nn.Linear(1, 1))),
     "FSDP1": (UnsupportedError, lambda: run(under_fsdp1())),
-    "Only text models": (UnsupportedError, lambda: run(speech_model())),
+    "reads input_features": (InputError, lambda: run(speech_model())),
     "transformers tokenizer": (InputError, lambda: run(words="t5-small")),
     "no place for prefix": (InputError, lambda: run(build("llama"), chat_tokenizer(), CHAT, prefix="w2")),
     "positions for its loss": (InputError, lambda: run(build("gpt2"), None, ["w1"], ["w2 " * 50], metrics=["loss"])),
@@ -131,11 +131,11 @@ def test_the_doctor_sees_a_kernel_that_is_off():
 
 
 def test_onednns_failure_to_allocate_is_out_of_memory(monkeypatch):
-    from safeops.evaluation import _matmul
+    from safeops.evaluation._decoders import matmul
 
     def fail(*args):
         raise RuntimeError("could not create a primitive")
 
     monkeypatch.setattr(torch.ops.mkldnn, "_linear_pointwise", types.SimpleNamespace(default=fail), raising=False)
     with torch.no_grad(), pytest.raises(MemoryError):
-        _matmul._forward(nn.Linear(1, 1), ONE)
+        matmul._Linear(torch.ones(1, 1), None, [0])(ONE)

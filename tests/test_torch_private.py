@@ -89,6 +89,15 @@ def test_a_new_tensor_is_reshaped_without_a_copy_or_a_view():
 def test_onednns_linear():
     x, weight, bias = torch.randn(2, 8), torch.randn(4, 8), torch.randn(4)
     torch.testing.assert_close(torch_private.onednn_linear(x, weight, bias), x @ weight.T + bias)
+    packed = torch_private.onednn_pack(weight)
+    torch.testing.assert_close(torch_private.onednn_linear(x, packed, bias), x @ weight.T + bias)
+
+
+def test_a_twin_has_other_children_and_the_same_hooks():
+    module, calls = nn.Sequential(nn.ReLU()), []
+    module.register_forward_hook(lambda *_: calls.append(1))
+    twin = torch_private.with_children(module, {"0": nn.Identity()})
+    assert (twin(-torch.ones(())), module(-torch.ones(())), calls) == (-1, 0, [1, 1])
 
 
 def test_every_kind_of_hook_is_found_and_plain_ones_are_removed():

@@ -1,4 +1,4 @@
-"""Greedy translation of NTREX news sentences with t5-small, which must give identical strings."""
+"""Generation on NTREX news sentences: greedy translation with t5-small, and sampling from a small chat model."""
 
 import functools
 import itertools
@@ -19,14 +19,18 @@ WHAT = ("the river rose", "the council met again", "two schools were closed for 
 WHY = (".", ", although nobody in the town had expected it.")
 
 
-def setting(rows):
-    """The model, its tokenizer, and that many sentence pairs; past the file's 1,997, it starts again."""
+def sentences(rows):
+    """That many in English and in German; past the file's 1,997, it starts again."""
     if QUICK:
         sides = [[f"{when}, {what}{why}" for when, what, why in itertools.product(WHEN, WHAT, WHY)]] * 2
     else:
         files = (data_file(f"ntrex/newstest2019.{side}") for side in ("en", "de"))
         sides = [file.read_text(encoding="utf-8").splitlines() for file in files]
-    english, german = ((2 * lines)[: 2 if SMOKE else rows] for lines in sides)
+    return [(2 * lines)[: 2 if SMOKE else rows] for lines in sides]
+
+
+def setting(rows):
+    english, german = sentences(rows)
     try:
         model = transformers.AutoModelForSeq2SeqLM.from_pretrained(NAME).to(DEVICE)
     except OSError as error:
@@ -99,8 +103,69 @@ def translation(rows, sweep=None):
     return Workload({side: functools.partial(build, rows) for side, build in sides.items()}, sweep)
 
 
+CHAT = "HuggingFaceTB/SmolLM2-135M-Instruct"
+SAMPLING = {"do_sample": True, "top_p": 0.9, "repetition_penalty": 1.1, "max_new_tokens": 4 if SMOKE else 48}
+
+
+def chat_setting(rows):
+    try:
+        model = transformers.AutoModelForCausalLM.from_pretrained(CHAT).to(DEVICE, torch.float32)
+    except OSError as error:
+        raise NotRun(f"{CHAT} cannot be downloaded") from error
+    chats = [[{"role": "user", "content": f"Say this in other words: {text}"}] for text in sentences(rows)[0]]
+    return model, transformers.AutoTokenizer.from_pretrained(CHAT, padding_side="left"), chats
+
+
+def ours_sampling(rows, options):
+    model, tokenizer, chats = chat_setting(rows)
+    return lambda: evaluate(model, tokenizer, chats, progress=False, **options).predictions
+
+
+def loop_sampling(rows, options):
+    model, tokenizer, chats = chat_setting(rows)
+
+    def step():
+        texts = []
+        for n in range(0, len(chats), 32):
+            batch = tokenizer.apply_chat_template(
+                chats[n : n + 32], add_generation_prompt=True, padding=True, return_tensors="pt", return_dict=True
+            ).to(DEVICE)
+            ids = model.generate(**batch, **options)[:, batch["input_ids"].shape[1] :]
+            texts += tokenizer.batch_decode(ids, skip_special_tokens=True)
+        return texts
+
+    return step
+
+
+def counted(build, *arguments):
+    """The sides draw different random numbers, so they can agree only on how many answers there are."""
+    step = build(*arguments)
+    return lambda: [str(len(step()))]
+
+
+def chat(rows):
+    sides = {"safeops": ours_sampling, "batch-32 loop": loop_sampling}
+    greedy = SAMPLING | {"do_sample": False, "top_p": None}
+    return {
+        "eval-chat-sampling": Workload(
+            {side: functools.partial(counted, own, rows, SAMPLING) for side, own in sides.items()}
+        ),
+        "eval-chat-greedy": Workload({side: functools.partial(own, rows, greedy) for side, own in sides.items()}),
+    }
+
+
+def ours_speech(rows):
+    """Thirty seconds of noise a row, made when it is read."""
+    processor = transformers.WhisperProcessor.from_pretrained("openai/whisper-tiny")
+    model = transformers.WhisperForConditionalGeneration.from_pretrained("openai/whisper-tiny").to(DEVICE)
+    sounds = ({"input_features": torch.randn(80, 3000)} for _ in range(rows))
+    return lambda: evaluate(model, processor, sounds, language="en", max_new_tokens=4, progress=False).predictions
+
+
 WORKLOADS = {"eval-t5": translation(32 if QUICK else 128)}
 if not QUICK:
+    WORKLOADS |= chat(64)
     WORKLOADS |= {f"sweep-rows-{rows}": translation(rows, sweep=("rows", rows)) for rows in (1, 8, 32)}
 GROWTH = {f"safeops-{rows}": functools.partial(ours, rows) for rows in (32, 200, 2000)}
+GROWTH |= {f"safeops, Whisper-{rows}": functools.partial(ours_speech, rows) for rows in (32, 200, 1000)}
 GROWTH |= {f"Trainer-{rows}": functools.partial(trainer, rows, generates=False) for rows in (32, 64, 128, 200)}

@@ -69,6 +69,17 @@ def tokenizer(pad=False):
     )
 
 
+def chat_tokenizer():
+    """w0, w1 and w2 open the system's, the user's and the assistant's turns."""
+    words = tokenizer(pad=True)
+    words.chat_template = (
+        "{% for m in messages %}{% if m.role == 'tool' %}{{ raise_exception('no such role') }}{% endif %}"
+        "{{ {'system': 'w0', 'user': 'w1', 'assistant': 'w2'}[m.role] }} {{ m.content }} {% endfor %}"
+        "{% if add_generation_prompt %}w2 {{ extra }}{% endif %}"
+    )
+    return words
+
+
 @functools.cache
 def sentences(count=14, seed=0):
     rng = random.Random(seed)

@@ -1,6 +1,7 @@
 import errno
 import json
 import os
+import re
 import signal
 import socket
 import subprocess
@@ -9,7 +10,8 @@ import sys
 import pytest
 
 from safeops import InputError, UnsupportedError
-from safeops.evaluation import _folder, evaluate
+from safeops.evaluation import _describe, _folder, _identity, evaluate
+from safeops.evaluation._rows import Row
 from tests.evaluation.models import build, sentences, tokenizer, watch_batches
 from tests.support import ROOT, run_python
 
@@ -19,6 +21,12 @@ FORMAT_1 = {
     "weights": "6acff5c972d9a6472078653fe826ca4910577160fda674fa813ce5dae9d892c4",
     "inputs": "0fb84472ffe2b1591c692c9d25d94d8c28050b69e42dfc3823eb373446684311",
     "generation_options": {"bos_token_id": 1, "decoder_start_token_id": 0, "eos_token_id": 1, "max_new_tokens": 5},
+}
+# What release 0.2.0 recorded for one LLaMA under each transformers.
+LLAMA_DIGESTS = {
+    "4.31": "20a996d65b06dede0b4576b0921b9de68ecfd5655075130d2b6489ee36760888",
+    "4.57": "910b5f996dad4a0fc282fdcf6257d31b903e6d76603fe3031688a131aabd421f",
+    "5.27": "b5c52fa594a51d225cddc404dbc8eb3ea9d2df3d55df590947df555590e11f54",
 }
 
 
@@ -43,7 +51,7 @@ def test_what_a_run_stores(tmp_path):
     rows = sorted(stored(tmp_path), key=lambda row: row["index"])
     assert [(row["input"], row["prediction"]) for row in rows] == list(zip(TEXTS, result.predictions, strict=True))
     report = json.loads((tmp_path / "results.json").read_text())
-    assert (report["format_version"], report["scores"], report["num_rows"]) == (1, result.scores, 14)
+    assert (report["format_version"], report["scores"], report["num_rows"]) == (2, result.scores, 14)
     assert report["settings"]["generation_options"]["max_new_tokens"] == 5
     assert {"safeops", "torch", "transformers"} <= report["versions"].keys()
     assert report["signatures"].keys() == report["intervals"].keys() == {"chrf", "ter"}
@@ -60,6 +68,91 @@ def test_a_folder_of_format_1_opens(tmp_path):
     )
     result = run(tmp_path, model, ["w1"])
     assert (result.predictions, result.num_hit_limit) == (["kept"], 1)
+
+
+def format_1_folder(folder, run, lines):
+    (folder / "run.json").write_text(json.dumps(run))
+    (folder / "predictions.jsonl").write_text("".join(json.dumps(line | {"hit_limit": False}) + "\n" for line in lines))
+
+
+def constant(family, **changes):
+    model = build(family, **changes)
+    for parameter in model.parameters():
+        parameter.data.fill_(0.25)
+    return model
+
+
+@pytest.mark.parametrize("weights", LLAMA_DIGESTS.values(), ids=LLAMA_DIGESTS)
+def test_format_1_resumes_whichever_transformers_wrote_it(tmp_path, weights):
+    options = {"bos_token_id": 1, "eos_token_id": 1, "max_new_tokens": 5, "stop_strings": ["w9"]}
+    options |= {"do_sample": True, "seed": 0, "top_k": 50}
+    line = {"index": 0, "input": "w1", "prediction": "kept w9"}
+    format_1_folder(tmp_path, FORMAT_1 | {"weights": weights, "generation_options": options}, [line])
+    given = {"texts": ["w1"], "stop_strings": ["w9"], "do_sample": True}
+    assert run(tmp_path, constant("llama"), **given).predictions == ["kept "]
+    with pytest.raises(InputError, match="other weights"):
+        run(tmp_path, constant("llama", rope_scaling={"type": "linear", "factor": 2.0}), **given)
+
+
+def test_format_1_is_held_to_the_run_that_continues_it(tmp_path):
+    inputs = _identity.of_rows([Row.of_ids(0, [4]), Row.of_ids(1, [5])])
+    format_1_folder(tmp_path, FORMAT_1 | {"inputs": inputs}, [{"index": 0, "input": "w7", "prediction": "kept"}])
+    with pytest.raises(InputError, match=r"Line 1 .* is from another run"):
+        run(tmp_path, constant("t5"), ["w1", "w2"])
+    format_1_folder(tmp_path, FORMAT_1 | {"inputs": inputs}, [{"index": 0, "input": "w1", "prediction": "kept"}])
+    for _ in range(2):
+        assert run(tmp_path, constant("t5"), ["w1", "w2"]).predictions[0] == "kept"
+    assert len(stored(tmp_path)) == 2
+    with pytest.raises(InputError, match="layer_norm_epsilon"):
+        run(tmp_path, constant("t5", layer_norm_epsilon=1.0), ["w1", "w2"])
+
+
+def test_another_config_or_other_special_tokens_are_refused(tmp_path):
+    options, special = {"max_new_tokens": 2, "output_dir": tmp_path, "progress": False}, tokenizer()
+    special.add_special_tokens({"additional_special_tokens": ["w25"]})
+    evaluate(build("llama"), tokenizer(), ["w1"], **options)
+    evaluate(build("llama", use_cache=True, architectures=["Other"]), tokenizer(), ["w1"], **options)
+    for model, words, message in (
+        (build("llama", hidden_act="relu"), tokenizer(), "config settings (hidden_act)"),
+        (build("llama", rope_scaling={"type": "linear", "factor": 2.0}), tokenizer(), "rope.factor"),
+        (build("llama"), special, "special tokens"),
+    ):
+        with pytest.raises(InputError, match=re.escape(message)):
+            evaluate(model, words, ["w1"], **options)
+
+
+@pytest.mark.parametrize("log", ["predictions.jsonl", "losses.jsonl"])
+@pytest.mark.parametrize("has_mark", [True, False])
+def test_another_runs_rows_copied_in_are_refused(tmp_path, log, has_mark):
+    for seed in (0, 1):
+        run(tmp_path / str(seed), build(seed=seed), TEXTS[:2], metrics="loss")
+    foreign = (tmp_path / "1" / log).read_text()
+    (tmp_path / "0" / log).write_text(foreign := foreign if has_mark else foreign.replace('"run"', '"was"'))
+    with pytest.raises(InputError, match="from another run"):
+        run(tmp_path / "0", build(), TEXTS[:2], metrics="loss")
+    assert (tmp_path / "0" / log).read_text() == foreign
+
+
+@pytest.mark.parametrize(
+    "program",
+    [
+        "TOKEN = {}\ndef f(): return TOKEN",
+        "TOKEN = {}\ndef g(): return [TOKEN for _ in 'a']\ndef f(): return g() or f()",
+        "def f(*, token={}): return token",
+        "import re\nPATTERN = re.compile('a{}')\ndef f(): return PATTERN",
+        "import types\nm = types.ModuleType('m')\nm.__file__, m.token = 'm.py', {}\ndef f(): return m.token",
+        "TOKEN = {}\nclass F:\n def __call__(self): return TOKEN\nf = F()",
+        "class F:\n __slots__ = 'token',\nf = F()\nf.token = {}",
+        "import functools\nTOKEN = {}\n@functools.cache\ndef f(): return TOKEN",
+        "f = [[[[[[[[[[[[{}]]]]]]]]]]]]",
+    ],
+)
+def test_a_callable_counts_with_all_that_it_reads(program):
+    def described(token):
+        exec(program.format(token), names := {"__name__": "__main__"})
+        return _describe.describe(names["f"])
+
+    assert described(4) == described(4) != described(5)
 
 
 @pytest.mark.parametrize("cut", [0, 1, 40, 300, -1])
@@ -146,7 +239,7 @@ def test_another_runs_folder_is_refused_and_untouched(tmp_path):
     [
         ("results.json", "{}", InputError),
         ("run.json", "[]", InputError),
-        ("run.json", '{"format_version": 2}', UnsupportedError),
+        ("run.json", '{"format_version": 3}', UnsupportedError),
     ],
 )
 def test_a_folder_that_is_not_ours(tmp_path, name, content, error):

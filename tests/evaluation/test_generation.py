@@ -8,7 +8,8 @@ import transformers
 
 from safeops import InputError, InsufficientMemoryError
 from safeops._core.calls import transformers_version
-from safeops.evaluation import _tasks, evaluate
+from safeops.evaluation import evaluate
+from safeops.evaluation._decoders import Loop, Outcome
 from tests.evaluation.models import FAMILIES, alone, build, sentences, tokenizer, watch_batches
 from tests.support import DEVICE, data_file, run_python
 from tools import simcuda
@@ -97,16 +98,6 @@ def test_an_input_that_is_too_long(family):
     result = run(model, [long], truncation=True, max_new_tokens=4)
     kept = long.split()[-36:] if family == "gpt2" else long.split()[:40]
     assert (result.predictions, result.num_truncated) == (alone(model, [" ".join(kept)], max_new_tokens=4), 1)
-
-
-@pytest.mark.skipif(transformers_version() < (4, 35), reason="needs chat templates")
-def test_chat_messages_go_through_the_template():
-    model, words, chat = build("llama"), tokenizer(), [[{"role": "user", "content": text}] for text in TEXTS]
-    words.chat_template = (
-        "{% for m in messages %}w1 {{ m.content }}{% endfor %}{% if add_generation_prompt %} w2{% endif %}"
-    )
-    result = evaluate(model, words, chat, max_new_tokens=5, progress=False)
-    assert result.predictions == alone(model, [f"w1 {text} w2" for text in TEXTS], max_new_tokens=5)
 
 
 def test_an_encoder_and_a_decoder_with_limits_of_their_own():
@@ -279,15 +270,15 @@ def test_real_models_on_news(name, kind):
 
 
 def test_slow_rows_start_again_with_the_next_batch_and_end_as_if_alone(monkeypatch):
-    model, texts, left, decode = build("llama"), sentences(90), [], _tasks.decode
+    model, texts, left, decode = build("llama"), sentences(90), [], Loop.decode
     options = {"eos_token_id": list(range(1, 12)), "max_new_tokens": 20}
 
     def watched(*args):
         outputs = decode(*args)
-        left.append(outputs.count(None))
+        left.append(outputs.count(Outcome.POSTPONED))
         return outputs
 
-    monkeypatch.setattr(_tasks, "decode", watched)
+    monkeypatch.setattr(Loop, "decode", watched)
     result = evaluate(model, tokenizer(), texts, token_budget=900, progress=False, **options)
     assert result.predictions == alone(model, texts, **options)
     assert (sum(left) > 0, left[-1]) == (True, 0)

@@ -1,3 +1,6 @@
+import inspect
+import sys
+
 import numpy as np
 import pytest
 import sacrebleu
@@ -5,7 +8,8 @@ import torch
 import transformers
 
 from safeops import InputError, UnsupportedError
-from safeops.evaluation import GenerationTrainer
+from safeops._core.calls import transformers_version
+from safeops.evaluation import GenerationTrainer, score
 from tests.evaluation.models import alone, build, sentences, tokenizer
 from tests.support import DEVICE
 
@@ -103,11 +107,138 @@ def test_evaluation_during_training_loads_the_best_model(family, tmp_path):
         lambda p: np.argmax(np.asarray(p[0]), -1),
         lambda p: torch.argmax(torch.tensor(p.predictions), dim=-1),
         lambda p: torch.from_numpy(p.predictions).max(-1),
+        lambda p: p.predictions[:, :-1].argmax(-1),
+        lambda p: p.predictions[:, :-1, :],
+        lambda p: p.predictions[p.predictions > 0].argmax(-1),
+        lambda p: np.argsort(p.predictions, -1)[..., -3:],
+        lambda p: {"accuracy": np.array(p.predictions)[:, 1:].argmax(-1).mean()},
+        lambda p: torch.tensor(p.predictions)[:, :-1, :],
+        lambda p: torch.from_numpy(p.predictions[:2, 1:]).topk(2),
+        lambda p: torch.as_tensor(p.predictions).flatten().topk(1),
     ],
 )
 def test_a_function_written_for_logits(on_logits, tmp_path):
     with pytest.raises(InputError, match=r'compute_metrics=\["bleu", "chrf"\]'):
         trainer("t5", tmp_path, on_logits).evaluate()
+
+
+def test_a_legitimate_argmax(tmp_path):
+    def on_masks(prediction):
+        assert sys.getprofile() is profiler
+        ids = prediction.predictions
+        ends = np.argmax(ids == 0, 1) + torch.tensor(ids).eq(0).int().argmax(1).numpy()
+        return {
+            "ends": np.array(ends).sum(),
+            "longest": np.count_nonzero(ids, 1).argmax(),
+            "kinds": len(np.unique(ids)),
+        }
+
+    def on_ids(prediction):
+        return {"where": prediction.predictions.argmax()}
+
+    profiler = sys.getprofile()
+    assert trainer("t5", tmp_path, on_masks).evaluate()["eval_kinds"] > 1
+    assert "eval_where" in trainer("t5", tmp_path, on_ids, allow_argmax=True).evaluate()
+
+
+def seq2seq(kind, folder, model=None, data=None, arguments=None, **options):
+    arguments = {"report_to": [], "disable_tqdm": True, "predict_with_generate": True, **(arguments or {})}
+    model = model or build("t5", pad_token_id=0)
+    arguments = transformers.Seq2SeqTrainingArguments(str(folder), per_device_eval_batch_size=9, **arguments)
+    collator = transformers.DataCollatorForSeq2Seq(WORDS, model)
+    return kind(model, arguments, collator, eval_dataset=data or rows("t5"), **options)
+
+
+@pytest.mark.parametrize("how", ["None", "keywords", "object", "folder", "file"])
+def test_generation_arguments_mean_what_they_mean_to_seq2seq_trainer(how, tmp_path):
+    if how in ("object", "folder", "file") and transformers_version() < (4, 34):
+        pytest.skip("this Seq2SeqTrainer puts 20 in place of the config's max_length")
+    config = transformers.GenerationConfig(max_length=7, decoder_start_token_id=0, eos_token_id=1, pad_token_id=0)
+    config.save_pretrained(tmp_path)
+    configs = {"object": config, "folder": str(tmp_path), "file": str(tmp_path / "generation_config.json")}
+    arguments = (
+        {"generation_config": configs[how]}
+        if how in configs
+        else {"generation_max_length": 5, "generation_num_beams": 3}
+    )
+    call = {"None": {"max_length": None, "num_beams": None}, "keywords": {"max_length": 6, "num_beams": 1}}.get(how, {})
+    texts = []
+    for kind in (transformers.Seq2SeqTrainer, GenerationTrainer):
+        model = build("t5", pad_token_id=0)
+        model.generation_config.no_repeat_ngram_size = 1
+        out = seq2seq(kind, tmp_path, model, arguments=arguments, compute_metrics=lambda _: {}).predict(
+            rows("t5"), **call
+        )
+        texts.append(WORDS.batch_decode(out.predictions, skip_special_tokens=True))
+    assert texts[0] == texts[1]
+
+
+@pytest.mark.parametrize("how", ["compute_loss", "compute_loss_func", "smoothing", "forward"])
+def test_eval_loss_is_the_trainers_own(how, tmp_path):
+    if how == "compute_loss_func" and how not in inspect.signature(transformers.Trainer).parameters:
+        pytest.skip("this Trainer has no compute_loss_func")
+
+    class Penalised(transformers.T5ForConditionalGeneration):
+        def forward(self, input_ids=None, attention_mask=None, labels=None, **kwargs):
+            out = super().forward(input_ids, attention_mask, labels=labels, **kwargs)
+            if labels is not None:
+                out["loss"] = out.loss + 7
+            return out
+
+    def evaluated(base, **options):
+        class Scaled(base):
+            def compute_loss(self, model, inputs, return_outputs=False, **kwargs):
+                loss, outputs = super().compute_loss(model, inputs, True, **kwargs)
+                return (100 * loss, outputs) if return_outputs else 100 * loss
+
+        model = build("t5", pad_token_id=0)
+        if how == "forward":
+            model.__class__ = Penalised
+        options |= {how: lambda out, labels, **_: out.logits.abs().mean()} if how == "compute_loss_func" else {}
+        arguments = {"label_smoothing_factor": 0.3 * (how == "smoothing"), "generation_max_length": 3}
+        return seq2seq(
+            Scaled if how == "compute_loss" else base, tmp_path, model, None, arguments, **options
+        ).evaluate()
+
+    actual, plain = (
+        evaluated(GenerationTrainer, compute_metrics=["perplexity"]),
+        seq2seq(GenerationTrainer, tmp_path).evaluate(),
+    )
+    assert (
+        actual["eval_loss"]
+        == pytest.approx(evaluated(transformers.Trainer)["eval_loss"], rel=1e-4)
+        != plain["eval_loss"]
+    )
+    assert np.log(actual["eval_perplexity"]) == pytest.approx(plain["eval_loss"], rel=1e-4)
+
+
+def test_an_unknown_token_in_the_labels_is_a_word_that_nothing_matches(tmp_path):
+    words, seen = tokenizer(pad=True), []
+    words.add_special_tokens({"unk_token": "<unk>"})
+    runner = trainer("t5", tmp_path, {"seen": lambda texts, references: seen.extend(references) or 0})
+    runner.data_collator.tokenizer = words
+    runner.evaluate([{"input_ids": [4], "labels": [4, 2, 5, 1, 0]}])
+    scores = score(["w1 w2", "w1 <unk> w2", "w1 unk w2"], seen * 3, metrics="wer,rouge1").scores
+    assert (len(seen[0].split()), scores["wer"]) == (3, pytest.approx(1 / 3))
+    assert scores["rouge1"] <= 0.8
+
+
+def test_stop_strings_and_postprocess(tmp_path):
+    whole = alone(build("gpt2"), TEXTS, True, max_new_tokens=6)
+    stop, seen = " " + max(whole, key=len).split()[2], []
+    options = {"generate_kwargs": {"max_new_tokens": 6, "stop_strings": [stop + " "]}, "postprocess": str.upper}
+    out = trainer("gpt2", tmp_path, {"seen": lambda texts, _: seen.extend(texts) or 0}, **options).predict(rows("gpt2"))
+    texts = WORDS.batch_decode(out.predictions, skip_special_tokens=True)
+    assert [text.upper() for text in texts] == seen
+    assert all(stop + " " not in text and own.startswith(text) for text, own in zip(texts, whole, strict=True))
+    assert texts != whole
+
+
+def test_rows_that_cannot_be_evaluated_are_refused_before_the_first_step(tmp_path):
+    runner = trainer("gpt2", tmp_path, ["bleu"], eval_dataset={"a": [{"input_ids": [4, 5], "labels": [4, 5]}]})
+    with pytest.raises(InputError, match="Label the prompt -100"):
+        runner.train()
+    assert runner.state.global_step == 0
 
 
 def test_what_is_refused_before_training(tmp_path):

@@ -75,6 +75,19 @@ def onednn_linear(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
     return out
 
 
+def onednn_pack(weight: Tensor) -> Tensor:
+    """A copy in the layout that `onednn_linear` would otherwise make at every call."""
+    packed: Tensor = torch.ops.mkldnn._reorder_linear_weight(weight, 64)
+    return packed
+
+
+def with_children(module: nn.Module, replaced: Mapping[str, nn.Module | None]) -> Any:
+    """A new module that shares this one's tensors and hooks, and has some other submodules."""
+    twin = object.__new__(type(module))
+    vars(twin).update(vars(module), _modules={**module._modules, **replaced}, _buffers=dict(module._buffers))
+    return twin
+
+
 def children(module: nn.Module) -> Mapping[str, nn.Module | None]:
     """Several times faster than `named_children`, for walks that are made at every call."""
     return module._modules

@@ -1,63 +1,174 @@
-"""Catching a `compute_metrics` that was written for logits. On ids, its argmax would give a wrong score."""
+"""Catching a `compute_metrics` that was written for logits. On ids, its argmax would give a wrong score.
 
-import contextlib
-import sys
-from collections.abc import Iterator
+The ids are an array that knows what is made from it, and torch calls are watched in the same way. Where a
+conversion such as `np.asarray` loses the trail, the function's code is searched for an argmax that was not seen.
+"""
+
+import functools
+import types
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
 from typing import Any, NoReturn
 
 import numpy as np
 import torch
+from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
 from safeops._core.checks import Array
 from safeops.errors import InputError
+from safeops.evaluation._describe import closure_of, is_installed, names_in
+
+_RANKING = {"argmax", "nanargmax", "argsort", "argpartition", "topk", "softmax", "log_softmax"}
+_CONVERSIONS = {"array", "asarray", "ascontiguousarray", "tolist", "Tensor", "LongTensor", "FloatTensor"}
 
 
-def refuse(what: str = "compute_metrics takes an argmax of the predictions") -> NoReturn:
+def refuse(what: str = "compute_metrics takes an argmax, or the like, of the predictions") -> NoReturn:
     raise InputError(
         f"{what}, but GenerationTrainer gives generated token ids and keeps no logits.\n"
         'Name the metrics instead, as in compute_metrics=["bleu", "chrf"], or decode the ids as they are:\n'
-        "    texts = tokenizer.batch_decode(eval_pred.predictions, skip_special_tokens=True)"
+        "    texts = tokenizer.batch_decode(eval_pred.predictions, skip_special_tokens=True)\n"
+        "If the function is meant for ids, pass allow_argmax=True."
     )
 
 
-def _stands_for_logits(x: Any, ids: Array) -> bool:
-    """Whether `x` is a row of the ids, or has their shape and is no mask, as a softmax of them would."""
-    if not isinstance(x, np.ndarray | torch.Tensor):
-        return False
-    if tuple(x.shape) == ids.shape:
-        return "bool" not in str(x.dtype) and ("float" in str(x.dtype) or bool((x > 1).any()))
-    return tuple(x.shape) == ids.shape[1:] and bool((ids == x.tolist()).all(1).any())
+@dataclass
+class _Watch:
+    ids: Array
+    is_on: bool = True
+    saw_ranking: bool = False
+
+    def note(self, name: str, is_of_ids: bool) -> None:
+        if name in _RANKING and self.is_on:
+            if is_of_ids:
+                refuse()
+            self.saw_ranking = True
+
+
+def _leaves(value: Any) -> Iterator[Any]:
+    if isinstance(value, list | tuple):
+        for own in value:
+            if isinstance(own, list | tuple | np.ndarray | Tensor):
+                yield from _leaves(own)
+    else:
+        yield value
+
+
+def _refuse_third_axis(ids: Any, index: Any) -> None:
+    if ids.ndim == 2 and isinstance(index, tuple) and sum(own is not None and own is not ... for own in index) > 2:
+        refuse("compute_metrics indexes the predictions by a third axis")
+
+
+class _Watched(np.ndarray):
+    """The ids, or something made from them. After a comparison it holds no ids, and an argmax is welcome."""
+
+    watch: _Watch | None = None
+    has_ids = False
+
+    def __array_finalize__(self, source: Any) -> None:
+        self.watch = getattr(source, "watch", None)
+        self.has_ids = getattr(source, "has_ids", False) and self.dtype != bool
+
+    def __getitem__(self, index: Any) -> Any:
+        if self.has_ids and self.watch and self.watch.is_on:
+            _refuse_third_axis(self, index)
+        return super().__getitem__(index)
+
+    def _call(self, function: Any, name: str, args: Any, kwargs: dict[str, Any]) -> Any:
+        def plain(value: Any) -> Any:
+            if type(value) in (list, tuple):
+                return type(value)(map(plain, value))
+            return value.view(np.ndarray) if isinstance(value, _Watched) else value
+
+        has_ids = any(getattr(own, "has_ids", False) for own in _leaves(args))
+        if self.watch:
+            self.watch.note(name, has_ids)
+        result: Any = function(*plain(args), **{key: plain(own) for key, own in kwargs.items()})
+        if type(result) is not np.ndarray or not result.ndim:
+            return result
+        watched = result.view(_Watched)
+        is_count = name in ("count_nonzero", "nonzero", "flatnonzero", "bincount")
+        watched.watch, watched.has_ids = self.watch, has_ids and result.dtype != bool and not is_count
+        return watched
+
+    def __array_ufunc__(self, ufunc: Any, method: Any, *args: Any, **kwargs: Any) -> Any:
+        return self._call(getattr(ufunc, method), "", args, kwargs)
+
+    def __array_function__(self, func: Any, types: Any, args: Any, kwargs: Any) -> Any:
+        return self._call(func, func.__name__, args, kwargs)
+
+    def argmax(self, *args: Any, **kwargs: Any) -> Any:
+        return np.argmax(self, *args, **kwargs)
+
+    def argsort(self, *args: Any, **kwargs: Any) -> Any:
+        return np.argsort(self, *args, **kwargs)
+
+    def argpartition(self, *args: Any, **kwargs: Any) -> Any:
+        return np.argpartition(self, *args, **kwargs)
 
 
 class _Torch(TorchFunctionMode):
-    def __init__(self, ids: Array) -> None:
+    def __init__(self, watch: _Watch) -> None:
         super().__init__()
-        self.ids = ids
+        self.watch = watch
+
+    def _has_ids(self, x: Any) -> bool:
+        if isinstance(x, Tensor):  # torch.from_numpy is not seen, but shares the memory.
+            start = self.watch.ids.ctypes.data
+            is_plain = type(x) is Tensor and x.is_cpu and x.layout == torch.strided
+            return hasattr(x, "has_ids") or (is_plain and start <= x.data_ptr() < start + self.watch.ids.nbytes)
+        return isinstance(x, np.ndarray) and (getattr(x, "has_ids", False) or np.may_share_memory(x, self.watch.ids))
 
     def __torch_function__(self, func: Any, types: Any, args: tuple[Any, ...] = (), kwargs: Any = None) -> Any:
-        takes_axis = len(args) > 1 or "dim" in (kwargs or {})
-        name = getattr(func, "__name__", "")
-        if (name == "argmax" or (name == "max" and takes_axis)) and args and _stands_for_logits(args[0], self.ids):
+        kwargs, name = kwargs or {}, getattr(func, "__name__", "")
+        has_ids = any(map(self._has_ids, _leaves((*args, *kwargs.values()))))
+        along_axis = "dim" in kwargs or "axis" in kwargs or (len(args) > 1 and isinstance(args[1], int))
+        if has_ids and name == "__getitem__":
+            _refuse_third_axis(*args)
+        self.watch.note("argmax" if name == "max" and along_axis else name, has_ids)
+        result = func(*args, **kwargs)
+        # Embeddings of the ids have a third axis, and a metric's own model may do with them as it likes.
+        if has_ids and isinstance(result, Tensor) and result.dtype != torch.bool and result.ndim <= 2:
+            result.has_ids = True  # type: ignore[attr-defined]
+        return result
+
+
+def _names(function: Any, seen: set[int]) -> set[str]:
+    """What a function names, with the user's other functions that it can reach."""
+    if id(function) in seen:
+        return set()
+    seen.add(id(function))
+    if isinstance(function, functools.partial | types.MethodType):
+        return _names(function.func if isinstance(function, functools.partial) else function.__func__, seen)
+    if not isinstance(function, types.FunctionType):
+        own = vars(type(function)).get("__call__")
+        return _names(own, seen) if isinstance(own, types.FunctionType) else set()
+    if is_installed(function):
+        return set()
+    names = set(names_in(function.__code__))
+    reached = [*closure_of(function), *(function.__globals__.get(name) for name in names)]
+    return names.union(*(_names(own, seen) for own in reached if callable(own)))
+
+
+def call_refusing_argmax(function: Any, call: Callable[[Array], Any], ids: Array) -> Any:
+    """`call` gives `function` the ids that it gets."""
+    watch, watched = _Watch(ids), ids.view(_Watched)
+    watched.watch, watched.has_ids = watch, True
+    names = _names(function, set())
+
+    def refuse_unseen() -> None:
+        if names & _RANKING and names & _CONVERSIONS and not watch.saw_ranking:
             refuse()
-        return func(*args, **(kwargs or {}))
 
-
-@contextlib.contextmanager
-def refused(ids: Array) -> Iterator[None]:
-    """Raise at an argmax of the ids, in torch or NumPy."""
-
-    def on_call(frame: object, event: str, callee: Any) -> None:
-        if event == "c_call" and callee.__name__ == "argmax" and _stands_for_logits(callee.__self__, ids):
-            refuse()
-
-    # An ndarray subclass would be shed by the first np.asarray. A profile hook sees every call.
-    is_free = sys.getprofile() is None
-    with _Torch(ids):
-        if is_free:
-            sys.setprofile(on_call)
-        try:
-            yield
-        finally:
-            if is_free:
-                sys.setprofile(None)
+    try:
+        with _Torch(watch):
+            result = call(watched)
+    except InputError:
+        raise
+    except Exception:
+        refuse_unseen()
+        raise
+    finally:
+        watch.is_on = False
+    refuse_unseen()
+    return result

@@ -1,32 +1,32 @@
-"""`evaluate`: text in, predictions and scores out."""
+"""`evaluate`: rows in, predictions and scores out."""
 
 import contextlib
-import dataclasses
+import functools
 import math
 import os
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field
 from importlib.metadata import PackageNotFoundError, version
 from typing import Any
 
 import safeops
-from safeops._core.checks import Array, require_count
-from safeops.errors import InputError, InsufficientMemoryError, UnsupportedError
-from safeops.evaluation import _identity, _metrics, _tasks, _texts
-from safeops.evaluation._chat import Chat
-from safeops.evaluation._folder import LOSSES, PREDICTIONS, RESULTS, Folder
+from safeops._core.checks import require_count
+from safeops.errors import InputError, UnsupportedError
+from safeops.evaluation import _chat, _data, _identity, _metrics, _rows, _texts
+from safeops.evaluation._data import Data
+from safeops.evaluation._folder import RESULTS, Folder
 from safeops.evaluation._model import Model
 from safeops.evaluation._options import Options
 from safeops.evaluation._ranks import Ranks
-
-DEFAULT_METRICS = ("bleu", "chrf")
+from safeops.evaluation._runner import Runner
+from safeops.evaluation._sources import Source
 
 
 @dataclass(frozen=True, kw_only=True)
 class EvaluationResult:
     scores: dict[str, float]
     predictions: list[str] = field(repr=False)
-    """In the order of the inputs."""
+    """In the order of the inputs, and as they were before `postprocess`."""
     hit_limit: list[bool] = field(repr=False)
     """For each row, whether its output was cut at its limit."""
     num_hit_limit: int
@@ -62,10 +62,12 @@ def evaluate(
     references: Iterable[Any] | None = None,
     *,
     metrics: Any = None,
+    postprocess: Callable[[str], str] | None = None,
     prefix: str = "",
     chat: bool = False,
     system: str | None = None,
     chat_template_kwargs: dict[str, Any] | None = None,
+    continue_final_message: bool = False,
     output_dir: str | os.PathLike[str] | None = None,
     token_budget: int | None = None,
     truncation: bool = False,
@@ -80,15 +82,18 @@ def evaluate(
 
     Args:
         model: An encoder-decoder or decoder-only transformers model. Its mode is restored afterwards.
-        tokenizer: Its tokenizer, which is not modified and needs no pad token.
-        inputs: A string, or a list of chat messages, for each row.
-        references: A string, or a list of strings, for each row. Without them there are no scores.
+        tokenizer: Its tokenizer or processor, which is not modified and needs no pad token.
+        inputs: For each row a string, a list of chat messages, or a mapping of model inputs.
+        references: A string, or a list of strings, for each row. Without them, a chat's final assistant turn
+            or a mapping's labels serve; failing those, there are no scores.
         metrics: Names, sacrebleu metrics and `function(predictions, references)`s, or a dict that names
             them. BLEU and chrF by default.
+        postprocess: Changes each prediction before the metrics see it.
         prefix: Put before each input.
         chat: Take each string for a user's message, and put it through the chat template.
         system: A system message for every row. It implies `chat`.
         chat_template_kwargs: For the template. They imply `chat`.
+        continue_final_message: Continue a chat's final assistant turn, which otherwise stays out of the prompt.
         output_dir: Record rows there as they finish. The same call then resumes.
         token_budget: The input and expected output tokens in a batch. It changes speed and memory only.
         truncation: Cut inputs that are too long for the model, where the default is an error.
@@ -101,63 +106,131 @@ def evaluate(
         **generate_kwargs: Any option of `generate()`.
 
     Raises:
-        InsufficientMemoryError: One row does not fit. Its `predictions` maps finished rows to their text.
+        InsufficientMemoryError: One row does not fit. On this error and on any other that comes once generation
+            has begun, a metric's included, `predictions` maps the finished rows to their text.
     """
     ranks = Ranks(distributed)
-    prepared: list[_Run] = []
+    prepared: list[Any] = []
 
-    def prepare() -> dict[str, Any]:
+    def prepare() -> str:
         for name, value in (("token_budget", token_budget), ("max_input_tokens", max_input_tokens)):
             require_count(name, 1 if value is None else value, 1)
         require_count("bootstrap", bootstrap)
+        require_count("seed", seed)
+        if not (postprocess is None or callable(postprocess)):
+            raise InputError(f"postprocess is a {type(postprocess).__name__}. Pass a function from text to text.")
         options = Options(Model(model), generate_kwargs)
         if options.model.is_sharded and output_dir is not None:
             raise UnsupportedError(
                 "A run folder identifies the weights, and no rank holds all of a sharded model's.\n"
                 "Leave output_dir out, or evaluate a saved checkpoint."
             )
-        encoder = _texts.Encoder(
-            tokenizer, options, prefix, max_input_tokens, truncation, Chat.of(chat, system, chat_template_kwargs, False)
-        )
-        prepared.append(_Run(ranks, encoder, inputs, references, metrics, require_count("seed", seed), output_dir))
-        return prepared[0].identity
+        style = _chat.Chat.of(chat, system, chat_template_kwargs, continue_final_message)
+        encoder = _texts.Encoder(tokenizer, options, style, prefix, max_input_tokens, truncation)
+        named = _metrics.resolve(() if metrics is None else metrics)
+        data = _read(encoder, inputs, references, _metrics.needs_loss(named))
+        if named and not data.references:
+            raise InputError(f"{', '.join(named)} cannot be scored without references. Pass them, or no metrics.")
+        if metrics is None and data.references:
+            named = _metrics.resolve(_metrics.DEFAULT_METRICS)
+        prepared.extend((encoder, data, named))
+        return _identity.of_rows(data.prompts)
 
-    identities = ranks.each(prepare)
-    run = prepared[0]
-    if any(other["inputs"] != run.identity["inputs"] for other in identities):
+    if len(set(ranks.each(prepare))) > 1:
         raise InputError("The ranks were given different inputs.\nGive each all the rows, or pass distributed=False.")
-
-    with contextlib.ExitStack() as stack, ranks.evaluating(run.options.model):
-        if (folder := run.folder) is not None:
-            weights = {"weights": ranks.first(lambda: _identity.of_weights(run.options.model.module))}
-            ranks.first(lambda: stack.enter_context(folder.claimed(weights | run.identity)))
-        predictions, hit_limit = run.generate(token_budget, progress)
-        corpus = _metrics.Corpus(
-            predictions=predictions,
-            references=run.references,
-            losses=run.losses(token_budget, progress),
-            inputs=run.inputs,
-        )
-        scores = ranks.first(lambda: _metrics.score(run.metrics, corpus, bootstrap, seed))
+    encoder, data, named = prepared
+    options, words = encoder.options, encoder.tokenizer
+    folder = None if output_dir is None else Folder(output_dir, data.inputs)
+    runner = Runner(
+        options=options,
+        data=data,
+        tokenizer=words,
+        ranks=ranks,
+        token_budget=token_budget,
+        seed=seed,
+        progress=progress,
+        folder=folder,
+    )
+    with contextlib.ExitStack() as stack:
+        if folder is not None:
+            ranks.first(lambda: stack.enter_context(folder.claimed(_identity.Run(options, words, data.prompts, seed))))
+        predictions, losses = runner.run()
+        scores = runner.score(named, losses, postprocess, bootstrap)
         result = EvaluationResult(
             scores=scores.scores,
-            predictions=predictions,
-            hit_limit=hit_limit,
-            num_hit_limit=sum(hit_limit),
-            num_empty=sum(not text.strip() for text in predictions),
-            num_truncated=run.encoder.truncated,
+            predictions=[own.text for own in predictions],
+            hit_limit=[own.hit_limit for own in predictions],
+            num_hit_limit=sum(own.hit_limit for own in predictions),
+            num_empty=sum(not own.text.strip() for own in predictions),
+            num_truncated=encoder.truncated,
             intervals=scores.intervals,
             signatures=scores.signatures,
         )
         if folder is not None:
             settings = {
-                "model": getattr(run.options.model.core, "name_or_path", ""),
-                "generation_options": run.identity["generation_options"],
+                "model": getattr(options.model.core, "name_or_path", ""),
+                "generation_options": _identity.of_options(options, seed),
                 **{"prefix": prefix, "truncation": truncation, "bootstrap": bootstrap, "seed": seed},
+                **{"chat": encoder.chat.wraps_text, "system": system, "postprocess": postprocess is not None},
             }
             report = {**result.summary(), "settings": settings, "versions": _versions()}
             ranks.first(lambda: folder.write(RESULTS, report))
     return result
+
+
+def _read(encoder: _texts.Encoder, inputs: Any, references: Any, needs_loss: bool) -> Data:
+    options, source = encoder.options, Source("inputs", inputs)
+    if not source:
+        raise InputError("inputs is empty. Pass at least one row.")
+    given = None if references is None else _texts.read_references(references, len(source))
+    rows, answers, mappings = [], {}, []
+    for number, value in enumerate(source):
+        if isinstance(value, Mapping):
+            rows.append(_mapping(encoder, source, number, value))
+            mappings.append(number)
+            if given is None and "labels" in rows[-1].tokens:
+                answers[number] = _texts.reference_of(encoder.tokenizer, rows[-1].tokens["labels"])
+        elif _chat.is_chat(value):
+            row, turn = encoder.conversation(number, functools.partial(source.__getitem__, number))
+            rows.append(row)
+            if turn is not None and given is not None:
+                raise InputError(
+                    f"Row {number} ends with an assistant turn, and has a reference too.\nRemove one of them, or pass "
+                    "continue_final_message=True if that turn is the start of the answer."
+                )
+            if turn is not None:
+                answers[number] = _texts.check_text(f"The answer in row {number}", _chat.text_of(number, turn))
+        else:
+            rows.append(encoder.text(number, value))
+    if 0 < len(answers) < len(rows):
+        raise InputError(
+            f"Row {min(answers)} holds its answer, as a final assistant turn or as labels, and row "
+            f"{min(set(range(len(rows))) - answers.keys())} does not.\nGive every row an answer, or none."
+        )
+    is_teacher_forced, prompts = _data.forces_teacher(rows), list(rows)
+    for number in mappings:
+        prompts[number] = encoder.checked(_data.prompt_of(options, rows[number], is_teacher_forced))
+    data = Data(inputs=source, prompts=prompts, references=given or list(answers.values()))
+    for row, prompt, reference in zip(rows, prompts, data.references if needs_loss else (), strict=False):
+        if "labels" in row.tokens:
+            row = _data.scored_of(options, row, is_teacher_forced)
+        else:
+            row = _data.with_answer(
+                options, prompt, encoder.answer(reference if isinstance(reference, str) else reference[0])
+            )
+        data.scored.append(_data.check_scored(options, row))
+    return data
+
+
+def _mapping(encoder: _texts.Encoder, source: Source, number: int, value: Mapping[str, Any]) -> _rows.Row:
+    if encoder.prefix or encoder.chat.wraps_text or encoder.chat.continues:
+        raise InputError(
+            f"Row {number} is a mapping of model inputs, to which prefix and the chat options cannot be applied.\n"
+            "Apply them when you tokenise."
+        )
+    model = encoder.options.model
+    batch = functools.partial(_rows.as_batch, number, model=model)
+    return _rows.read(number, batch(value), lambda: batch(source[number]), model)
 
 
 def _versions() -> dict[str, str]:
@@ -167,97 +240,3 @@ def _versions() -> dict[str, str]:
         with contextlib.suppress(PackageNotFoundError):
             found[name] = version(name)
     return found
-
-
-class _Run:
-    """The checked rows of one call, and the folder's record of them."""
-
-    def __init__(
-        self,
-        ranks: Ranks,
-        encoder: _texts.Encoder,
-        inputs: Any,
-        references: Any,
-        metrics: Any,
-        seed: int,
-        output_dir: str | os.PathLike[str] | None,
-    ) -> None:
-        self.ranks, self.encoder, self.options, self.seed = ranks, encoder, encoder.options, seed
-        self.metrics = _metrics.resolve(
-            metrics if metrics is not None else () if references is None else DEFAULT_METRICS
-        )
-        if self.metrics and references is None:
-            raise InputError(
-                f"{', '.join(self.metrics)} cannot be scored without references. Pass them, or no metrics."
-            )
-        self.inputs = _texts.read_inputs(inputs)
-        self.references = [] if references is None else _texts.read_references(references, len(self.inputs))
-        self.prompts = [encoder.prompt(row, value) for row, value in enumerate(self.inputs)]
-        self.firsts = [own if isinstance(own, str) else own[0] for own in self.references]
-        self.scored: list[tuple[Array, Array]] = []
-        if _metrics.needs_loss(self.metrics):
-            self.scored = [encoder.scored(row, self.prompts[row], text) for row, text in enumerate(self.firsts)]
-        self.folder = None if output_dir is None else Folder(output_dir)
-        self.identity: dict[str, Any] = {"inputs": _identity.of_prompts(self.prompts)}
-        if self.folder is not None:
-            options = self.options.identity | ({"seed": seed} if self.options.samples else {})
-            self.identity["generation_options"] = _identity.describe(options)
-
-    def _stored(self, name: str, **fields: type) -> list[dict[str, Any]]:
-        if (folder := self.folder) is None:
-            return []
-        records = self.ranks.first(lambda: list(folder.read(name, {"index": int, **fields})))
-        return [record for record in records if 0 <= record["index"] < len(self.inputs)]
-
-    def _missing(self, done: dict[int, Any]) -> list[int]:
-        return [row for row in range(len(self.inputs)) if row not in done]
-
-    def generate(self, budget: int | None, progress: bool) -> tuple[list[str], list[bool]]:
-        stored = self._stored(PREDICTIONS, prediction=str, hit_limit=bool)
-        done = {record["index"]: (record["prediction"], record["hit_limit"]) for record in stored}
-        tokenizer = self.encoder.tokenizer
-        tokens = _tasks.generation(self.options, self.prompts, self._missing(done), tokenizer, self.seed, budget)
-
-        def compute(rows: list[int], more: bool) -> list[tuple[str, bool] | None]:
-            return [
-                None if own is None else (tokenizer.decode(own.tokens, skip_special_tokens=True), own.hit_limit)
-                for own in tokens.compute(rows, more)
-            ]
-
-        def record(new: dict[int, tuple[str, bool]]) -> None:
-            assert self.folder is not None
-            lines = (
-                {"index": row, "input": self.inputs[row], "prediction": text, "hit_limit": cut}
-                for row, (text, cut) in new.items()
-            )
-            self.folder.append(PREDICTIONS, lines)
-
-        task: Any = dataclasses.replace(tokens, compute=compute)  # type: ignore[arg-type]
-        try:
-            self.ranks.run(task, done, progress, record if self.folder else None)
-        except InsufficientMemoryError as error:
-            error.predictions = {row: text for row, (text, _) in sorted(done.items())}  # type: ignore[attr-defined]
-            raise
-        ordered = [done[row] for row in range(len(self.inputs))]
-        return [text for text, _ in ordered], [cut for _, cut in ordered]
-
-    def losses(self, budget: int | None, progress: bool) -> list[tuple[float, int]]:
-        if not self.scored:
-            return []
-        digests = list(map(_identity.of_text, self.firsts))
-        stored = self._stored(LOSSES, reference=str, loss=float, tokens=int)
-        done = {
-            own["index"]: (own["loss"], own["tokens"]) for own in stored if own["reference"] == digests[own["index"]]
-        }
-
-        def record(new: dict[int, tuple[float, int]]) -> None:
-            assert self.folder is not None
-            lines = (
-                {"index": row, "reference": digests[row], "loss": own, "tokens": n} for row, (own, n) in new.items()
-            )
-            self.folder.append(LOSSES, lines)
-
-        ids, labels = zip(*self.scored, strict=True)
-        task = _tasks.scoring(self.options, ids, labels, self._missing(done), budget)
-        self.ranks.run(task, done, progress, record if self.folder else None)
-        return [done[row] for row in range(len(self.inputs))]

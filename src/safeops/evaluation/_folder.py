@@ -3,15 +3,16 @@
 import contextlib
 import json
 import os
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
 import filelock
 
 from safeops.errors import InputError, UnsupportedError
+from safeops.evaluation import _chat, _format_1, _identity
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 RUN, PREDICTIONS, LOSSES, RESULTS = "run.json", "predictions.jsonl", "losses.jsonl", "results.json"
 
 # JSON may hold these raw, but terminals obey them and some readers end a line at them.
@@ -19,19 +20,25 @@ _ESCAPES = {code: f"\\u{code:04x}" for code in (*range(0x7F, 0xA0), 0x2028, 0x20
 
 
 def _encode(value: object, indent: int | None = None) -> bytes:
-    return (json.dumps(value, ensure_ascii=False, indent=indent).translate(_ESCAPES) + "\n").encode()
+    return (json.dumps(value, ensure_ascii=False, indent=indent, default=str).translate(_ESCAPES) + "\n").encode()
+
+
+_ELSEWHERE = "Use a new folder; nothing in this one was changed."
 
 
 class Folder:
-    def __init__(self, path: str | os.PathLike[str]) -> None:
-        self.path = Path(path)
+    def __init__(self, path: str | os.PathLike[str], inputs: Sequence[Any]) -> None:
+        self.path, self.inputs = Path(path), inputs
+        self._run: dict[str, Any] = {}
+        """What run.json holds, or will hold once a row is added."""
+        self._format = FORMAT_VERSION
 
     @contextlib.contextmanager
-    def claimed(self, identity: dict[str, Any]) -> Iterator[None]:
+    def claimed(self, run: _identity.Run) -> Iterator[None]:
         """Hold the folder for this run: a new one, or one that the same run began."""
         if self.path.exists() and not self.path.is_dir():
             raise InputError(f"{self.path} is a file. Pass a folder as output_dir.")
-        self._require_ours(identity)  # Before the lock file is made, so that a refusal leaves no trace.
+        self._require_ours(run)  # Before the lock file is made, so that a refusal leaves no trace.
         self.path.mkdir(parents=True, exist_ok=True)
         lock = filelock.FileLock(self.path / ".lock")
         try:
@@ -39,37 +46,45 @@ class Folder:
         except filelock.Timeout as error:
             raise InputError(f"Another run is writing to {self.path}. Wait for it, or use another folder.") from error
         try:
-            if not self._require_ours(identity):
-                self.write(RUN, identity)
+            stored = self._require_ours(run)
+            self._format = stored.pop("format_version", FORMAT_VERSION)
+            self._run = stored if stored and self._format > 1 else run.record | {"has_format_1_rows": bool(stored)}
+            if not stored:
+                self.write(RUN, self._run)
             yield
         finally:
             lock.release()
 
-    def _require_ours(self, identity: dict[str, Any]) -> bool:
-        """Whether the run has begun."""
-        elsewhere = "Use a new folder; nothing in this one was changed."
+    def _require_ours(self, run: _identity.Run) -> dict[str, Any]:
+        """What run.json holds, if the run has begun."""
         if not (self.path / RUN).exists():
             if taken := [name for name in (PREDICTIONS, LOSSES, RESULTS) if (self.path / name).exists()]:
-                raise InputError(f"{self.path} holds {taken[0]} but no {RUN} that says what made it.\n{elsewhere}")
-            return False
+                raise InputError(f"{self.path} holds {taken[0]} but no {RUN} that says what made it.\n{_ELSEWHERE}")
+            return {}
         try:
-            stored = json.loads((self.path / RUN).read_bytes())
-            stored_version = stored["format_version"]
-        except (ValueError, KeyError, TypeError) as error:
-            raise InputError(f"{self.path / RUN} is not a safeops run file.\n{elsewhere}") from error
-        if stored_version != FORMAT_VERSION:
-            raise UnsupportedError(
-                f"{self.path} has format version {stored_version!r}, and this safeops reads {FORMAT_VERSION}.\n"
-                "Upgrade safeops, or use a new folder."
-            )
-        if other := [name.replace("_", " ") for name, value in identity.items() if stored.get(name) != value]:
-            raise InputError(f"{self.path} was made with other {' and '.join(other)}.\n{elsewhere}")
-        return True
+            stored: dict[str, Any] = json.loads((self.path / RUN).read_bytes())
+            if (version := stored["format_version"]) not in (1, FORMAT_VERSION):
+                raise UnsupportedError(
+                    f"{self.path} has format version {version!r}, and this safeops reads up to {FORMAT_VERSION}.\n"
+                    "Upgrade safeops, or use a new folder."
+                )
+            other = _format_1.differences(run, stored) if version == 1 else run.differences(stored)
+        except (ValueError, KeyError, TypeError, AttributeError) as error:
+            raise InputError(f"{self.path / RUN} is not a safeops run file.\n{_ELSEWHERE}") from error
+        if other:
+            raise InputError(f"{self.path} was made with other {' and '.join(other)}.\n{_ELSEWHERE}")
+        return stored
+
+    def _input(self, row: int) -> Any:
+        """A row's text or messages, for a reader of the log. Tensors and images are not kept."""
+        value = self.inputs[row]
+        return value if isinstance(value, str) or (_chat.is_chat(value) and not _chat.media(value)) else None
 
     def read(self, name: str, fields: dict[str, type]) -> Iterator[dict[str, Any]]:
         """The whole lines of a log. A torn last line is cut off; a damaged one is passed over and redone."""
+        fields = {"index": int, **fields}
         with contextlib.suppress(FileNotFoundError), open(self.path / name, "rb+") as file:
-            for line in file:
+            for number, line in enumerate(file, 1):
                 if not line.endswith(b"\n"):
                     file.truncate(file.tell() - len(line))
                     return
@@ -78,10 +93,39 @@ class Folder:
                 except ValueError:
                     continue
                 if isinstance(record, dict) and all(isinstance(record.get(key), kind) for key, kind in fields.items()):
+                    if not self._is_ours(record):
+                        raise InputError(f"Line {number} of {self.path / name} is from another run.\n{_ELSEWHERE}")
                     yield record
 
-    def append(self, name: str, records: Iterable[dict[str, Any]]) -> None:
-        _store(self.path / name, "ab", b"".join(map(_encode, records)))
+    def _is_ours(self, record: dict[str, Any]) -> bool:
+        if not 0 <= record["index"] < len(self.inputs):
+            return False
+        if "run" in record:
+            return bool(record["run"] == self._run["run"])
+        if not self._run.get("has_format_1_rows"):
+            return False
+        # Such a row has only its input to show. The same prompt may have been given with or without a prefix.
+        old, new = record.get("input"), json.loads(_encode(self._input(record["index"])))
+        return (
+            old is None
+            or old == new
+            or (isinstance(old, str) and isinstance(new, str) and (old.endswith(new) or new.endswith(old)))
+        )
+
+    def append(self, name: str, records: dict[int, dict[str, Any]]) -> None:
+        if self._format != FORMAT_VERSION:  # From here on, what format 1 did not record is held to this run's.
+            self.write(RUN, self._run)
+            self._format = FORMAT_VERSION
+        lines = (
+            {
+                "index": row,
+                **({"input": self._input(row)} if name == PREDICTIONS else {}),
+                **own,
+                "run": self._run["run"],
+            }
+            for row, own in records.items()
+        )
+        _store(self.path / name, "ab", b"".join(map(_encode, lines)))
 
     def write(self, name: str, content: dict[str, Any]) -> None:
         draft = self.path / f".{name}.new"

@@ -1,91 +1,92 @@
-"""Digests of what decides a run's text, so that a folder is never continued by another run."""
+"""What decides a run's text, so that a folder is never continued by another run."""
 
 import functools
 import hashlib
-import types
-from collections.abc import Iterable, Mapping
+import json
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
-import torch
-from torch import Tensor, nn
+import transformers
 
-from safeops._core.checks import Array
-from safeops.errors import UnsupportedError
+from safeops.evaluation._describe import describe, of_text, of_tokenizer, of_weights, weight_digests
+from safeops.evaluation._options import Options
+from safeops.evaluation._rows import Row
+
+# transformers 5 records these values when they are set, and 4 does not.
+_DEFAULT_OPTIONS = {"temperature": 1, "top_k": 50, "top_p": 1, "typical_p": 1, "epsilon_cutoff": 0, "eta_cutoff": 0}
+_DEFAULT_OPTIONS |= {"length_penalty": 1, "early_stopping": False}
+_NO_EFFECT = {"transformers_version", "architectures", "auto_map", "dtype", "torch_dtype", "use_cache", "return_dict"}
+_NO_EFFECT |= {"id2label", "label2id", "task_specific_params", "output_attentions", "output_hidden_states"}
+ROPE = ("rope_parameters", "rope_scaling", "rope_theta")
 
 
-def of_text(text: str) -> str:
-    return hashlib.sha256(text.encode()).hexdigest()[:16]
-
-
-def of_prompts(prompts: Iterable[Array]) -> str:
+def of_rows(rows: Iterable[Row]) -> str:
     digest = hashlib.sha256()
-    for prompt in prompts:
-        digest.update(np.append(len(prompt), prompt).astype("<i8").tobytes())
+    for row in rows:
+        for name, own in {"input_ids": row.ids, **dict(sorted(row.tokens.items()))}.items():
+            # For rows of ids alone, this is format 1's digest.
+            digest.update(name.encode() * (name != "input_ids") + np.append(len(own), own).astype("<i8").tobytes())
+        digest.update(row.digest.encode() * bool(row.shapes))
     return digest.hexdigest()
 
 
-def of_weights(module: Any) -> str:
-    """Every value that a checkpoint would hold, under its name. The device does not count."""
-    saved = module.state_dict().keys()
-    tensors = [*module.named_parameters(), *(named for named in module.named_buffers() if named[0] in saved)]
-    digests = [name.replace("_orig_mod.", "") + _of_tensor(name, tensor) for name, tensor in tensors]
-    # The same tensors are another model under another adapter, or with other rotary settings.
-    for name, part in module.named_modules():
-        if hasattr(part, "adapter_layer_names") or "peft_config" in vars(part) or "_peft_config" in vars(part):
-            switches = ("active_adapter", "disable_adapters", "_adapters_disabled", "scaling")
-            digests.append(repr([name.replace("_orig_mod.", ""), *(describe(_setting(part, own)) for own in switches)]))
-    rope = [
-        getattr(getattr(module, "config", None), name, None)
-        for name in ("rope_parameters", "rope_scaling", "rope_theta")
-    ]
-    digests += [repr(describe(own)) for own in rope if own]
-    return hashlib.sha256("".join(sorted(digests)).encode()).hexdigest()
+def without_defaults(options: Mapping[str, Any]) -> dict[str, Any]:
+    return {name: value for name, value in options.items() if (name, value) not in _DEFAULT_OPTIONS.items()}
 
 
-def _setting(module: nn.Module, name: str) -> object:
-    value = getattr(module, name, None)
-    return None if callable(value) else value
+def of_options(options: Options, seed: int) -> dict[str, Any]:
+    sampling = {"seed": seed, "top_k": options.top_k} if options.samples else {}
+    return without_defaults(describe(options.custom | options.identity | sampling))
 
 
-def _of_tensor(name: str, tensor: Tensor) -> str:
-    if tensor.is_meta:
-        raise UnsupportedError(
-            f"{name} is offloaded, so output_dir cannot record which weights made it.\n"
-            "Load the model without offloading, or leave output_dir out."
-        )
-    digest = hashlib.sha256(f"{tensor.dtype}{tuple(tensor.shape)}".encode())
-    for part in tensor.detach().flatten().split(2**24):
-        digest.update(part.contiguous().view(torch.uint8).numpy(force=True).data)
-    return digest.hexdigest()
+def rope_of(config: Mapping[str, Any]) -> dict[str, Any]:
+    """The rotary settings, in one form for every transformers."""
+    own = dict(config.get("rope_parameters") or config.get("rope_scaling") or {})
+    own["rope_type"] = own.pop("type", None) or own.get("rope_type") or "default"
+    return {"rope_theta": config["rope_theta"]} | own if config.get("rope_theta") else own
 
 
-def describe(value: Any, depth: int = 0) -> Any:
-    """A JSON value that differs when an option does, even one that is a function or an object."""
-    inner = functools.partial(describe, depth=depth + 1)
-    if value is None or isinstance(value, bool | int | str):
-        return value
-    if isinstance(value, float):
-        return value if np.isfinite(value) else str(value)
-    if isinstance(value, Tensor | np.ndarray | np.generic):
-        return inner(value.tolist())
-    if isinstance(value, nn.Module):
-        return of_weights(value)
-    if depth > 8 or isinstance(value, type | types.ModuleType) or hasattr(value, "get_vocab"):
-        return getattr(value, "__name__", type(value).__name__)
-    if isinstance(value, Mapping):
-        return {str(key): inner(value[key]) for key in sorted(value, key=str)}
-    if isinstance(value, set | frozenset):
-        return sorted(map(inner, value), key=str)
-    if isinstance(value, list | tuple | range):
-        return [inner(own) for own in value]
-    if isinstance(value, types.CodeType):
-        return [value.co_code.hex(), list(value.co_names), inner(value.co_consts)]
-    if isinstance(value, types.FunctionType):
-        cells = [cell.cell_contents for cell in value.__closure__ or ()]
-        return of_text(repr(inner((value.__code__, value.__defaults__, cells))))
-    if isinstance(value, types.MethodType):
-        return inner((value.__func__, value.__self__))
-    if isinstance(value, functools.partial):
-        return inner((value.func, value.args, value.keywords))
-    return {type(value).__name__: inner(getattr(value, "__dict__", None))}
+def _settings(config: Mapping[str, Any], path: str = "") -> Iterator[tuple[str, Any]]:
+    rope = {"rope": rope_of(config)} if any(config.get(name) for name in ROPE) and not path.endswith("rope.") else {}
+    for name, value in {**config, **rope}.items():
+        if str(name).startswith("_") or name in _NO_EFFECT or (rope and name in ROPE):
+            continue
+        if isinstance(value, Mapping):
+            yield from _settings(value, f"{path}{name}.")
+        else:
+            yield f"{path}{name}", describe(value)
+
+
+class Run:
+    def __init__(self, options: Options, tokenizer: Any, prompts: Sequence[Row], seed: int) -> None:
+        self.options, self.tokenizer, self.prompts, self.seed = options, tokenizer, prompts, seed
+        self.weights = weight_digests(options.model.module)
+
+    @functools.cached_property
+    def record(self) -> dict[str, Any]:
+        """For run.json. Each line of the logs repeats `run`."""
+        record = {
+            "weights": of_weights(self.weights),
+            "inputs": of_rows(self.prompts),
+            "tokenizer": of_tokenizer(self.tokenizer),
+            "generation_options": of_options(self.options, self.seed),
+            "config": dict(sorted(_settings(self.options.model.core.config.to_dict()))),
+            "transformers": transformers.__version__,
+        }
+        return {"run": of_text(json.dumps(record)), **record}
+
+    def differences(self, stored: Mapping[str, Any]) -> list[str]:
+        own = self.record
+        names = {"weights": "weights", "inputs": "inputs", "generation_options": "generation options"}
+        names["tokenizer"] = "tokenizer settings (its vocabulary or special tokens)"
+        found = [words for name, words in names.items() if stored[name] != own[name]]
+        before, now = stored["config"], own["config"]
+        changed = {name for name in {*before, *now} if before.get(name) != now.get(name)}
+        if stored["transformers"] != own["transformers"]:
+            # Releases add settings, drop them and fill them in. Tying shows in the weights.
+            changed = {name for name in changed if None not in (before.get(name), now.get(name))}
+            changed = {name for name in changed if not name.endswith("tie_word_embeddings")}
+        if changed:
+            found.append(f"config settings ({', '.join(sorted(changed)[:5])})")
+        return found

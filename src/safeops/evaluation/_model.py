@@ -1,19 +1,27 @@
 """What the evaluator needs to know about a model."""
 
 import contextlib
+import functools
 import inspect
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator
 from typing import Any
 
-import numpy as np
 import torch
-from torch import Tensor, nn
+from torch import nn
 
-from safeops._core.checks import Array, check_token_ids, upload
+from safeops._core import torch_private
+from safeops._core.calls import transformers_version
+from safeops._core.checks import Array, check_token_ids
 from safeops.errors import InputError, UnsupportedError
 
 # Families whose own preparation of a decoding step, in older releases, does only what ours does.
-_PLAIN_STEPS = ("bart", "gpt2", "gpt_neox", "llama", "mistral", "mt5", "qwen2", "t5")
+_PLAIN_STEPS = ("bart", "gpt2", "gpt_neox", "llama", "mistral", "mt5", "phi3", "qwen2", "t5")
+_STEP_METHODS = (
+    "prepare_inputs_for_generation",
+    "_update_model_kwargs_for_generation",
+    "_prepare_position_ids_for_generation",
+    "_prepare_decoder_input_ids_for_generation",
+)
 
 UNSERVED_SHARDING = (
     "The model is sharded by FSDP1 or tensor parallelism, whose ranks cannot decode different rows.\n"
@@ -24,7 +32,8 @@ UNSERVED_SHARDING = (
 def _positions(config: Any, side: str) -> int | None:
     """The longest sequence that the encoder or the decoder takes, if the config says."""
     own = getattr(config, side, None) or config
-    names = (f"max_{side}_position_embeddings", "max_position_embeddings", "max_seq_len")
+    names = [f"max_{side}_position_embeddings", "max_position_embeddings", "max_seq_len"]
+    names += ["max_target_positions"] if side == "decoder" else []
     size = next((size for name in names if isinstance(size := getattr(own, name, None), int) and size > 0), None)
     # RoBERTa counts positions on from its pad id.
     return size - own.pad_token_id - 1 if size and "roberta" in own.model_type else size
@@ -34,6 +43,22 @@ def _is_split_otherwise(is_fsdp2: bool, parameter: Any) -> bool:
     mesh = getattr(parameter, "device_mesh", None)
     is_tensor_parallel = mesh is not None and (not is_fsdp2 or "tp" in (mesh.mesh_dim_names or ()))
     return is_tensor_parallel or hasattr(parameter, "_is_flat_param")
+
+
+def _parameters(cls: type) -> set[str]:
+    """What `forward` takes by name, and what it may hand on to the `forward` of a parent."""
+    names: set[str] = set()
+    for owner in cls.__mro__[: cls.__mro__.index(nn.Module)]:
+        if "forward" in vars(owner):
+            own = list(inspect.signature(vars(owner)["forward"]).parameters.values())[1:]
+            names |= {p.name for p in own if p.kind not in (p.VAR_POSITIONAL, p.VAR_KEYWORD)}
+            if _is_stock(owner) or not any(p.kind is p.VAR_KEYWORD for p in own):
+                break
+    return names
+
+
+def _is_stock(cls: type) -> bool:
+    return cls.__module__.startswith("transformers.")
 
 
 class Model:
@@ -48,17 +73,20 @@ class Model:
         if any(_is_split_otherwise(is_fsdp2, p) for p in model.parameters()):
             raise UnsupportedError(UNSERVED_SHARDING)
         self.module: Any = model
-        # Inside PEFT's and torch.compile's wrappers, which forward attributes but hide the class.
-        self.core: Any = next((m for m in model.modules() if hasattr(type(m), "main_input_name")), model)
+        self.core = self.core_of(model)
         config: Any = self.core.config
         self.config: Any = config.get_text_config(decoder=True) if hasattr(config, "text_config") else config
         self.is_seq2seq = bool(getattr(config, "is_encoder_decoder", False))
-        self.parameters = set(inspect.signature(type(self.core).forward).parameters)
+        self.parameters = _parameters(type(self.core))
         self.cache_name = "cache" if "cache" in self.parameters else "past_key_values"
-        if "input_ids" not in self.parameters or self.core.main_input_name != "input_ids":
-            raise UnsupportedError(
-                f"{type(self.core).__name__} does not generate from text. Only text models are served."
-            )
+        self.is_stock = _is_stock(next(cls for cls in type(self.core).__mro__ if "forward" in vars(cls)))
+        """Whether the `forward` is transformers' own."""
+        self.is_compiled = any(map(torch_private.is_compiled, model.modules()))
+        self.has_own_generate = not self._inherits("generate")
+        self.vocabulary: int | None = getattr(getattr(config, "decoder", None) or self.config, "vocab_size", None)
+        names = (f"{kind}_token_{word}" for kind in ("image", "video", "audio") for word in ("id", "index"))
+        self.placeholders = [token for name in names if isinstance(token := getattr(config, name, None), int)]
+        """Ids that stand for media, and may lie past the vocabulary."""
         device: Any = self.core.device
         self.device: torch.device = torch.device("cpu") if device.type == "meta" else device
         self.context = _positions(self.config, "decoder")
@@ -68,6 +96,20 @@ class Model:
         self.scales_by_length = rope.get("rope_type", rope.get("type")) in ("dynamic", "longrope", "su")
         self.adds_prompt = bool(getattr(getattr(model, "active_peft_config", None), "is_prompt_learning", False))
 
+    @staticmethod
+    def core_of(module: Any) -> Any:
+        """The model inside PEFT's and torch.compile's wrappers, which forward attributes but hide the class."""
+        return next((m for m in module.modules() if hasattr(type(m), "main_input_name")), module)
+
+    def _inherits(self, method: str) -> bool:
+        own = getattr(type(self.core), method, None)
+        is_replaced = method == "generate" and method in vars(self.core)  # PEFT puts the others there.
+        return not is_replaced and (own is None or own.__qualname__.startswith("GenerationMixin."))
+
+    def pads_beside(self, media: Collection[str]) -> bool:
+        """Whether text may be padded beside these. Older releases make room for an image inside the model."""
+        return not media or transformers_version() >= (4, 47)
+
     @property
     def ignores_padding(self) -> bool:
         """Whether a padded row gives what it gives alone."""
@@ -75,27 +117,22 @@ class Model:
         is_recurrent = getattr(self.core, "_is_stateful", False)
         return takes_positions and not (is_recurrent or self.scales_by_length or self.adds_prompt)
 
-    @property
+    @functools.cached_property
     def has_plain_steps(self) -> bool:
         """Whether generate() does nothing for this model beyond feeding back tokens and a cache."""
-        homes = {getattr(type(self.core), name).__qualname__ for name in ("generate", "prepare_inputs_for_generation")}
-        is_generic = all(home.startswith("GenerationMixin.") for home in homes) and "generate" not in vars(self.core)
-        is_known = self.config.model_type in _PLAIN_STEPS and type(self.core).__module__.startswith("transformers.")
-        return self.ignores_padding and (is_generic or is_known) and self.cache_name in self.parameters
+        is_generic = all(map(self._inherits, _STEP_METHODS))
+        is_known = (
+            self.config is self.core.config and self.config.model_type in _PLAIN_STEPS and _is_stock(type(self.core))
+        )
+        is_plain = (
+            (is_generic or is_known) and not self.has_own_generate and not hasattr(self.core.base_model, "rope_deltas")
+        )
+        return self.ignores_padding and is_plain and self.cache_name in self.parameters
 
     def check_ids(self, row: int, ids: Array, *, is_target: bool = False) -> None:
         table = self.core.get_output_embeddings() if is_target else self.core.get_input_embeddings()
         if size := getattr(table, "out_features" if is_target else "num_embeddings", None):
             check_token_ids(f"Row {row}", ids, size, "the model's vocabulary")
-
-    def pad(self, rows: Sequence[Array], value: int, *, left: bool = False) -> tuple[Tensor, Tensor]:
-        """Ids and their mask."""
-        lengths = np.array([len(row) for row in rows])
-        columns = np.arange(lengths.max())
-        real = (columns[::-1] if left else columns) < lengths[:, None]
-        ids = np.full(real.shape, value, dtype=np.int64)
-        ids[real] = np.concatenate(rows)
-        return upload(ids, self.device), upload(real.astype(np.int64), self.device)
 
     @contextlib.contextmanager
     def evaluating(self) -> Iterator[None]:
@@ -103,9 +140,24 @@ class Model:
         modes = [(module, module.training) for module in self.module.modules()]
         try:
             self.module.eval()
-            with torch.no_grad():
+            with torch.no_grad(), _without_cudnn_attention(self.device):
                 yield
         finally:
             for module, training in modes:  # Parents come first.
                 if module.training != training:
                     module.train(training)
+
+
+@contextlib.contextmanager
+def _without_cudnn_attention(device: torch.device) -> Iterator[None]:
+    """cuDNN takes tens of milliseconds to plan each new shape, and every decoding step has one."""
+    flags = torch.backends.cuda
+    is_on = device.type == "cuda" and hasattr(flags, "enable_cudnn_sdp") and flags.cudnn_sdp_enabled()
+    if not (is_on and flags.mem_efficient_sdp_enabled()):
+        yield
+        return
+    flags.enable_cudnn_sdp(False)
+    try:
+        yield
+    finally:
+        flags.enable_cudnn_sdp(True)

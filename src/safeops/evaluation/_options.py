@@ -1,15 +1,17 @@
-"""Generation options: each row's limit, and which rows may share a batch without changing each other."""
+"""Generation options: which are in force, whether generate() would take them, and each row's limit and cost."""
 
+import copy
 import inspect
-from collections.abc import Hashable
 from typing import Any
 
+import numpy as np
 import transformers
 
 from safeops._core.calls import transformers_version
-from safeops._core.checks import require_count
+from safeops._core.checks import Array, require_count
 from safeops.errors import InputError
 from safeops.evaluation._model import Model
+from safeops.evaluation._rows import Row
 
 # Values that change nothing. transformers 5 leaves them None; older configs spell them out.
 _NEUTRAL: dict[str, Any] = {
@@ -22,16 +24,17 @@ _NEUTRAL: dict[str, Any] = {
 }
 _OUTPUTS = ("output_attentions", "output_hidden_states", "output_scores", "output_logits", "return_dict_in_generate")
 _SAMPLING = {"temperature", "top_k", "top_p", "min_p", "top_h", "typical_p", "epsilon_cutoff", "eta_cutoff"}
-_BEAM = {"length_penalty", "early_stopping"}
-_MECHANICS = {"pad_token_id", "use_cache", "cache_implementation", "disable_compile"}
-_GREEDY = {"max_length", "max_new_tokens", "eos_token_id", "bos_token_id", "decoder_start_token_id", "pad_token_id"}
-# These see no prompt tokens and no other row.
-_ANY_BATCH = _GREEDY | _BEAM | _MECHANICS | {"num_beams", "min_new_tokens", "forced_eos_token_id", "suppress_tokens"}
-_ANY_BATCH |= {"remove_invalid_values", "renormalize_logits"}
-# These read or count what a decoder has seen, which for a decoder-only model includes its padding.
-_READ_DECODER = {"min_length", "repetition_penalty", "no_repeat_ngram_size", "bad_words_ids", "sequence_bias"}
-_READ_DECODER |= {"forced_bos_token_id", "begin_suppress_tokens", "exponential_decay_length_penalty"}
-_READ_INPUT = {"encoder_repetition_penalty", "encoder_no_repeat_ngram_size"}
+BEAM = {"length_penalty", "early_stopping"}
+MECHANICS = {"pad_token_id", "use_cache", "cache_implementation", "disable_compile"}
+LIMITS_AND_TOKENS = {
+    "max_length",
+    "max_new_tokens",
+    "eos_token_id",
+    "bos_token_id",
+    "decoder_start_token_id",
+    "pad_token_id",
+}
+_RESERVED = {"inputs", "input_ids", "inputs_embeds", "attention_mask", "decoder_input_ids", "labels", "kwargs"}
 
 
 def _settings(config: Any) -> dict[str, Any]:
@@ -47,11 +50,20 @@ def _settings(config: Any) -> dict[str, Any]:
     }
 
 
-def _own_settings(core: Any) -> dict[str, Any]:
-    config = core.generation_config
+def _custom_entries(config: Any) -> dict[str, Any]:
+    """What a model's own generate() may read there, such as Whisper's language."""
+    known = vars(transformers.GenerationConfig())
+    return {name: own for name, own in vars(config).items() if name not in known and name[0] != "_" and own is not None}
+
+
+def _own_settings(core: Any, config: Any) -> dict[str, Any]:
     own = _settings(config)
+    if transformers_version() >= (5, 0):
+        return {name: value for name, value in own.items() if (name, value) != ("cache_implementation", "hybrid")}
+    if config.top_k is None:  # Which turns it off here, and means "not set" later.
+        own["top_k"] = None
     # transformers 4 still heeds options set on the model's config, unless the generation config was edited.
-    if transformers_version() >= (5, 0) or not config._from_model_config:
+    if not config._from_model_config:
         return own
     if hasattr(config, "_original_object_hash") and config._original_object_hash != hash(config):
         return own
@@ -59,63 +71,98 @@ def _own_settings(core: Any) -> dict[str, Any]:
     return {name: value for name, value in own.items() if name.endswith("token_id")} | legacy
 
 
+def _refuse_as_generate(model: Model, own: Any, config: Any, given: dict[str, Any]) -> None:
+    settings = {name: value for name, value in given.items() if name in vars(transformers.GenerationConfig())}
+    try:
+        if transformers_version() >= (5, 0):
+            model.core._prepare_generation_config(config, **settings)
+        else:
+            merged = copy.deepcopy(own if config is None else config)
+            merged.update(**settings)
+            merged.validate()
+    except (TypeError, ValueError) as error:
+        raise InputError(f"generate() refuses these options: {error}") from error
+
+
 class Options:
     def __init__(self, model: Model, given: dict[str, Any]) -> None:
-        given = dict(given)
-        config = given.pop("generation_config", None)
+        given = {name: value for name, value in given.items() if (name, value is None) != ("num_beams", True)}
+        config, stored = given.pop("generation_config", None), model.module.generation_config
+        if not isinstance(config, transformers.GenerationConfig | None):
+            raise InputError(f"generation_config is a {type(config).__name__}. Pass a transformers.GenerationConfig.")
+        self.custom = (_custom_entries(stored) | _custom_entries(config or stored)) if model.has_own_generate else {}
         known = {*vars(transformers.GenerationConfig()), *inspect.signature(model.core.generate).parameters}
-        reserved = {"inputs", "input_ids", "inputs_embeds", "attention_mask", "decoder_input_ids", "labels", "kwargs"}
+        known |= {"stop_strings", *self.custom}
         for name in given:
-            if name in reserved or name not in known | model.parameters:
+            if name in _RESERVED or name not in known | model.parameters:
                 raise InputError(f"{name} is no option of evaluate() or of generate() here. Check its spelling.")
-        own = _own_settings(model.core)
+        own = _own_settings(model.core, stored)
         if own.get("max_length") == 20:  # The library's old default, which saved configs repeat.
             del own["max_length"]
         self.model = model
-        self.given = (
-            (_settings(config) if config is not None else {})
-            | given
-            | dict.fromkeys(known.intersection(_OUTPUTS), False)
-        )
+        self.given = ({} if config is None else _settings(config)) | given
+        """The arguments for generate()."""
+        if config is not None and transformers_version() < (4, 50):  # It replaces the model's, and later adds to it.
+            own = {name: value for name, value in own.items() if name.endswith("token_id")}
+        settings = own | self.given
+        self.given |= dict.fromkeys(known.intersection(_OUTPUTS), False)
+        if config is not None:
+            self.given["generation_config"] = config
         active: dict[str, Any] = {
             name: value
-            for name, value in (own | self.given).items()
+            for name, value in settings.items()
             if value is not None and name not in _OUTPUTS and not (name in _NEUTRAL and value == _NEUTRAL[name])
         }
-        unused = set() if "do_sample" in active or "penalty_alpha" in active else _SAMPLING
-        unused = unused if "num_beams" in active else unused | _BEAM
+        # Whisper samples at any temperature that it is given.
+        self.samples = "do_sample" in active or (model.has_own_generate and bool(given.get("temperature")))
+        unused = set() if self.samples or "penalty_alpha" in active else _SAMPLING
+        unused = unused if "num_beams" in active else unused | BEAM
         self.active = {name: value for name, value in active.items() if name not in unused}
+        """The options that are in force and change something."""
         if "num_return_sequences" in active:
             raise InputError(
                 "num_return_sequences is above 1, but a row has one prediction. Pass num_return_sequences=1."
             )
         for name in ("max_length", "max_new_tokens", "num_beams"):
             require_count(name, active.get(name, 1), 1)
+        self.stop_strings = _strings(active.get("stop_strings", []))
+        if not self.stop_strings and self.active.pop("stop_strings", None) is not None:
+            self.given["stop_strings"] = None
+        _refuse_as_generate(model, stored, config, given)
 
         eos = active.get("eos_token_id", [])
         self.eos: list[int] = [int(token) for token in eos] if hasattr(eos, "__len__") else [int(eos)]
         pad = active.get("pad_token_id", -1)
-        self.pad = pad if 0 <= pad < getattr(model.config, "vocab_size", pad + 1) else [*self.eos, 0][0]
+        self.pad = pad if 0 <= pad < (model.vocabulary or pad + 1) else [*self.eos, 0][0]
         self.start: Any = active.get("decoder_start_token_id", active.get("bos_token_id"))
         self.beams: int = active.get("num_beams", 1)
-        self.samples = "do_sample" in active
-        names = set(self.active)
-        starts = not model.is_seq2seq or isinstance(self.start, int)
-        self.is_plain_greedy = names <= _GREEDY and model.has_plain_steps and starts
-        self.one_at_a_time = not names <= _ANY_BATCH | _READ_DECODER | _READ_INPUT or model.scales_by_length
-        padding_matters = names & (_READ_INPUT if model.is_seq2seq else _READ_INPUT | _READ_DECODER)
-        old_beams = self.beams > 1 and not model.is_seq2seq and transformers_version() < (4, 37)
-        self._needs_equal_lengths = bool(padding_matters) or old_beams or not model.ignores_padding
+        self.top_k: int = settings.get("top_k", 50) or 0
 
     @property
     def identity(self) -> dict[str, Any]:
         """The options that decide the text."""
-        return {name: value for name, value in sorted(self.active.items()) if name not in _MECHANICS}
+        return {name: value for name, value in sorted(self.active.items()) if name not in MECHANICS}
 
-    def limit(self, prompt: int) -> int:
-        """The most new tokens for a prompt of this length. Not positive if it leaves no room."""
-        model = self.model
-        before = 1 if model.is_seq2seq else prompt
+    def decoder_prompt(self, row: Row) -> Array:
+        """The tokens that the output follows."""
+        if not self.model.is_seq2seq:
+            return row.ids
+        start = np.array(self.start if self.start is not None else 0, dtype=np.int32).flatten()[:1]
+        given = row.tokens.get("decoder_input_ids", start)
+        config = self.model.core.config
+        own_start = config.model_type == "whisper" or "donut" in getattr(
+            getattr(config, "encoder", None), "model_type", ""
+        )
+        return given if own_start or given[0] == start[0] else np.append(start, given)
+
+    def tokens_before(self, row: Row) -> int:
+        if not self.model.is_seq2seq:
+            return row.length or 1
+        return len(self.decoder_prompt(row)) if "decoder_input_ids" in row.tokens else 1
+
+    def limit(self, row: Row) -> int:
+        """The most new tokens. Not positive if the prompt leaves no room."""
+        model, before = self.model, self.tokens_before(row)
         wanted: int | None = self.active.get("max_new_tokens")
         if wanted is None and "max_length" in self.active:
             wanted = self.active["max_length"] - before
@@ -123,19 +170,20 @@ class Options:
         if wanted is None:
             least = max(self.active.get("min_new_tokens", 0), self.active.get("min_length", 0))
             # Rounded up, so that long rows still share limits and with them batches.
-            wanted = -(-max(256, 2 * prompt, least) // 64) * 64
+            wanted = -(-max(256, 2 * row.length, least) // 64) * 64
         return min(wanted, model.context - before) if bounded and model.context else wanted
 
-    def kind(self, prompt: int) -> Hashable:
-        """Rows may share a batch if this is equal. generate() has one limit for a batch; our loop, one a row."""
-        model = self.model
-        if not self.is_plain_greedy:
-            return prompt if self._needs_equal_lengths else self.limit(prompt)
-        # A long row's padding would push a short row's columns past what some models can index.
-        near_the_end = not model.is_seq2seq and model.has_position_table
-        return self.limit(prompt) if near_the_end else None
+    def hit_limit(self, count: int, limit: int, has_ended: bool) -> bool:
+        return bool(count >= limit and (not has_ended or "forced_eos_token_id" in self.active))
 
-    def cost(self, prompt: int) -> int:
+    def cost(self, row: Row) -> int:
         """The tokens that a row is expected to hold in the cache."""
-        expected = min(self.limit(prompt), prompt + 8 if self.model.is_seq2seq else 256)
-        return (prompt + expected) * self.beams
+        expected = min(self.limit(row), row.length + 8 if self.model.is_seq2seq and row.length else 256)
+        return (row.length + row.media_cost + expected) * self.beams
+
+
+def _strings(value: Any) -> list[str]:
+    strings = [value] if isinstance(value, str) else value
+    if not isinstance(strings, list | tuple) or not all(isinstance(own, str) and own for own in strings):
+        raise InputError(f"stop_strings is {value!r:.60}. Pass a list of strings, none of them empty.")
+    return list(strings)

@@ -6,6 +6,7 @@ from typing import Any
 from safeops._core.checks import require_count
 from safeops.errors import InputError
 from safeops.evaluation import _metrics, _texts
+from safeops.evaluation._sources import Source
 
 
 def score(
@@ -30,8 +31,8 @@ def score(
     resolved = _metrics.resolve(_metrics.DEFAULT_METRICS if metrics is None else metrics)
     if _metrics.needs_loss(resolved):
         raise InputError("The loss and the perplexity need a model. Use evaluate for them.")
-    texts, answers = _texts._rows("predictions", predictions), _texts._rows("references", references)
-    sources = None if inputs is None else _texts._rows("inputs", inputs)
+    texts, answers = list(Source("predictions", predictions)), list(Source("references", references))
+    sources = None if inputs is None else list(Source("inputs", inputs))
     if not texts:
         raise InputError("predictions is empty. Pass at least one row.")
     for name, rows in (("references", answers), ("inputs", sources)):

@@ -1,21 +1,25 @@
-"""Checking and tokenising the rows of `evaluate`."""
+"""Text: checking it, turning it into rows, and reading it back from labels."""
 
 import copy
-from collections.abc import Iterable, Mapping
+import functools
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 
 from safeops._core.checks import Array
 from safeops.errors import InputError
-from safeops.evaluation import _tasks, _teacher
-from safeops.evaluation._chat import Chat
+from safeops.evaluation import _chat, _data, _rows
+from safeops.evaluation._chat import Chat, Messages
 from safeops.evaluation._options import Options
+from safeops.evaluation._rows import IGNORE, Row
+from safeops.evaluation._sources import Source
 
 MAX_CHARACTERS = 1_000_000
 """In one input or reference."""
 
-Input = str | list[dict[str, Any]]
+UNKNOWN = "\N{CYRILLIC LETTER MULTIOCULAR O}"
+"""Stands for an unknown token in a reference. Every metric counts it as one letter, and no model writes it."""
 
 
 def check_text(where: str, text: object) -> str:
@@ -30,28 +34,8 @@ def check_text(where: str, text: object) -> str:
     return str(text)
 
 
-def _rows(name: str, values: Any) -> list[Any]:
-    if hasattr(values, "columns"):
-        raise InputError(f'{name} is a table. Pass one of its columns, as in table["text"].')
-    if isinstance(values, str | bytes | Mapping | set) or not (
-        isinstance(values, Iterable) or hasattr(values, "__getitem__")
-    ):
-        raise InputError(f"{name} is a {type(values).__name__}. Pass a list, an iterator or a column, one item a row.")
-    return [value.tolist() if isinstance(value, np.ndarray) else value for value in values]
-
-
-def read_inputs(inputs: Any) -> list[Input]:
-    rows = _rows("inputs", inputs)
-    if not rows:
-        raise InputError("inputs is empty. Pass at least one row.")
-    for number, row in enumerate(rows):
-        is_chat = isinstance(row, list) and row and all(isinstance(m, Mapping) and "role" in m for m in row)
-        check_text(f"Row {number} of inputs", "".join(str(m.get("content")) for m in row) if is_chat else row)
-    return rows
-
-
 def read_references(references: Any, count: int) -> list[str | list[str]]:
-    rows = _rows("references", references)
+    rows = list(Source("references", references))
     if len(rows) != count:
         raise InputError(
             f"There are {count} inputs but {len(rows)} references.\n"
@@ -63,19 +47,52 @@ def read_references(references: Any, count: int) -> list[str | list[str]]:
     return [row if isinstance(row, str) else list(row) for row in rows]
 
 
+def tokenizer_in(holder: Any) -> Any:
+    """A tokenizer itself, or that of a processor or a collator. None if there is none."""
+    if holder is None or (hasattr(holder, "decode") and hasattr(holder, "convert_ids_to_tokens")):
+        return holder
+    return tokenizer_in(getattr(holder, "tokenizer", None) or getattr(holder, "processor", None))
+
+
+def reference_of(tokenizer: Any, labels: Array) -> str:
+    """The text of labels. Decoding would drop an unknown token with the special ones, and so flatter the model."""
+    ids, unknown = labels[labels != IGNORE].tolist(), tokenizer.unk_token_id
+    while ids and ids[-1] == tokenizer.pad_token_id:
+        ids.pop()
+    # Byte-level tokenizers spell everything, and give the name to their end-of-text token.
+    if (
+        unknown not in ids
+        or unknown in (tokenizer.eos_token_id, tokenizer.bos_token_id)
+        or "endoftext" in tokenizer.unk_token
+    ):
+        return str(tokenizer.decode(ids, skip_special_tokens=True))
+    added = getattr(tokenizer, "added_tokens_decoder", {})
+    special = {*tokenizer.all_special_ids, *(n for n, token in added.items() if getattr(token, "special", False))}
+    text = tokenizer.decode([n for n in ids if n == unknown or n not in special])
+    return str(text.replace(tokenizer.unk_token, UNKNOWN))
+
+
 class Encoder:
     """Tokenises with a copy, because every call resets a fast tokenizer's padding and truncation."""
 
     def __init__(
-        self, tokenizer: Any, options: Options, prefix: str, longest: int | None, truncation: bool, chat: Chat
+        self,
+        holder: Any,
+        options: Options,
+        chat: Chat,
+        prefix: str = "",
+        longest: int | None = None,
+        truncation: bool = False,
     ) -> None:
-        self.chat = chat
-        if not (callable(tokenizer) and hasattr(tokenizer, "decode")):
-            raise InputError(f"tokenizer is a {type(tokenizer).__name__}. Pass the model's transformers tokenizer.")
-        model = options.model
-        self.tokenizer, self.options = copy.deepcopy(tokenizer), options
+        if tokenizer_in(holder) is None:
+            raise InputError(
+                f"tokenizer is a {type(holder).__name__}. Pass the model's transformers tokenizer or processor."
+            )
+        model, holder = options.model, copy.deepcopy(holder)
+        self.tokenizer, self.options, self.chat = tokenizer_in(holder), options, chat
+        self.processor = holder if getattr(holder, "chat_template", None) else self.tokenizer
         self.prefix, self.truncation, self.truncated = check_text("prefix", prefix), truncation, 0
-        stated = model.input_context or getattr(model.config, "n_positions", None) or tokenizer.model_max_length
+        stated = model.input_context or getattr(model.config, "n_positions", None) or self.tokenizer.model_max_length
         self.longest = self.cut_to = longest or (stated if stated < 10**9 else None)
         if not model.is_seq2seq:
             self.tokenizer.truncation_side = "left"  # The end of a prompt is what gets continued.
@@ -83,41 +100,71 @@ class Encoder:
                 self.cut_to = self.longest - min(options.active.get("max_new_tokens", 256), self.longest // 2)
                 self.longest -= 1
 
-    def prompt(self, row: int, value: Input) -> Array:
-        if isinstance(value, str) and self.chat.wraps_text:
-            value = [{"role": "user", "content": self.prefix + value}]
-        elif self.prefix and not isinstance(value, str):
-            raise InputError(f"Row {row} is a list of messages, which has no place for prefix. Put it in a message.")
-        is_chat = not isinstance(value, str)
-        text = self._chat_text(row, value) if not isinstance(value, str) else self.prefix + value
-        ids = self.tokenizer(text, add_special_tokens=not is_chat, verbose=False)["input_ids"]
+    def text(self, number: int, text: str) -> Row:
+        text = self.prefix + check_text(f"Row {number} of inputs", text)
+        if not self.chat.wraps_text:
+            if self.chat.continues:
+                raise InputError(f"Row {number} is no chat, so continue_final_message has nothing to continue.")
+            return self._tokenise(number, text, add_special_tokens=True)
+        # A processor's template loops over the parts of a message.
+        content = text if self.processor is self.tokenizer else [{"type": "text", "text": text}]
+        return self._messages(number, lambda: [{"role": "user", "content": content}])[0]
+
+    def conversation(self, number: int, read: Callable[[], Messages]) -> tuple[Row, Any]:
+        """The prompt, and the final assistant turn that was kept out of it, if there is one."""
+        if self.prefix:
+            raise InputError(f"Row {number} is a list of messages, which has no place for prefix. Put it in a message.")
+        return self._messages(number, read)
+
+    def _messages(self, number: int, read: Callable[[], Messages]) -> tuple[Row, Any]:
+        turns, answer = self.chat.split(number, read())
+        if not (media := _chat.media(turns)):
+            check_text(f"Row {number} of inputs", "".join(str(turn.get("content")) for turn in turns))
+            text = self.chat.apply(number, self.processor, turns, tokenize=False)
+            return self._tokenise(number, text, add_special_tokens=False), answer
+        if self.processor is self.tokenizer:
+            raise InputError(
+                f"Row {number} has a part of type {media[0]}, which a tokenizer would drop.\n"
+                "Pass the model's processor, with a chat template, in its place."
+            )
+        process = functools.partial(
+            self.chat.apply, number, self.processor, tokenize=True, return_dict=True, return_tensors="pt"
+        )
+        row = _rows.read(
+            number, process(turns), lambda: process(self.chat.split(number, read())[0]), self.options.model
+        )
+        if not row.shapes:
+            raise InputError(
+                f"Row {number} has a part of type {media[0]} with no data.\nPut the {media[0]} in that part."
+            )
+        return self.checked(row), answer
+
+    def _tokenise(self, number: int, text: str, **options: Any) -> Row:
+        model = self.options.model
+        if model.is_seq2seq and model.core.main_input_name != "input_ids":
+            raise InputError(
+                f"Row {number} is text, but {type(model.core).__name__} reads {model.core.main_input_name}.\n"
+                "Pass what the model's processor returns for each example."
+            )
+        ids = self.tokenizer(text, verbose=False, **options)["input_ids"]
         if self.truncation and self.longest and len(ids) > self.longest:
-            ids = self.tokenizer(text, add_special_tokens=not is_chat, truncation=True, max_length=self.cut_to)[
-                "input_ids"
-            ]
+            ids = self.tokenizer(text, truncation=True, max_length=self.cut_to, **options)["input_ids"]
             self.truncated += 1
-        prompt = np.array(ids, dtype=np.int32)
-        _tasks.check_prompt(self.options, row, prompt, self.longest, "Shorten it, or ask for truncation.")
-        return prompt
+        return _data.check_prompt(
+            self.options, Row.of_ids(number, ids), self.longest, "Shorten it, or ask for truncation."
+        )
 
-    def _chat_text(self, row: int, messages: list[dict[str, Any]]) -> str:
-        turns, answer = self.chat.split(row, messages)
-        if answer is not None:
-            raise InputError(f"Row {row} ends with an assistant turn.\nRemove it, and pass it as the reference.")
-        return str(self.chat.apply(row, self.tokenizer, turns, tokenize=False))
+    def checked(self, row: Row) -> Row:
+        """A prompt that came as model inputs. Those are never cut, since the cut could fall inside an image."""
+        return _data.check_prompt(self.options, row, self.longest, "Truncate it when tokenising.")
 
-    def scored(self, row: int, prompt: Array, reference: str) -> tuple[Array, Array]:
-        """The ids and labels for a reference's loss. Its end token counts."""
-        if self.options.model.is_seq2seq:
-            ids, labels = (
-                prompt,
-                np.array(self.tokenizer(text_target=reference, verbose=False)["input_ids"], dtype=np.int32),
-            )
+    def answer(self, reference: str) -> Array:
+        """The tokens of a reference, for its loss. Its end token counts."""
+        options = self.options
+        if not options.model.is_seq2seq:
+            ids = self.tokenizer(reference, add_special_tokens=False, verbose=False)["input_ids"] + options.eos[:1]
         else:
-            answer = (
-                self.tokenizer(reference, add_special_tokens=False, verbose=False)["input_ids"] + self.options.eos[:1]
-            )
-            ids = np.append(prompt, answer).astype(np.int32)
-            labels = np.where(np.arange(len(ids)) < len(prompt), _teacher.IGNORE, ids)
-        _tasks.check_scored(self.options, row, ids, labels)
-        return ids, labels
+            ids = self.tokenizer(text_target=reference, verbose=False)["input_ids"]
+            if options.model.config.model_type == "whisper" and ids[:1] == [options.start]:  # The model adds it again.
+                ids = ids[1:]
+        return np.array(ids, dtype=np.int32)

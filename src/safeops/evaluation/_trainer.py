@@ -1,35 +1,45 @@
 """The Trainer front."""
 
-import contextlib
 import inspect
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
 import torch
-from transformers import EvalPrediction, Trainer
+from transformers import EvalPrediction, Seq2SeqTrainer, Trainer
 from transformers.trainer_utils import EvalLoopOutput, denumpify_detensorize
 
-from safeops._core.checks import Array
+from safeops._core.checks import Array, require_count
 from safeops.errors import InputError, UnsupportedError
-from safeops.evaluation import _argmax, _metrics, _tasks, _texts
+from safeops.evaluation import _argmax, _metrics, _texts
+from safeops.evaluation._data import Data
+from safeops.evaluation._decoders import DECODERS
 from safeops.evaluation._model import UNSERVED_SHARDING, Model
 from safeops.evaluation._options import Options
 from safeops.evaluation._ranks import Ranks
-from safeops.evaluation._teacher import IGNORE
+from safeops.evaluation._rows import IGNORE, pad
+from safeops.evaluation._runner import Runner
+from safeops.evaluation._stops import Stops
+from safeops.evaluation._trainer_data import Reader
+
+_LIMITS = {"max_length", "max_new_tokens"}
 
 
 class GenerationTrainer(Trainer):
     """A `transformers.Trainer` that evaluates by generating, in flat memory. It takes the same arguments.
 
     `compute_metrics` is a function of generated ids and labels, or the `metrics` of `evaluate`. For a
-    decoder-only model the prompt is the leading part of a row that is labelled -100.
+    decoder-only model the prompt is the leading part of a row that is labelled -100. To use it with TRL, derive a
+    class from this one and `SFTTrainer`, in that order.
 
     Args:
         generate_kwargs: Options of `generate()`. `evaluate` and `predict` take more as keywords.
         reference_column: A column with the raw references for named metrics. Without it they are decoded
-            from the labels, which loses whatever the tokenizer cannot spell.
+            from the labels, where what the tokenizer cannot spell becomes a letter that nothing matches.
         token_budget: As in `evaluate`.
+        postprocess: As in `evaluate`, for named metrics.
+        allow_argmax: Do not refuse a `compute_metrics` function that seems to be written for logits.
     """
 
     def __init__(
@@ -38,22 +48,53 @@ class GenerationTrainer(Trainer):
         generate_kwargs: dict[str, Any] | None = None,
         reference_column: str | None = None,
         token_budget: int | None = None,
+        postprocess: Callable[[str], str] | None = None,
+        allow_argmax: bool = False,
         **kwargs: Any,
     ) -> None:
         if "tokenizer" in kwargs and "tokenizer" not in inspect.signature(Trainer.__init__).parameters:
             kwargs["processing_class"] = kwargs.pop("tokenizer")
+        self._num_dropped = 0
         super().__init__(*args, **kwargs)
-        self.generate_kwargs = dict(generate_kwargs or {})
-        self.reference_column, self.token_budget = reference_column, token_budget
+        self.generate_kwargs, self.reference_column = dict(generate_kwargs or {}), reference_column
+        self.token_budget = None if token_budget is None else require_count("token_budget", token_budget, 1)
+        self.postprocess, self.allow_argmax = postprocess, allow_argmax
         self._call_options: dict[str, Any] = {}
         self._source: Any = None
         if self.preprocess_logits_for_metrics is not None:
             _argmax.refuse("preprocess_logits_for_metrics is set")
         if self._named_metrics() and self._find_tokenizer() is None:
             raise InputError("Named metrics need a tokenizer. Pass it to the Trainer or to its data collator.")
+        if postprocess is not None and not (callable(postprocess) and self._named_metrics()):
+            raise InputError(
+                "postprocess is a function of the text that named metrics get. Name some, or leave it out."
+            )
         if getattr(self, "is_fsdp_enabled", False) and not getattr(self.accelerator, "is_fsdp2", False):
             raise UnsupportedError(UNSERVED_SHARDING)
-        self._options()  # A misspelt option should not wait for the first evaluation.
+        self._take_generation_config()
+        options = self._options()  # A bad option should not wait for the first evaluation.
+        for decoder in DECODERS:
+            decoder(options, Stops(options.eos, options.stop_strings, self._find_tokenizer()))
+
+    def _take_generation_config(self) -> None:
+        """As in Seq2SeqTrainer it replaces the model's, and so is saved with the model."""
+        if (given := getattr(self.args, "generation_config", None)) is not None:
+            model, config = Model(self.model), Seq2SeqTrainer.load_generation_config(given)
+            model.module.generation_config = model.core.generation_config = config
+        self._configured = self.model
+
+    def train(self, *args: Any, **kwargs: Any) -> Any:
+        strategy = getattr(self.args, "eval_strategy", None) or getattr(self.args, "evaluation_strategy", "no")
+        generates = self.compute_metrics is not None and not self.args.prediction_loss_only
+        if self.eval_dataset is not None and (generates or strategy != "no"):
+            # What cannot be evaluated is refused now. A collator's random draws must not change the training.
+            with torch.random.fork_rng([]):
+                for dataset in (
+                    self.eval_dataset.values() if isinstance(self.eval_dataset, dict) else [self.eval_dataset]
+                ):
+                    if not hasattr(dataset, "__next__"):
+                        self._read(dataset, self._options(), generates)
+        return super().train(*args, **kwargs)
 
     def evaluate(
         self,
@@ -62,47 +103,87 @@ class GenerationTrainer(Trainer):
         metric_key_prefix: str = "eval",
         **options: Any,
     ) -> dict[str, float]:
-        source = self.eval_dataset if eval_dataset is None else eval_dataset
-        named: Any = self.eval_dataset
-        with self._calling(named[source] if isinstance(source, str) else source, options):
-            return super().evaluate(eval_dataset, ignore_keys, metric_key_prefix)
+        return self._call(super().evaluate, options, eval_dataset, ignore_keys, metric_key_prefix)  # type: ignore[no-any-return]
 
     def predict(
         self, test_dataset: Any, ignore_keys: list[str] | None = None, metric_key_prefix: str = "test", **options: Any
     ) -> Any:
-        with self._calling(test_dataset, options):
-            return super().predict(test_dataset, ignore_keys, metric_key_prefix)
+        return self._call(super().predict, options, test_dataset, ignore_keys, metric_key_prefix)
 
-    @contextlib.contextmanager
-    def _calling(self, source: Any, options: dict[str, Any]) -> Iterator[None]:
-        before = self._source, self._call_options
-        self._source, self._call_options = source, self._call_options | options
+    def _call(self, method: Callable[..., Any], options: dict[str, Any], *arguments: Any) -> Any:
+        before = self._source, self._call_options, self._num_dropped
+        self._call_options = self._call_options | options
+        if not isinstance(arguments[0], str | None):
+            self._num_dropped = 0
         try:
-            yield
+            return method(*arguments)
         finally:
-            self._source, self._call_options = before
+            self._source, self._call_options, self._num_dropped = before
+
+    # A data loader's own data set has lost the columns that the model does not take.
+    def get_eval_dataloader(self, eval_dataset: Any = None) -> Any:
+        own: Any = self.eval_dataset
+        self._source = (
+            own[eval_dataset] if isinstance(eval_dataset, str) else own if eval_dataset is None else eval_dataset
+        )
+        return super().get_eval_dataloader(eval_dataset)
+
+    def get_test_dataloader(self, test_dataset: Any) -> Any:
+        self._source = test_dataset
+        return super().get_test_dataloader(test_dataset)
+
+    def _prepare_dataset(self, dataset: Any, *args: Any, **kwargs: Any) -> Any:
+        """TRL's method, which drops a row whose answer lies past `max_length`."""
+        prepared = super()._prepare_dataset(dataset, *args, **kwargs)  # type: ignore[misc]
+        if kwargs.get("dataset_name", args[-1] if args else None) != "train" and hasattr(prepared, "__len__"):
+            self._num_dropped += max(len(dataset) - len(prepared), 0)
+        return prepared
 
     def _named_metrics(self) -> dict[str, Any]:
-        return (
-            {}
-            if self.compute_metrics is None or callable(self.compute_metrics)
-            else _metrics.resolve(self.compute_metrics)
-        )
+        is_named = self.compute_metrics is not None and not callable(self.compute_metrics)
+        return _metrics.resolve(self.compute_metrics) if is_named else {}
 
     def _find_tokenizer(self) -> Any:
         own = self.processing_class if hasattr(self, "processing_class") else getattr(self, "tokenizer", None)
-        return getattr(self.data_collator, "tokenizer", None) if own is None else own
+        return _texts.tokenizer_in(own) or _texts.tokenizer_in(self.data_collator)
 
     def _options(self) -> Options:
-        names = {
-            "generation_config": "generation_config",
-            "generation_max_length": "max_length",
-            "generation_num_beams": "num_beams",
-        }
-        given = {
-            ours: value for theirs, ours in names.items() if (value := getattr(self.args, theirs, None)) is not None
-        }
-        return Options(Model(self.model), given | self.generate_kwargs | self._call_options)
+        if self.model is not self._configured:  # As after model_init.
+            self._take_generation_config()
+        arguments = {name: getattr(self.args, f"generation_{name}", None) for name in ("max_length", "num_beams")}
+        given: dict[str, Any] = {}
+        for layer in (arguments, self.generate_kwargs, self._call_options):
+            layer = {name: own for name, own in layer.items() if own is not None or name not in {*arguments, *_LIMITS}}
+            given = {
+                name: own for name, own in given.items() if not (name in _LIMITS and _LIMITS & layer.keys())
+            } | layer
+        return Options(Model(self.model), given)
+
+    def _has_own_loss(self, model: Model) -> bool:
+        """Whether the loss may be anything but cross-entropy, which only the Trainer's own loop can follow."""
+        is_overridden = any(
+            getattr(getattr(self, name), "__func__", None) is not getattr(Trainer, name)
+            for name in ("compute_loss", "prediction_step")
+        ) and not (isinstance(self, Seq2SeqTrainer) and type(self).compute_loss is Trainer.compute_loss)
+        adds_to_it = not model.is_stock or getattr(model.config, "output_router_logits", False)
+        is_replaced = "_loss_function" in vars(model.core)
+        return bool(is_overridden or adds_to_it or is_replaced or getattr(self, "compute_loss_func", None))
+
+    def _read(self, dataset: Any, options: Options, generates: bool) -> Data:
+        if generates and self._num_dropped:
+            raise InputError(
+                f"TRL packed or dropped {self._num_dropped} evaluation rows, so their answers cannot be scored.\n"
+                "Pass eval_packing=False, and a max_length that leaves every row some of its answer."
+            )
+        reader = Reader(
+            options=options,
+            collate=self._get_collator_with_removed_columns(self.data_collator),
+            tokenizer=self._find_tokenizer(),
+            reference_column=self.reference_column,
+            has_own_loss=self._has_own_loss(options.model),
+            reads_raw_text=any(cls.__module__.startswith("trl.") for cls in type(self).__mro__),
+        )
+        return reader.read(dataset, generates, needs_references=generates and bool(self._named_metrics()))
 
     def evaluation_loop(
         self,
@@ -113,6 +194,56 @@ class GenerationTrainer(Trainer):
         metric_key_prefix: str = "eval",
     ) -> EvalLoopOutput:
         args: Any = self.args
+        self._set_up(description)
+        self.callback_handler.eval_dataloader = dataloader
+        generates = not (args.prediction_loss_only if prediction_loss_only is None else prediction_loss_only)
+        options, tokenizer, prefix = self._options(), self._find_tokenizer(), f"{metric_key_prefix}_"
+        data = self._read(dataloader.dataset if self._source is None else self._source, options, generates)
+        named = self._named_metrics() if data.references and generates else {}
+        named = {name: own for name, own in named.items() if data.scored or own not in _metrics.LOSS_METRICS}
+        metrics: dict[str, Any] = {}
+        runner = Runner(
+            options=options,
+            data=data,
+            tokenizer=tokenizer,
+            ranks=Ranks(distributed=True),
+            token_budget=self.token_budget,
+            seed=args.seed,
+            progress=not args.disable_tqdm,
+        )
+        if data.scored and self._has_own_loss(options.model):
+            stock = super().evaluation_loop(dataloader, description, True, ignore_keys, metric_key_prefix)
+            metrics["loss"] = (stock.metrics or {})[f"{prefix}loss"]
+        elif data.scored and args.label_smoothing_factor:
+            smoothed = replace(runner, data=replace(data, prompts=[]), label_smoothing=args.label_smoothing_factor)
+            with self.accelerator.autocast():
+                metrics |= smoothed.score({"loss": "loss"}, smoothed.run()[1]).scores
+        if metrics:  # The plain loss is then only for those who ask, as perplexity does.
+            named.pop("loss", None)
+            if not (_metrics.needs_loss(named) or self._is_included("loss")):
+                runner.data = replace(data, scored=[])
+        elif data.scored:
+            named = {"loss": "loss"} | named
+        with self.accelerator.autocast():
+            generated, losses = runner.run()
+
+        metrics |= runner.score(named, losses, self.postprocess).scores
+        predictions, label_ids = None, pad(data.labels, IGNORE) if data.labels else None
+        if generates:
+            # The filler must be one that decoding skips.
+            special = (getattr(tokenizer, name, None) for name in ("pad_token_id", "eos_token_id"))
+            filler = next((n for n in special if n is not None), options.pad)
+            predictions = pad([own.tokens for own in generated if own.tokens is not None], filler)
+            metrics["num_hit_limit"] = sum(own.hit_limit for own in generated)
+            if label_ids is not None and callable(self.compute_metrics):
+                with runner.keeping_predictions():
+                    metrics |= self._call_metrics(predictions, label_ids, data, losses, options)
+        metrics = {prefix + name.removeprefix(prefix): own for name, own in denumpify_detensorize(metrics).items()}
+        return EvalLoopOutput(predictions, label_ids, metrics, len(data.inputs))  # type: ignore[arg-type]
+
+    def _set_up(self, description: str) -> None:
+        """What the stock loop does before its first batch."""
+        args: Any = self.args
         if self.is_deepspeed_enabled or getattr(self, "is_fsdp_enabled", False):
             # The stock loop, over no rows, sets the engine up if training has not.
             super().evaluation_loop(torch.utils.data.DataLoader([]), description)  # type: ignore[arg-type]
@@ -121,122 +252,30 @@ class GenerationTrainer(Trainer):
             model.to(args.device, torch.float16 if args.fp16_full_eval else torch.bfloat16)
         if callable(getattr(self.optimizer, "eval", None)):  # Schedule-free optimizers swap in their average.
             self.optimizer.eval()  # type: ignore[union-attr]
-        self.callback_handler.eval_dataloader = dataloader
-        options, ranks, progress = self._options(), Ranks(distributed=True), not args.disable_tqdm
-        inputs, labels, references = self._read(dataloader, options)
-        rows = range(len(inputs))
-        metrics: dict[str, Any] = {}
-        generates = not (args.prediction_loss_only if prediction_loss_only is None else prediction_loss_only)
-        prompts = [
-            self._prompt(options, row, inputs[row], labels[row] if labels else None) for row in rows if generates
-        ]
-        losses: dict[int, tuple[float, int]] = {}
-        generated: dict[int, _tasks.Generated] = {}
-        tokenizer = self._find_tokenizer()
-        with self.accelerator.autocast(), ranks.evaluating(options.model):
-            if labels:
-                ranks.run(_tasks.scoring(options, inputs, labels, rows, self.token_budget), losses, progress)
-            if generates:
-                ranks.run(
-                    _tasks.generation(options, prompts, rows, tokenizer, args.seed, self.token_budget),
-                    generated,
-                    progress,
-                )
 
-        predictions = None
-        if generates:
-            # The filler must be one that decoding skips.
-            special = (getattr(tokenizer, name, None) for name in ("pad_token_id", "eos_token_id"))
-            predictions = _stack(
-                [generated[row].tokens for row in rows], next((n for n in special if n is not None), options.pad)
-            )
-            metrics["num_hit_limit"] = sum(own.hit_limit for own in generated.values())
-        label_ids = _stack(labels, IGNORE) if labels else None
-        summed = [losses[row] for row in sorted(losses)]
-        if labels:
-            metrics |= _metrics.score(
-                {"loss": "loss"}, _metrics.Corpus(predictions=(), references=(), losses=summed)
-            ).scores
-        if predictions is not None and (named := self._named_metrics()) and (labels or references):
-            texts = tokenizer.batch_decode(predictions, skip_special_tokens=True)
-            references = references or [
-                tokenizer.decode(own[own != IGNORE].tolist(), skip_special_tokens=True) for own in labels
-            ]
-            named = {name: own for name, own in named.items() if labels or own not in _metrics.LOSS_METRICS}
-            metrics |= _metrics.score(
-                named, _metrics.Corpus(predictions=texts, references=references, losses=summed, inputs=inputs)
-            ).scores
-        elif predictions is not None and label_ids is not None and callable(self.compute_metrics):
-            metrics |= self._call_metrics(predictions, label_ids, _stack(inputs, options.pad))
-        prefix = f"{metric_key_prefix}_"
-        named_metrics = {
-            prefix + name.removeprefix(prefix): value for name, value in denumpify_detensorize(metrics).items()
-        }
-        return EvalLoopOutput(predictions, label_ids, named_metrics, len(inputs))  # type: ignore[arg-type]
+    def _is_included(self, name: str) -> bool:
+        is_old_flag = name == "inputs" and getattr(self.args, "include_inputs_for_metrics", False)
+        return bool(is_old_flag or name in getattr(self.args, "include_for_metrics", ()))
 
-    def _read(self, dataloader: Any, options: Options) -> tuple[list[Array], list[Array], list[Any]]:
-        """Every row's ids and labels, without padding, and its raw reference. Each rank reads them all."""
-        source, inputs, labels, references = self._source or dataloader.dataset, [], [], []
-        collate = self._get_collator_with_removed_columns(self.data_collator)
-        is_stream = isinstance(source, torch.utils.data.IterableDataset) or not hasattr(source, "__len__")
-        for row, features in enumerate(source if is_stream else (source[n] for n in range(len(source)))):
-            if self.reference_column is not None:
-                if self.reference_column not in features:
-                    raise InputError(f"Row {row} has no column {self.reference_column!r}, only {', '.join(features)}.")
-                references.append(features[self.reference_column])
-            # Through the collator, which may be what tokenises or makes the labels.
-            batch = collate([features])
-            ids, own = np.asarray(batch["input_ids"][0]), batch.get("labels")
-            real = np.asarray(batch["attention_mask"][0]) != 0 if "attention_mask" in batch else np.ones(len(ids), bool)
-            inputs.append(ids[real].astype(np.int32))
-            if own is not None:
-                own = np.asarray(own[0]).astype(np.int32)
-                if not options.model.is_seq2seq and own.shape != ids.shape:
-                    raise InputError(
-                        f"Row {row} has {len(ids)} input_ids but {own.size} labels.\nFor a decoder-only model, put "
-                        "prompt and answer in input_ids, and the same in labels with -100 over the prompt."
-                    )
-                labels.append(own if options.model.is_seq2seq else own[real])
-                _tasks.check_scored(options, row, inputs[-1], labels[-1])
-        if not inputs or len(labels) not in (0, len(inputs)):
-            raise InputError(
-                f"The data has {len(inputs)} rows, {len(labels)} with labels. Pass rows with labels on all or none."
-            )
-        return inputs, labels, _texts.read_references(references, len(inputs)) if references else []
-
-    @staticmethod
-    def _prompt(options: Options, row: int, ids: Array, labels: Array | None) -> Array:
-        model = options.model
-        if labels is not None and not model.is_seq2seq and (labels != IGNORE).any():
-            answer = np.flatnonzero(labels != IGNORE)
-            if answer[-1] - answer[0] >= len(answer):
-                raise InputError(
-                    f"Row {row} has several labelled spans, but one prompt gives one answer.\n"
-                    "For evaluation, label the last turn alone, or give each turn a row."
-                )
-            ids = ids[: answer[0]]
-            if len(ids) == 0:
-                raise InputError(
-                    f"Row {row} has a label on its first token, so it has no prompt.\nLabel the prompt -100."
-                )
-        longest = model.input_context if model.has_position_table else None
-        _tasks.check_prompt(options, row, ids, longest, "Truncate it when tokenising.")
-        return ids
-
-    def _call_metrics(self, predictions: Array, label_ids: Array, inputs: Array) -> dict[str, Any]:
+    def _call_metrics(
+        self, predictions: Array, label_ids: Array, data: Data, losses: list[tuple[float, int]], options: Options
+    ) -> dict[str, Any]:
         function: Any = self.compute_metrics
-        wanted = "inputs" in getattr(self.args, "include_for_metrics", ()) or getattr(
-            self.args, "include_inputs_for_metrics", False
-        )
-        extra = {"compute_result": True} if getattr(self.args, "batch_eval_metrics", False) else {}
-        with _argmax.refused(predictions):
-            return dict(
-                function(EvalPrediction(predictions.copy(), label_ids.copy(), inputs if wanted else None), **extra)
+        asked: dict[str, Any] = {}
+        if self._is_included("inputs"):
+            rows, main = data.scored or data.prompts, options.model.core.main_input_name
+            is_media = main in rows[0].shapes
+            asked["inputs"] = (
+                torch.cat([row.load()[main] for row in rows]).float().numpy(force=True)
+                if is_media
+                else pad([row.ids for row in rows], options.pad)
             )
+        if self._is_included("loss"):
+            asked["losses"] = np.array([loss / max(count, 1) for loss, count in losses])
+        extra = {"compute_result": True} if getattr(self.args, "batch_eval_metrics", False) else {}
 
+        def call(ids: Array) -> dict[str, Any]:
+            return dict(function(EvalPrediction(ids, label_ids.copy(), **asked), **extra))
 
-def _stack(rows: Sequence[Any], filler: int) -> Array:
-    table = np.full((len(rows), max(map(len, rows))), filler, dtype=np.int64)
-    for line, row in zip(table, rows, strict=True):
-        line[: len(row)] = row
-    return table
+        ids = predictions.copy()
+        return call(ids) if self.allow_argmax else _argmax.call_refusing_argmax(function, call, ids)

@@ -1,0 +1,10 @@
+"""Decoders behind one protocol, each saying why it cannot serve a row."""
+
+from safeops.evaluation._decoders.generate import Generate
+from safeops.evaluation._decoders.loop import Loop
+from safeops.evaluation._decoders.protocol import Decoder, Outcome, Output
+
+DECODERS = Loop, Generate
+"""In order of preference. The last serves every row."""
+
+__all__ = ["DECODERS", "Decoder", "Outcome", "Output"]

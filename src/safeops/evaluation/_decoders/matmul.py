@@ -1,0 +1,92 @@
+"""Linear layers on an AMD CPU, where MKL takes up to twice as long as oneDNN with weights that are packed once.
+
+The model is not touched. Our loop runs a view of it: new modules around the same tensors and hooks.
+"""
+
+import functools
+import platform
+from pathlib import Path
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+from transformers.pytorch_utils import Conv1D
+
+from safeops._core import torch_private
+from safeops._core.backends import compute_dtype
+from safeops.evaluation._model import Model
+
+_PACKED_BYTES = 2**30
+"""Packing copies a weight. A larger model's other layers are read as they lie."""
+
+
+@functools.cache
+def _gains() -> bool:
+    info = Path("/proc/cpuinfo")
+    vendor = info.read_text() if info.exists() else platform.processor()
+    return "AuthenticAMD" in vendor and torch.backends.mkl.is_available() and torch_private.has_onednn_linear()
+
+
+class _Linear:
+    """Stands in for the `forward` of a linear layer, and packs its weight when that first pays."""
+
+    def __init__(self, weight: Tensor, bias: Tensor | None, room: list[int]) -> None:
+        self.weight, self.bias, self.room = weight, bias, room
+        self.packed: Tensor | None = None
+
+    def __call__(self, x: Tensor) -> Tensor:
+        rows = x.numel() // self.weight.shape[1]
+        if x.dtype != torch.float32 or rows == 0:
+            return F.linear(x, self.weight, self.bias)
+        is_step = x.ndim > 2 and x.shape[-2] == 1
+        try:
+            if self.packed is None and rows >= (4 if is_step else 256) and self.weight.nbytes <= self.room[0]:
+                self.packed = torch_private.onednn_pack(self.weight.contiguous())
+                self.room[0] -= self.weight.nbytes
+            if self.packed is None:
+                gains = rows <= 32 and self.weight.is_contiguous()
+                return (torch_private.onednn_linear if gains else F.linear)(x, self.weight, self.bias)
+            if is_step or rows <= 32:
+                return torch_private.onednn_linear(x, self.packed, self.bias)
+            # oneDNN keeps kernels for each number of rows, so a prefill's are rounded up.
+            padded = F.pad(x.reshape(rows, -1), (0, 0, 0, -rows % max(32, 2 ** (rows.bit_length() - 5))))
+            return torch_private.onednn_linear(padded, self.packed, self.bias)[:rows].view(*x.shape[:-1], -1)
+        except RuntimeError as error:
+            if "a primitive" not in str(error):  # All that oneDNN says when it cannot allocate.
+                raise
+            raise MemoryError(str(error)) from error
+
+
+def _view(module: Any, room: list[int], seen: dict[int, Any]) -> Any:
+    if id(module) not in seen:
+        seen[id(module)] = module
+        if type(module) in (nn.Linear, Conv1D):
+            weight = module.weight
+            # A pre-hook may compute the weight, and small weights gain nothing.
+            is_plain = type(weight) is nn.Parameter and not torch_private.forward_pre_hooks(module)
+            if (
+                is_plain
+                and "forward" not in vars(module)
+                and weight.is_cpu
+                and weight.dtype == torch.float32
+                and weight.numel() >= 2**16
+            ):
+                seen[id(module)] = view = torch_private.with_children(module, {})
+                view.forward = _Linear(
+                    weight.detach().T if type(module) is Conv1D else weight.detach(), module.bias, room
+                )
+        elif "forward" not in vars(module):  # Such a forward is bound to the original.
+            before = torch_private.children(module)
+            after = {name: None if child is None else _view(child, room, seen) for name, child in before.items()}
+            if any(after[name] is not child for name, child in before.items()):
+                seen[id(module)] = torch_private.with_children(module, after)
+    return seen[id(module)]
+
+
+def fast_view(model: Model) -> Any:
+    """A module that computes what the model's does, until its weights change."""
+    in_float32 = compute_dtype(torch.device("cpu"), torch.float32) == torch.float32
+    if model.is_compiled or model.is_sharded or not (model.device.type == "cpu" and in_float32 and _gains()):
+        return model.module
+    return _view(model.module, [_PACKED_BYTES], {})

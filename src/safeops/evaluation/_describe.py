@@ -1,0 +1,174 @@
+"""Digests of weights, tokenizers and any Python value, which are equal between processes if the values are."""
+
+import functools
+import hashlib
+import sys
+import sysconfig
+import types
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from safeops.errors import UnsupportedError
+
+_INSTALLED = tuple(sysconfig.get_path(name) for name in ("stdlib", "purelib", "platlib"))
+
+
+def of_text(text: str) -> str:
+    return hashlib.sha256(text.encode(errors="surrogatepass")).hexdigest()[:16]
+
+
+def of_tensor(name: str, tensor: Tensor) -> str:
+    if tensor.is_meta:
+        raise UnsupportedError(
+            f"{name} is offloaded, so output_dir cannot record which weights made it.\n"
+            "Load the model without offloading, or leave output_dir out."
+        )
+    digest = hashlib.sha256(f"{tensor.dtype}{tuple(tensor.shape)}".encode())
+    for part in tensor.detach().flatten().split(2**24):
+        digest.update(part.contiguous().view(torch.uint8).numpy(force=True).data)
+    return digest.hexdigest()
+
+
+def weight_digests(module: Any) -> list[str]:
+    """One for each value that a checkpoint would hold, under its name. The device does not count."""
+    saved = module.state_dict().keys()
+    tensors = [*module.named_parameters(), *(named for named in module.named_buffers() if named[0] in saved)]
+    digests = [name.replace("_orig_mod.", "") + of_tensor(name, tensor) for name, tensor in tensors]
+    # The same tensors are another model under another adapter.
+    for name, part in module.named_modules():
+        if hasattr(part, "adapter_layer_names") or "peft_config" in vars(part) or "_peft_config" in vars(part):
+            switches = (
+                getattr(part, own, None)
+                for own in ("active_adapter", "disable_adapters", "_adapters_disabled", "scaling")
+            )
+            digests.append(
+                repr([name.replace("_orig_mod.", ""), *(None if callable(own) else describe(own) for own in switches)])
+            )
+    return digests
+
+
+def combined(digests: Iterable[str]) -> str:
+    return hashlib.sha256("".join(sorted(digests)).encode()).hexdigest()
+
+
+def of_weights(digests: Iterable[str]) -> str:
+    """Without the rotary frequencies, which follow from the config and which only old releases save."""
+    return combined(own for own in digests if "rotary_emb.inv_freq" not in own)
+
+
+def of_tokenizer(tokenizer: Any) -> str:
+    """What decoding makes of every token, and of spaces before punctuation."""
+    ids = sorted(set(tokenizer.get_vocab().values()))
+    ids += tokenizer("a , b . it 's", add_special_tokens=False)["input_ids"]
+    tokens = tokenizer.convert_ids_to_tokens(ids)
+    return of_text(repr(tokens) + tokenizer.decode(ids, skip_special_tokens=True))
+
+
+def is_installed(value: Any) -> bool:
+    """Whether a module, class or function is a library's, and not the user's own."""
+    module = value if isinstance(value, types.ModuleType) else sys.modules.get(getattr(value, "__module__", None) or "")
+    if module is None or module.__name__ == "__main__":
+        return False
+    path = getattr(module, "__file__", None)
+    return (
+        path is None
+        or path.startswith(_INSTALLED)
+        or "site-packages" in path
+        or module.__name__.startswith("transformers.")
+    )
+
+
+def names_in(code: types.CodeType) -> Iterator[str]:
+    """The globals and attributes that a function names, in its lambdas and comprehensions too."""
+    yield from code.co_names
+    for constant in code.co_consts:
+        if isinstance(constant, types.CodeType):
+            yield from names_in(constant)
+
+
+def closure_of(function: types.FunctionType) -> list[Any]:
+    values = []
+    for cell in function.__closure__ or ():
+        try:
+            values.append(cell.cell_contents)
+        except ValueError:  # Not assigned yet.
+            values.append(None)
+    return values
+
+
+def describe(value: Any) -> Any:
+    """A JSON value that differs when `value` does. A function counts with all that it reads."""
+    seen: dict[int, tuple[Any, Any]] = {}  # Holding each value keeps its id from being used again.
+
+    def inner(own: Any) -> Any:
+        if own is None or isinstance(own, bool | int | str):
+            return own
+        if isinstance(own, float):
+            return own if np.isfinite(own) else str(own)
+        if id(own) not in seen:
+            seen[id(own)] = own, "cycle"
+            seen[id(own)] = own, _describe(own, inner)
+        return seen[id(own)][1]
+
+    return inner(value)
+
+
+def _describe(value: Any, inner: Callable[[Any], Any]) -> Any:
+    if isinstance(value, Tensor | np.ndarray | np.generic):
+        is_large = isinstance(value, Tensor) and value.numel() > 1024
+        return of_tensor("An option", value) if is_large else inner(value.tolist())  # type: ignore[arg-type]
+    if isinstance(value, Mapping):
+        return {str(key): inner(value[key]) for key in sorted(value, key=str)}
+    if isinstance(value, set | frozenset):
+        return sorted(map(inner, value), key=str)
+    if isinstance(value, list | tuple):
+        return [inner(own) for own in value]
+    if isinstance(value, bytes | bytearray | range):
+        return of_text(repr(value))
+    if isinstance(value, nn.Module):
+        return of_weights(weight_digests(value))
+    if isinstance(value, types.ModuleType) or (isinstance(value, type) and is_installed(value)):
+        return value.__name__
+    if not isinstance(value, type) and hasattr(value, "get_vocab") and hasattr(value, "convert_ids_to_tokens"):
+        return of_tokenizer(value)
+    return of_text(repr(inner(_parts(value))))
+
+
+def _parts(value: Any) -> Any:
+    """What a function, a class or another object is made of."""
+    if isinstance(value, types.CodeType):
+        return value.co_code, value.co_names, value.co_consts
+    if isinstance(value, types.FunctionType):
+        own = value.__defaults__, value.__kwdefaults__, closure_of(value)
+        if is_installed(value):
+            return value.__qualname__, own
+        names = set(names_in(value.__code__))
+        read = {name: value.__globals__[name] for name in names if name in value.__globals__}
+        modules = [
+            own for own in (*read.values(), *own[2]) if isinstance(own, types.ModuleType) and not is_installed(own)
+        ]
+        settings = {own.__name__: {name: vars(own)[name] for name in names & vars(own).keys()} for own in modules}
+        return value.__code__, own, read, settings
+    if isinstance(value, types.MethodType):
+        return value.__func__, value.__self__
+    if isinstance(value, functools.partial):
+        return value.func, value.args, value.keywords
+    if isinstance(value, staticmethod | classmethod | property):
+        return value.fget if isinstance(value, property) else value.__func__
+    if isinstance(value, type):
+        members = vars(value).items()
+        return value.__bases__, {name: own for name, own in members if callable(own) or not name.startswith("__")}
+    if hasattr(value, "__wrapped__"):  # As by functools.cache.
+        return value.__wrapped__
+    if hasattr(value, "pattern"):
+        return value.pattern, getattr(value, "flags", None), getattr(value, "__dict__", None)
+    try:
+        reduced = value.__reduce_ex__(4)
+    except Exception:  # A lock, an open file, or an object of an extension.
+        return type(value), getattr(value, "__dict__", None)
+    state = [reduced] if isinstance(reduced, str) else reduced[1:]
+    return type(value), [list(own) if isinstance(own, Iterator) else own for own in state]

@@ -1,0 +1,184 @@
+"""The one runner under `evaluate`, the Trainer and the command: checked rows in, predictions and scores out."""
+
+import contextlib
+import math
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from safeops._core.checks import Array
+from safeops.errors import InputError
+from safeops.evaluation import _describe, _identity, _metrics, _teacher
+from safeops.evaluation._batches import Task
+from safeops.evaluation._data import Data
+from safeops.evaluation._decoders import DECODERS, Decoder, Outcome, Output
+from safeops.evaluation._folder import LOSSES, PREDICTIONS, Folder
+from safeops.evaluation._options import Options
+from safeops.evaluation._ranks import Ranks
+from safeops.evaluation._stops import Stops
+
+
+class Prediction(NamedTuple):
+    text: str
+    hit_limit: bool
+    tokens: Array | None = None
+    """Unless it was read from a folder."""
+
+
+def _nan(row: int) -> InputError:
+    return InputError(
+        f"The model's logits for row {row} are NaN.\n"
+        "Check the weights and that row's inputs. If the model runs in float16, use bfloat16 or float32."
+    )
+
+
+@dataclass(kw_only=True)
+class Runner:
+    options: Options
+    data: Data
+    tokenizer: Any
+    ranks: Ranks
+    token_budget: int | None
+    seed: int
+    progress: bool
+    folder: Folder | None = None
+    label_smoothing: float = 0.0
+    _done: dict[int, Prediction] = field(default_factory=dict, init=False)
+
+    def __post_init__(self) -> None:
+        self.stops = Stops(self.options.eos, self.options.stop_strings if self.data.prompts else [], self.tokenizer)
+
+    @contextlib.contextmanager
+    def keeping_predictions(self) -> Iterator[None]:
+        """Whatever fails in here, the error's `predictions` maps the finished rows to their text."""
+        try:
+            yield
+        except (Exception, KeyboardInterrupt) as error:
+            vars(error)["predictions"] = {row: own.text for row, own in sorted(self._done.items())}
+            raise
+
+    def run(self) -> tuple[list[Prediction], list[tuple[float, int]]]:
+        """A prediction for each prompt, and a summed loss and a count of targets for each row with labels."""
+        with self.keeping_predictions(), self.ranks.evaluating(self.options.model):
+            return self._generate() if self.data.prompts else [], self._losses() if self.data.scored else []
+
+    def score(
+        self,
+        metrics: dict[str, Any],
+        losses: list[tuple[float, int]],
+        postprocess: Callable[[str], str] | None = None,
+        bootstrap: int = 0,
+    ) -> _metrics.Scores:
+        def score() -> _metrics.Scores:
+            texts = [self._done[row].text for row in range(len(self._done))]
+            for row, text in enumerate(texts if postprocess and metrics else ()):
+                texts[row] = postprocess(text)  # type: ignore[misc]
+                if not isinstance(texts[row], str):
+                    raise InputError(f"postprocess returned {texts[row]!r:.40} for row {row}. Return a string.")
+            data = self.data
+            corpus = _metrics.Corpus(predictions=texts, references=data.references, losses=losses, inputs=data.inputs)
+            return _metrics.score(metrics, corpus, bootstrap, self.seed)
+
+        with self.keeping_predictions():
+            return self.ranks.first(score)
+
+    def _stored(self, name: str, **fields: type) -> list[dict[str, Any]]:
+        if (folder := self.folder) is None:
+            return []
+        return self.ranks.first(lambda: list(folder.read(name, fields)))
+
+    def _complete(self, task: Task[Any], done: dict[int, Any], log: str, line: Callable[[int, Any], Any]) -> list[Any]:
+        def record(new: dict[int, Any]) -> None:
+            assert self.folder is not None
+            self.folder.append(log, {row: line(row, own) for row, own in new.items()})
+
+        count = len(done) + len(task.rows)
+        self.ranks.run(task, done, self.progress, record if self.folder else None)
+        return [done[row] for row in range(count)]
+
+    def _generate(self) -> list[Prediction]:
+        options, prompts, done = self.options, self.data.prompts, self._done
+        for line in self._stored(PREDICTIONS, prediction=str, hit_limit=bool):
+            # Format 1 kept a row's stop string.
+            text = line["prediction"] if "run" in line else self.stops.cut(line["prediction"])
+            done[line["index"]] = Prediction(text, line["hit_limit"])
+        decoders: list[Decoder] = [kind(options, self.stops) for kind in DECODERS]
+
+        def decoder_for(row: int) -> Decoder:
+            return next(own for own in decoders if own.why_not(prompts[row]) is None)
+
+        def compute(rows: list[int], more: bool) -> list[Prediction | None]:
+            seeds = [int(np.random.SeedSequence((self.seed, row)).generate_state(1)[0]) for row in rows]
+            outputs = decoder_for(rows[0]).decode([prompts[row] for row in rows], seeds, more)
+            results: list[Prediction | None] = []
+            for row, output in zip(rows, outputs, strict=True):
+                if output is not Outcome.NAN:
+                    results.append(self._prediction(output) if isinstance(output, Output) else None)
+                elif len(rows) > 1:  # Another row, or its padding, may be to blame.
+                    results += compute([row], False)
+                else:
+                    raise _nan(row)
+            return results
+
+        task = Task(
+            name="Generating",
+            rows=[row for row in range(len(prompts)) if row not in done],
+            compute=compute,
+            cost=lambda row: options.cost(prompts[row]),
+            kind=lambda row: (id(decoder := decoder_for(row)), decoder.kind(prompts[row])),
+            budget=self.token_budget or (8192 if options.model.device.type == "cpu" else 65536),
+        )
+        return self._complete(
+            task, done, PREDICTIONS, lambda _, own: {"prediction": own.text, "hit_limit": own.hit_limit}
+        )
+
+    def _prediction(self, output: Output) -> Prediction:
+        tokens, text, hit_limit = [*output.lead, *output.tokens], "", output.hit_limit
+        if self.tokenizer is not None:
+            whole = self.tokenizer.decode(tokens, skip_special_tokens=True)
+            lead = self.tokenizer.decode(list(output.lead), skip_special_tokens=True) if output.lead else ""
+            if (text := self.stops.cut(whole, len(lead))) != whole:
+                tokens, hit_limit = self.stops.cut_tokens(tokens, text), False
+        return Prediction(text, hit_limit, np.array(tokens, dtype=np.int32))
+
+    def _losses(self) -> list[tuple[float, int]]:
+        model, scored = self.options.model, self.data.scored
+        done: dict[int, tuple[float, int]] = {}
+        for line in self._stored(LOSSES, reference=str, loss=float, tokens=int):
+            row = line["index"]
+            if line["reference"] == (_identity.of_rows([scored[row]])[:16] if "run" in line else self._old_digest(row)):
+                done[row] = line["loss"], line["tokens"]
+
+        def compute(rows: list[int], more: bool) -> list[tuple[float, int]]:
+            losses = _teacher.losses(model, [scored[row] for row in rows], self.options.pad, self.label_smoothing)
+            if len(rows) == 1 and math.isnan(losses[0][0]):
+                raise _nan(rows[0])
+            return [
+                compute([row], False)[0] if math.isnan(own[0]) else own for row, own in zip(rows, losses, strict=True)
+            ]
+
+        def cost(row: int) -> int:
+            # A position of the encoder takes much less memory than one with logits.
+            return max(scored[row].length, len(scored[row].tokens["labels"])) + scored[row].media_cost // 8
+
+        most = 1 if model.scales_by_length else _teacher.token_budget(model)
+        task = Task(
+            name="Loss",
+            rows=[row for row in range(len(scored)) if row not in done],
+            compute=compute,
+            cost=cost,
+            kind=lambda row: scored[row].layout(model.pads_beside(scored[row].shapes)),
+            budget=min(self.token_budget or most, most),
+        )
+
+        def record(row: int, own: tuple[float, int]) -> dict[str, Any]:
+            return {"reference": _identity.of_rows([scored[row]])[:16], "loss": own[0], "tokens": own[1]}
+
+        return self._complete(task, done, LOSSES, record)
+
+    def _old_digest(self, row: int) -> str:
+        """How format 1 recorded what a loss was of."""
+        own = self.data.references[row]
+        return _describe.of_text(own if isinstance(own, str) else own[0])
