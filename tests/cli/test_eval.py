@@ -10,6 +10,7 @@ import transformers
 from click.testing import CliRunner
 
 from safeops.cli import main
+from safeops.cli._eval import _stop_string
 from safeops.cli._printing import printable
 from safeops.evaluation import evaluate
 from tests.evaluation.models import alone, build, sentences, tokenizer
@@ -163,6 +164,31 @@ def test_chat(command, chat_model, flags, prompt):
     result = command(f"--model chat --inputs 0.txt --limit 4 {flags}")
     assert result.stdout.splitlines() == alone(chat_model, map(prompt.format, sentences()[:4]), max_new_tokens=4)
     assert ("pass --chat" in result.stderr) == (not flags)
+
+
+@has_templates
+def test_rows_of_messages(command, chat_model):
+    [answer] = alone(chat_model, ["w3 w1 w2"], max_new_tokens=4)
+    line = "--model chat --data a.jsonl --input-column messages --metrics exact_match"
+    messages = [{"role": "user", "content": "w3"}, {"role": "assistant", "content": answer}]
+    Path("a.jsonl").write_text(json.dumps({"messages": messages}))
+    assert command(line).stdout.split()[:2] == ["exact_match", "1.0000"]
+    Path("a.jsonl").write_text(json.dumps({"messages": [{"role": "tool", "content": "w3"}, *messages]}))
+    assert "No tools" in refusal(command(line))
+
+
+@has_templates
+def test_stop_strings_and_the_count_of_empty_predictions(command, chat_model):
+    whole = alone(chat_model, sentences(), max_new_tokens=4)
+    stop = whole[0].split()[0]
+    expected = [text.partition(stop)[0].strip() for text in whole]
+    result = command(rf"--model chat --inputs 0.txt --stop '\n' --stop {stop}")
+    assert [line.strip() for line in result.stdout.splitlines()] == expected
+    assert f"14 rows; {expected.count('')} predictions are empty" in result.stderr
+
+
+def test_escapes_in_a_stop_string():
+    assert _stop_string(r"\n\tQ: \\n \é") == "\n\tQ: \\n \\é"
 
 
 def lora(family, **options):
