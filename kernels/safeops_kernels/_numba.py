@@ -4,6 +4,7 @@ import contextlib
 import pickle
 import zlib
 from collections.abc import Callable
+from pathlib import Path
 from typing import Any
 
 import numba
@@ -15,8 +16,13 @@ Array = Any
 class _CheckedCode(caching.CompileResultCacheImpl):  # type: ignore[misc]
     """Stores a checksum with the machine code, which would crash the process if it were damaged or stale."""
 
+    def __init__(self, function: Any) -> None:
+        super().__init__(function)
+        self.folder = Path(function.__code__.co_filename).parent
+
     def _checksum(self, data: bytes) -> int:
-        return zlib.crc32(data + repr(self.locator.get_source_stamp()).encode())
+        # Numba watches only a kernel's own file, and not those of the code that it inlines.
+        return zlib.crc32(b"".join([data, *(path.read_bytes() for path in sorted(self.folder.glob("*.py")))]))
 
     def reduce(self, compiled: Any) -> tuple[int, bytes]:
         data = serialize.dumps(super().reduce(compiled))
@@ -48,11 +54,11 @@ class _OptionalCache(caching.FunctionCache):  # type: ignore[misc]
             super().save_overload(signature, compiled)
 
 
-def njit(*fastmath: str, **options: Any) -> Callable[[Callable[..., Any]], Any]:
-    """Serial, without the GIL, and cached on disk. NaN and infinity keep their meaning under these flags."""
+def njit(**options: Any) -> Callable[[Callable[..., Any]], Any]:
+    """Serial, without the GIL, and cached on disk. NaN and infinity keep their meaning under this flag."""
 
     def decorate(function: Callable[..., Any]) -> Any:
-        kernel = numba.njit(function, nogil=True, error_model="numpy", fastmath={"contract", *fastmath}, **options)
+        kernel = numba.njit(function, nogil=True, error_model="numpy", fastmath={"contract"}, **options)
         with contextlib.suppress(RuntimeError, OSError):  # No folder can be written, as in a read-only container.
             kernel._cache = _OptionalCache(function)
         return kernel

@@ -7,12 +7,13 @@ import threading
 import numba
 import pytest
 import torch
+import torch.nn.functional as F
 
 from safeops._core import backends
 from safeops.gnn import GATv2, Graph
 from safeops_kernels import _threads
 from safeops_kernels.gatv2 import _cpu
-from tests.gnn.graphs import assert_all_near, randomised, with_gradients
+from tests.gnn.graphs import EDGES, NODES, assert_all_near, randomised, with_gradients
 from tests.support import randn, run_python
 
 pytestmark = [pytest.mark.cpu_only, pytest.mark.skipif(not backends.HAS_CUSTOM_OPS, reason="needs torch 2.4")]
@@ -49,6 +50,24 @@ def test_a_graph_too_large_for_the_processors_cache():
     for layer.backend in ("kernel", "reference"):
         found.append(with_gradients([layer(x, graph)], [x, *layer.parameters()]))
     assert_all_near(*found, 1e-4)
+
+
+@pytest.mark.parametrize(("heads", "size"), [(1, 1), (5, 4), (4, 16), (21, 39)])
+def test_heads_and_channels_of_any_number_of_vectors(heads, size):
+    layer, x, attr, found = randomised(GATv2(4, size, heads, edge_dim=2)), randn(NODES, 4, grad=True), randn(8, 2), []
+    for layer.backend in ("kernel", "reference"):
+        found.append(with_gradients([layer(x, EDGES, edge_attr=attr)], [x, *layer.parameters()]))
+    assert_all_near(*found, 1e-4)
+
+
+def test_the_weights_over_the_whole_range_of_scores():
+    layer, scores = GATv2(1, 1, 1, negative_slope=1, self_loops="keep"), -torch.logspace(-6, 30, 500)
+    for parameter, value in ((layer.attn, 1), (layer.fc_src.weight, 1), (layer.fc_dst.weight, 0)):
+        parameter.data.fill_(value)
+    x = F.pad(torch.cat((scores, torch.tensor([torch.nan])))[:, None], (0, 1))[..., None]
+    weights = layer(x, [[0, 1], [1, 1]], return_attention=True)[1][1][:, 0, 0]
+    torch.testing.assert_close(weights[:-1].double(), scores.double().sigmoid(), rtol=5e-7, atol=2e-38)
+    assert weights[-1].isnan()
 
 
 def test_a_failed_job_raises_and_the_threads_go_on(three_threads):
@@ -133,3 +152,10 @@ def test_a_full_disk_costs_only_the_cache(new_kernel, tmp_path):
     finally:
         resource.setrlimit(resource.RLIMIT_FSIZE, limits)
     assert (result, new_kernel()(0.25)) == (0.5, 0.5)
+
+
+def test_an_edit_to_a_neighbouring_file_compiles_anew(new_kernel, tmp_path):
+    new_kernel()(1)
+    (tmp_path / "inlined.py").write_text("changed = True")
+    kernel = new_kernel()
+    assert (kernel(4), len(kernel.stats.cache_hits)) == (8, 0)

@@ -3,61 +3,35 @@
 import itertools
 from typing import Any
 
-import numba
 import numpy as np
-from llvmlite import ir
-from numba.core import cgutils
-from numba.extending import intrinsic
 from torch import Tensor
 
 from safeops_kernels import _launch, _threads
 from safeops_kernels._numba import Array, njit
+from safeops_kernels.gatv2._rows import (
+    add_scaled,
+    add_scaled_backward,
+    at,
+    exponentiate,
+    fill,
+    multiply,
+    prefetch,
+    score,
+    score_backward,
+)
 from safeops_kernels.gatv2.problem import Gradients, Problem
-
-_SUMS = ("reassoc", "nsz")  # Reassociation lets sums vectorise.
 
 THREAD_WORK = 2**21
 """The edges x channels that pay for waking a thread, while torch's own still spin."""
 MAX_COPIES = 4
 """In the backward each thread adds to its own copy of the sources' gradient."""
-_CACHED_BYTES, _LINE, _AHEAD = 2**21, 64, 6
 
-
-@intrinsic  # type: ignore[untyped-decorator]
-def _prefetch(typing: Any, address: Any) -> Any:
-    def generate(context: Any, builder: Any, signature: Any, args: Any) -> None:
-        int32, pointer = ir.IntType(32), cgutils.voidptr_t
-        kind = ir.FunctionType(ir.VoidType(), [pointer, int32, int32, int32])
-        function = builder.module.declare_intrinsic("llvm.prefetch", [pointer], kind)
-        builder.call(function, (builder.inttoptr(args[0], pointer), int32(0), int32(3), int32(1)))
-
-    return numba.void(numba.intp), generate
-
-
-@njit(inline="always")
-def _fetch_ahead(rows: Array, s: int, source: Array, e: int) -> None:
-    """Ask for a later edge's row. In a large graph each one would otherwise be a wait for memory."""
-    if rows.strides[0] > _CACHED_BYTES and e + _AHEAD < len(source):
-        start = np.intp(rows.ctypes.data) + s * rows.strides[0] + source[e + _AHEAD] * rows.strides[1]
-        for offset in range(0, min(rows.strides[1], 16 * _LINE), _LINE):
-            _prefetch(start + offset)
-
-
-@njit(*_SUMS, inline="always")
-def _target_term(row: Array, dst: Array, s: int, m: int, weight: Array, attr: Array, e: int) -> None:
-    """The part of an edge's score input that does not come from its source."""
-    for h in range(row.shape[0]):
-        for d in range(row.shape[1]):
-            row[h, d] = dst[s, m, h, d]
-    for f in range(weight.shape[0]):
-        value = attr[s % len(attr), e, f]
-        for h in range(row.shape[0]):
-            for d in range(row.shape[1]):
-                row[h, d] += value * weight[f, h, d]
+# In a graph too large for the cache each source's row is a wait for memory, so it is asked for some edges ahead.
+_CACHED_BYTES, _AHEAD, _LINE = 2**21, 6, 64
 
 
 # fmt: off
-@njit(*_SUMS)
+@njit()
 def _forward(
     low: int, high: int, src: Array, dst: Array, into: Array, source: Array, slot: Array, att: Array, weight: Array,
     attr: Array, live: Array, keep: Array, numbers: Array, alpha: Array, out: Array,
@@ -65,119 +39,115 @@ def _forward(
     # fmt: on
     snapshots, _, heads, size = src.shape
     slope, scale, zero, one = numbers
-    step = int(out.shape[2] > 1)
+    width, step, masked = heads * size, int(out.shape[2] > 1), len(live) > 0
+    fetched = min(src.strides[1], 16 * _LINE) if src.strides[0] > _CACHED_BYTES else 0
     row, peak, total = np.empty_like(att), np.empty(heads, att.dtype), np.empty(heads, att.dtype)
     for s in range(snapshots):
-        masked, t = len(live) > 0, s if len(live) > 1 else 0
+        live_row, attr_row = s if len(live) > 1 else 0, s if len(attr) > 1 else 0
         for i in range(low, high):
             first, last, m = np.uint32(into[i]), np.uint32(into[i + 1]), slot[i] if len(slot) else i
             for h in range(heads):
                 peak[h], total[h] = -np.inf, zero
-            has_row = False
             for e in range(first, last):
-                _fetch_ahead(src, s, source, e)
-                if masked and not live[t, e]:
+                for offset in range(0, fetched, _LINE):
+                    prefetch(at(src, (s, source[min(e + _AHEAD, len(source) - 1)])), offset)
+                if masked and not live[live_row, e]:
                     continue
-                if m >= 0 and not has_row:
-                    _target_term(row, dst, s, m, weight, attr, e)
-                    has_row = len(weight) == 0
-                j = np.uint32(source[e])
+                if m >= 0 and len(weight):
+                    fill(width, (at(row, (0,)), at(dst, (s, m))))
+                    for f in range(len(weight)):
+                        add_scaled(width, (at(row, (0,)), at(weight, (f,)), attr[attr_row, e, f]))
+                j = source[e]
                 for h in range(heads):
-                    score = zero
+                    value = zero
                     if m >= 0:
-                        for d in range(size):
-                            z = src[s, j, h, d] + row[h, d]
-                            score += att[h, d] * (z if z > zero else slope * z)
-                    alpha[s, e, h], peak[h] = score, max(peak[h], score)
+                        rest = at(row, (h,)) if len(weight) else at(dst, (s, m, h))
+                        value = score(size, (at(src, (s, j, h)), rest, at(att, (h,)), slope))
+                    alpha[s, e, h], peak[h] = value, value if value > peak[h] else peak[h]
             for e in range(first, last):
-                dead = masked and not live[t, e]
-                for h in range(heads):
-                    alpha[s, e, h] = zero if dead else np.exp(alpha[s, e, h] - peak[h])
-                    total[h] += alpha[s, e, h]
+                if masked and not live[live_row, e]:
+                    fill(heads, (at(alpha, (s, e)), zero))
+                else:
+                    exponentiate(heads, (at(alpha, (s, e)), at(peak, (0,)), at(total, (0,))))
             for h in range(heads):
                 total[h] = one / total[h]
-            for h in range(out.shape[2]):
-                for d in range(size):
-                    out[s, i, h, d] = zero
+            fill(out.shape[2] * size, (at(out, (s, i)), zero))
             for e in range(first, last):
-                if masked and not live[t, e]:
+                if masked and not live[live_row, e]:
                     continue
-                j = np.uint32(source[e])
+                j = source[e]
+                multiply(heads, (at(alpha, (s, e)), at(total, (0,))))
                 for h in range(heads):
-                    alpha[s, e, h] *= total[h]
                     if len(keep) == 0 or keep[s, e, h]:
-                        share, o = alpha[s, e, h] * scale, np.uint32(h * step)
-                        for d in range(size):
-                            out[s, i, o, d] += share * src[s, j, h, d]
+                        add_scaled(size, (at(out, (s, i, h * step)), at(src, (s, j, h)), alpha[s, e, h] * scale))
 
 
 # fmt: off
-@njit(*_SUMS)
+@njit()
 def _backward(
     low: int, high: int, src: Array, dst: Array, into: Array, source: Array, slot: Array, att: Array, weight: Array,
     attr: Array, live: Array, keep: Array, numbers: Array, alpha: Array, grad: Array, alpha_grad: Array,
     src_grad: Array, dst_grad: Array, att_grad: Array, weight_grad: Array, attr_grad: Array,
 ) -> None:
     # fmt: on
-    snapshots, _, heads, size = src.shape
+    snapshots, sources, heads, size = src.shape
     slope, scale, zero, one = numbers
-    step = int(grad.shape[2] > 1)
+    width, step, masked = heads * size, int(grad.shape[2] > 1), len(live) > 0
+    fetched = min(src.strides[1], 16 * _LINE) if src.strides[0] > _CACHED_BYTES else 0
     # For each edge of a node, the gradient of its weight; `mean` is its average under the node's weights.
     pull, mean = np.empty(alpha.shape[1:], att.dtype), np.empty(heads, att.dtype)
-    row, push, own_att = np.empty_like(att), np.empty_like(att), np.empty_like(att)
+    row, row_grad, own_att = np.empty_like(att), np.empty_like(att), np.zeros_like(att)
     for s in range(snapshots):
-        masked, t = len(live) > 0, s if len(live) > 1 else 0
-        src_grad[s], own_att[:] = zero, zero
-        attr_row = s if len(attr_grad) > 1 else 0
+        live_row, attr_row = s if len(live) > 1 else 0, s if len(attr) > 1 else 0
+        fill(sources * width, (at(src_grad, (s,)), zero))
         for i in range(low, high):
             first, last, m = np.uint32(into[i]), np.uint32(into[i + 1]), slot[i] if len(slot) else i
             for h in range(heads):
                 mean[h] = zero
             for e in range(first, last):
-                _fetch_ahead(src, s, source, e)
-                _fetch_ahead(src_grad, s, source, e)
-                if masked and not live[t, e]:
+                for offset in range(0, fetched, _LINE):
+                    later = source[min(e + _AHEAD, len(source) - 1)]
+                    prefetch(at(src, (s, later)), offset)
+                    prefetch(at(src_grad, (s, later)), offset)
+                if masked and not live[live_row, e]:
                     continue
-                j = np.uint32(source[e])
+                j = source[e]
                 for h in range(heads):
-                    dot, o = zero, np.uint32(h * step)
+                    dot, own, share = zero, (s, j, h), alpha[s, e, h] * scale
                     if len(keep) == 0 or keep[s, e, h]:
-                        share = alpha[s, e, h] * scale
-                        for d in range(size):
-                            g = grad[s, i, o, d]
-                            dot += g * src[s, j, h, d]
-                            src_grad[s, j, h, d] += share * g
+                        out_grad = at(grad, (s, i, h * step))
+                        dot = add_scaled_backward(size, (out_grad, at(src, own), share, at(src_grad, own)))
                     pull[e - first, h] = dot * scale + (alpha_grad[s, e, h] if len(alpha_grad) else zero)
                     mean[h] += alpha[s, e, h] * pull[e - first, h]
+            if i % 256 == 0:  # A sum of two levels rounds far less than one long one.
+                add_scaled(width, (at(att_grad, (0,)), at(own_att, (0,)), one))
+                fill(width, (at(own_att, (0,)), zero))
             if m < 0:
                 continue
-            dst_grad[s, m], has_row = zero, False
+            fill(width, (at(dst_grad, (s, m)), zero))
             for e in range(first, last):
-                if masked and not live[t, e]:
+                if masked and not live[live_row, e]:
                     continue
-                if not has_row:
-                    _target_term(row, dst, s, m, weight, attr, e)
-                    has_row = len(weight) == 0
-                j = np.uint32(source[e])
+                if len(weight):
+                    fill(width, (at(row, (0,)), at(dst, (s, m))))
+                    fill(width, (at(row_grad, (0,)), zero))
+                    for f in range(len(weight)):
+                        add_scaled(width, (at(row, (0,)), at(weight, (f,)), attr[attr_row, e, f]))
+                j = source[e]
                 for h in range(heads):
-                    score_grad = alpha[s, e, h] * (pull[e - first, h] - mean[h])
-                    for d in range(size):
-                        z = src[s, j, h, d] + row[h, d]
-                        through = score_grad * (one if z > zero else slope)
-                        own_att[h, d] += through * z
-                        push[h, d] = through * att[h, d]
-                    for d in range(size):
-                        src_grad[s, j, h, d] += push[h, d]
-                        dst_grad[s, m, h, d] += push[h, d]
+                    own, score_grad = (s, j, h), alpha[s, e, h] * (pull[e - first, h] - mean[h])
+                    rest = at(row, (h,)) if len(weight) else at(dst, (s, m, h))
+                    rest_grad = at(row_grad, (h,)) if len(weight) else at(dst_grad, (s, m, h))
+                    grads = at(src_grad, own), rest_grad, at(own_att, (h,))
+                    score_backward(size, (at(src, own), rest, at(att, (h,)), slope, score_grad, *grads))
+                if len(weight):
+                    add_scaled(width, (at(dst_grad, (s, m)), at(row_grad, (0,)), one))
                 for f in range(len(weight)):
-                    value, dot = attr[s % len(attr), e, f], zero
-                    for h in range(heads):
-                        for d in range(size):
-                            weight_grad[f, h, d] += value * push[h, d]
-                            dot += weight[f, h, d] * push[h, d]
+                    feature = at(weight, (f,)), attr[attr_row, e, f], at(weight_grad, (f,))
+                    dot = add_scaled_backward(width, (at(row_grad, (0,)), *feature))
                     if len(attr_grad):
                         attr_grad[attr_row, e, f] += dot
-        att_grad += own_att
+    add_scaled(width, (at(att_grad, (0,)), at(own_att, (0,)), one))
 
 
 def _array(x: Tensor | None, rank: int, dtype: Any) -> Array:

@@ -1,5 +1,6 @@
 """Features that are projected already, which the kernel takes whole."""
 
+import torch
 from torch import Tensor
 
 from safeops_kernels import _launch
@@ -7,14 +8,14 @@ from safeops_kernels.gatv2 import _kernel
 from safeops_kernels.gatv2.problem import Gradients, Problem, Projected
 
 
-def _prepare(features: Projected, problem: Problem) -> tuple[Tensor, Tensor, Problem]:
-    _, dtype, _ = _kernel.choose(features.src)
+def _prepare(features: Projected, problem: Problem, dtype: torch.dtype) -> tuple[Tensor, Tensor, Problem]:
     src, dst = (part.to(dtype).contiguous() for part in features)
     return src, dst, problem.with_edges_in(dtype)._replace(graph=problem.graph._replace(slot=None))
 
 
 def forward(features: Projected, problem: Problem) -> tuple[Tensor, Tensor]:
-    (kernel, _, wide), (src, dst, problem) = _kernel.choose(features.src), _prepare(features, problem)
+    kernel, dtype, wide = _kernel.choose(features.src)
+    src, dst, problem = _prepare(features, problem, dtype)
     snapshots, targets, heads, size = dst.shape
     out = _launch.allocate(dst, snapshots, targets, 1 if problem.mean else heads, size)
     alpha = _launch.allocate(dst, snapshots, len(problem.graph.source), heads, dtype=wide)
@@ -27,7 +28,8 @@ def backward(
     features: Projected, problem: Problem, alpha: Tensor, grad: Tensor, alpha_grad: Tensor | None, needed: set[str]
 ) -> dict[str, Tensor | None]:
     """Gradients by the names of their arguments, in any dtype."""
-    (kernel, dtype, wide), (src, dst, problem) = _kernel.choose(features.src), _prepare(features, problem)
+    kernel, dtype, wide = _kernel.choose(features.src)
+    src, dst, problem = _prepare(features, problem, dtype)
     weight, attr = problem.edge_weight, problem.edge_attr if "edge_attr" in needed else None
     into = Gradients(
         src=_launch.allocate(src, *src.shape),

@@ -3,6 +3,7 @@
 An operator takes a flat list, so its schema is made from the fields of the records in `problem`.
 """
 
+import itertools
 from collections.abc import Mapping, Sequence
 from types import ModuleType
 from typing import Any
@@ -38,8 +39,8 @@ def _define(name: str, kind: type[Projected] | type[Unprojected], passes: Module
         dense: Any = {own: x.contiguous() if isinstance(x, Tensor) else x for own, x in plain.items()}
         return features, Problem(graph=Topology(**{own: dense.pop(own) for own in Topology._fields}), **dense)
 
-    def wanted(needs: Sequence[bool]) -> list[str]:
-        return [own for own, is_needed in zip(differentiable, needs, strict=True) if is_needed]
+    def wanted(needs: Sequence[bool]) -> set[str]:
+        return set(itertools.compress(differentiable, needs))
 
     def forward(*args: Any) -> Any:
         features, problem = records(by_name(args))
@@ -52,15 +53,18 @@ def _define(name: str, kind: type[Projected] | type[Unprojected], passes: Module
         out = x.new_empty(x.shape[0], given["into"].shape[0] - 1, 1 if given["mean"] else att.shape[0], att.shape[1])
         return out, att.new_empty(x.shape[0], given["source"].shape[0], att.shape[0])
 
-    def backward(alpha: Tensor, grad: Tensor, alpha_grad: Tensor | None, needs: list[bool], *args: Any) -> list[Tensor]:
-        given, alpha_grad = by_name(args), None if alpha_grad is None else alpha_grad.detach()
+    def backward(alpha: Tensor, grad: Tensor, alpha_grad: Tensor | None, needs: list[bool], *args: Any) -> Any:
+        """A gradient for each of `differentiable`, empty unless it is needed."""
+        given, alpha_grad, needed = by_name(args), None if alpha_grad is None else alpha_grad.detach(), wanted(needs)
         with torch.autocast(alpha.device.type, enabled=False):
-            grads = passes.backward(*records(given), alpha.detach(), grad.detach(), alpha_grad, set(wanted(needs)))
-        return [grads[own].to(given[own].dtype) for own in wanted(needs)]
+            grads = passes.backward(*records(given), alpha.detach(), grad.detach(), alpha_grad, needed)
+        return tuple(grads[own].to(given[own].dtype) if own in needed else alpha.new_empty(0) for own in differentiable)
 
-    def fake_backward(alpha: Tensor, grad: Tensor, alpha_grad: Any, needs: list[bool], *args: Any) -> list[Tensor]:
-        given = by_name(args)
-        return [given[own].new_empty(given[own].shape) for own in wanted(needs)]
+    def fake_backward(alpha: Tensor, grad: Tensor, alpha_grad: Tensor | None, needs: list[bool], *args: Any) -> Any:
+        given, needed = by_name(args), wanted(needs)
+        return tuple(
+            given[own].new_empty(given[own].shape) if own in needed else alpha.new_empty(0) for own in differentiable
+        )
 
     def save(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tensor]) -> None:
         given, (out, alpha) = by_name(inputs), output
@@ -74,10 +78,11 @@ def _define(name: str, kind: type[Projected] | type[Unprojected], passes: Module
         given = dict(zip(tensors, saved, strict=True)) | ctx.scalars
         grad = alpha.new_zeros((), dtype=ctx.out_dtype).expand(ctx.out_shape) if grad is None else grad
         grads = backward_op(alpha, grad, alpha_grad, ctx.needs, *(given[own] for own in names))
-        return tuple(map(dict(zip(wanted(ctx.needs), grads, strict=True)).get, names))
+        return tuple(map(dict(itertools.compress(zip(differentiable, grads, strict=True), ctx.needs)).get, names))
 
     op = torch.library.custom_op(f"safeops::{name}", forward, mutates_args=(), schema=f"({schema}) -> (Tensor, Tensor)")
-    backward_schema = f"(Tensor alpha, Tensor grad, Tensor? alpha_grad, bool[] needs, {schema}) -> Tensor[]"
+    results = ", ".join(["Tensor"] * len(differentiable))  # With a list, torch could not batch the backward.
+    backward_schema = f"(Tensor alpha, Tensor grad, Tensor? alpha_grad, bool[] needs, {schema}) -> ({results})"
     backward_op = torch.library.custom_op(
         f"safeops::{name}_backward", backward, mutates_args=(), schema=backward_schema
     )

@@ -8,7 +8,7 @@ from llvmlite import ir
 from numba.extending import intrinsic
 
 from safeops_kernels._numba import Array, njit
-from safeops_kernels.lstm._matmul import DIGEST, PANEL, add_product, new_panels, pack
+from safeops_kernels.lstm._matmul import PANEL, add_product, new_panels, pack
 
 _ONE, _TWO, _LIMIT, _TINY = np.float32(1), np.float32(2), np.float32(87), np.float32(1e-30)
 _ROUNDER = np.float32(1.5 * 2**23)  # Adding it leaves the nearest integer in a float's lowest bits.
@@ -53,7 +53,7 @@ def _flushed(x: Any) -> Any:
 @njit()
 def forward(
     low: int, high: int, x: Array, w_x: Array, w_h: Array, bias: Array, h0: Array, c0: Array, h: Array, c: Array,
-    gates: Array, digest: int = DIGEST,
+    gates: Array,
 ) -> None:
     # fmt: on
     """Fill `h`, and `c` and `gates`, which may hold only the latest step. The weights are panels."""
@@ -84,7 +84,6 @@ def forward(
 def backward(
     low: int, high: int, x: Array, w_x: Array, w_h: Array, h0: Array, c0: Array, h: Array, c: Array, gates: Array,
     grad: Array, x_grad: Array, h_grad: Array, c_grad: Array, w_x_grad: Array, w_h_grad: Array, bias_grad: Array,
-    digest: int = DIGEST,
 ) -> None:
     # fmt: on
     """`grad` covers the last steps. The state's gradients go from its end to its start; the weights' are added."""

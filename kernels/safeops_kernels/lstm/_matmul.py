@@ -4,8 +4,6 @@ A strip of 6 rows by one panel of 16 columns fills AVX2's registers. Weights are
 a whole series, where BLAS would pack them anew at every step.
 """
 
-import zlib
-from pathlib import Path
 from typing import Any
 
 import numba
@@ -18,8 +16,6 @@ from safeops_kernels._numba import Array, njit
 
 PANEL = 16
 _DEPTH, _BLOCK_BYTES = 256, 2**17  # A strip stays in the first-level cache, and a block of panels in the second.
-DIGEST = zlib.crc32(Path(__file__).read_bytes())
-"""Numba's cache watches only a kernel's own file, so callers put this into their signature as a default."""
 
 
 @intrinsic(prefer_literal=True)  # type: ignore[untyped-decorator]
