@@ -102,6 +102,11 @@ def test_training_inside_hetero_graph_conv(dgl, sampled):
     assert_same_training(*models, loss, range(6))
 
 
+@pytest.mark.parametrize("only", ["csr", "csc"])
+def test_a_graph_held_to_one_format_keeps_its_edges_order(dgl, only):
+    assert Graph(dgl.graph(PAIRS).formats(only), self_loops="keep").edge_index.tolist() == list(PAIRS)
+
+
 def test_a_changed_graph_is_followed(dgl):
     g, conv, x = dgl.graph(([0, 1], [1, 0])), GATv2Conv(4, 3, 2).to(DEVICE), randn(3, 4)
     conv(g, x[:2])

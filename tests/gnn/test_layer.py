@@ -7,6 +7,7 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 from torch.nn.utils import prune
+from torch.utils.checkpoint import checkpoint
 
 from safeops import InputError, UnsupportedError
 from safeops._core import backends
@@ -246,6 +247,23 @@ def test_a_new_edge_list_costs_two_syncs(backend, self_loops):
     with host_syncs() as syncs:
         layer(x, EDGES, edge_attr=attr)
     assert len(syncs) == 2
+
+
+def test_checkpointing_and_an_edit_in_place(backend):
+    layer, x, graph = randomised(GATv2(4, 3, 2, backend=backend)), randn(NODES, 4, grad=True), Graph(EDGES, NODES)
+    upstream = randn(NODES, 6)
+    (expected,) = torch.autograd.grad(layer(x, graph), x, upstream)
+    again = checkpoint(layer, x, graph, use_reentrant=False)
+    assert_near(torch.autograd.grad(again.mul_(2), x, upstream)[0], 2 * expected)
+
+
+@pytest.mark.cpu_only
+@pytest.mark.filterwarnings("ignore")
+def test_tracing_takes_only_a_checked_graph():
+    layer, x, graph = GATv2(4, 3, 2).requires_grad_(False), randn(NODES, 4), Graph(EDGES, NODES)
+    assert_near(torch.jit.trace(lambda own: layer(own, graph), x)(2 * x), layer(2 * x, graph))
+    with pytest.raises(UnsupportedError, match="Pass a Graph"):
+        torch.jit.trace(layer, (x, EDGES))
 
 
 def test_a_new_edge_list_under_torch_func():

@@ -1,6 +1,7 @@
 """`safeops.gnn.pyg.GATv2Conv` beside PyG's."""
 
 import copy
+import functools
 import io
 import pickle
 
@@ -9,6 +10,7 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 from torch import nn
+from torch.autograd.functional import jacobian
 
 from safeops import GraphError, InputError, UnsupportedError
 from safeops._core import backends
@@ -125,6 +127,20 @@ def test_the_advice_for_adj_t_keeps_the_edges_direction():
         with pytest.raises(GraphError, match=r"to_edge_index\(adj_t\)\[0\]\.flip\(0\)"):
             Graph(source)
     assert Graph(pyg.utils.to_edge_index(data.adj_t)[0].flip(0), self_loops="keep").edge_index.tolist() == [[0], [1]]
+
+
+def test_a_relation_of_hetero_data_is_a_graph():
+    data = pyg.data.HeteroData(user={"num_nodes": 9}, item={"num_nodes": 4})
+    data["user", "buys", "item"].edge_index = data["user", "follows", "user"].edge_index = EDGES
+    with pytest.raises(GraphError, match=r"data\[edge_type\]"):
+        Graph(data)
+    assert [Graph(data[name], self_loops="keep").num_nodes for name in ("buys", "follows")] == [(9, 4), 9]
+
+
+@pytest.mark.cpu_only
+def test_a_vectorised_jacobian():
+    x = randn(NODES, 4)
+    assert_near(*(jacobian(functools.partial(own, edge_index=EDGES), x, vectorize=True) for own in twins(4, 3, 2)))
 
 
 def test_attention_dropout_drops_what_it_reports():
@@ -288,6 +304,7 @@ def test_the_syncs_of_a_new_graph(weights, expected):
         ({"edge_index": EDGES.to("meta")}, GraphError, "one device"),
         ({"x": randn(2, NODES, 4)}, InputError, r"\(N, 4\)"),
         ({"x": (randn(NODES, 4), None)}, InputError, "NoneType"),
+        ({"x": randn(NODES, 4).double()}, InputError, "float64"),
         ({"edge_attr": randn(7, 2)}, InputError, r"\(8, 2\)"),
         ({"edge_attr": randn(8)}, InputError, r"\(8, 2\)"),
     ],

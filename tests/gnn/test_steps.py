@@ -100,7 +100,7 @@ def test_an_encoder_that_release_0_2_pickled_keeps_its_rule():
 
 
 @pytest.mark.parametrize("batch", [(), (2,)])
-@pytest.mark.parametrize("call", [{}, {"graph": SERIES}, {"node_ids": range(NODES)}], ids=["own", "series", "node_ids"])
+@pytest.mark.parametrize("call", [{}, {"graph": SERIES}, {"graph": [[0], [4]]}, {"node_ids": range(NODES)}])
 def test_time_before_nodes_is_named(batch, call):
     layout = r"\(B, T, N, F\)" if batch else r"\(T, N, F\)"
     with pytest.raises(GraphError, match=f"laid out as {layout}") as caught:

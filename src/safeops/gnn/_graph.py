@@ -9,7 +9,7 @@ from torch import Tensor
 
 from safeops._core import backends
 from safeops._core.torch_private import never_compiled
-from safeops.errors import GraphError
+from safeops.errors import GraphError, UnsupportedError
 from safeops.gnn import _sources
 from safeops.gnn._placement import Placed, SelfLoops, place
 from safeops.gnn._sources import NodeCount, as_pair
@@ -139,6 +139,8 @@ def induced(edges: Tensor, count: int, self_loops: SelfLoops, nodes: Tensor) -> 
 @never_compiled
 def build_graph(source: object, rows: NodeCount, self_loops: SelfLoops, device: torch.device) -> Graph:
     """A graph for one call, built where it is used. A bare edge list has as many nodes as there are rows."""
+    if torch.jit.is_tracing():  # type: ignore[attr-defined]
+        raise UnsupportedError("torch.jit.trace would keep this graph's sizes for every other. Pass a Graph.")
     edges, count = unpack(source)
     count = _sources.check_ids(edges, rows if count is None else count)
     return Graph._of_checked(edges.to(device), count, self_loops)

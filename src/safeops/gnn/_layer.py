@@ -32,10 +32,13 @@ def require_features(name: str, x: object, layer: nn.Module, weight: Tensor, ran
     if not ranks.start <= tensor.ndim < ranks.stop or (width is not None and width != tensor.shape[-1]):
         raise InputError(f"{name} has shape {tuple(tensor.shape)}.\nPass shape {layout}, with F = {width} features.")
     _edges.require_on("The module", weight, tensor)
-    device, dtype = tensor.device, tensor.dtype
-    if not tensor.is_floating_point() or compute_dtype(device, dtype) != compute_dtype(device, weight.dtype):
-        raise InputError(f"{name} is {dtype} but the weights are {weight.dtype}. Pass {name}.to({weight.dtype}).")
+    require_dtype(name, tensor, weight)
     return tensor
+
+
+def require_dtype(name: str, x: Tensor, weight: Tensor) -> None:
+    if not x.is_floating_point() or compute_dtype(x.device, x.dtype) != compute_dtype(x.device, weight.dtype):
+        raise InputError(f"{name} is {x.dtype} but the weights are {weight.dtype}. Pass {name}.to({weight.dtype}).")
 
 
 def require_pair(name: str, value: Sequence[Any]) -> tuple[Any, Any]:

@@ -9,7 +9,7 @@ from torch import Tensor
 from safeops._core import backends
 from safeops._core.checks import require_integers, require_tensor
 from safeops.errors import GraphError, InputError, UnsupportedError
-from safeops.gnn._layer import require_pair
+from safeops.gnn._layer import require_dtype, require_pair
 from safeops.gnn._sources import check_ids
 
 
@@ -54,6 +54,9 @@ def check_features(conv: Any, x: Any) -> tuple[Tensor, Tensor]:
                 f"{name} has shape {tuple(own.shape)}.\nPass shape (N, {_width(layer) or 'F'}). "
                 "For several snapshots of one graph, use safeops.gnn.GATv2."
             )
+        # A wrapped or quantised layer may take other dtypes than its own.
+        if own.dtype != conv.att.dtype and type(layer).__name__ == "Linear" and isinstance(layer.weight, Tensor):
+            require_dtype(name, own, layer.weight)
     return src, dst
 
 

@@ -38,7 +38,12 @@ def _from_dgl(graph: Any) -> tuple[Tensor, NodeCount]:
         raise GraphError(f"The DGL graph has several edge types. Pass one of them as graph[edge_type]{whole}.")
     ((source_type, _, target_type),) = graph.canonical_etypes
     counts = graph.num_src_nodes(source_type), graph.num_dst_nodes(target_type)
-    return torch.stack(graph.edges(order="eid")), counts if graph.is_block or source_type != target_type else counts[0]
+    if any("coo" in formats for formats in graph.formats().values()):
+        edges = torch.stack(graph.edges(order="eid"))
+    else:  # A graph that is held to CSR or CSC gives only that format's order.
+        *ends, ids = graph.edges(form="all", order="srcdst")
+        edges = torch.stack(ends)[:, ids.argsort()]
+    return edges, counts if graph.is_block or source_type != target_type else counts[0]
 
 
 def _from_library(source: Any) -> tuple[Any, NodeCount | None]:
@@ -55,9 +60,7 @@ def _from_library(source: Any) -> tuple[Any, NodeCount | None]:
         return _from_dgl(source)
     if "torch_geometric" in library:
         if getattr(source, "edge_index", None) is None:
-            raise GraphError(
-                f"The PyG data has no edge_index.\nFor HeteroData, pass data[edge_type].edge_index. {_FROM_ADJ_T}"
-            )
+            raise GraphError(f"The PyG data has no edge_index.\nFor HeteroData, pass data[edge_type]. {_FROM_ADJ_T}")
         is_relation = isinstance(getattr(source, "_key", None), tuple)
         count = source.num_nodes if not is_relation else source.size() if source.is_bipartite() else source.size(0)
         return _from_library(source.edge_index)[0], count
@@ -123,7 +126,7 @@ def check_ids(edges: Tensor, count: NodeCount | None, name: Callable[[int], str]
         return count or 0
     # Without a count, a station number in place of an index would allocate that many nodes.
     limits = as_pair(min(max(2**20, 16 * edges.numel()), MAX_SIZE - edges.shape[1]) if count is None else count)
-    ids = edges.where(edges == edges.floor(), -1) if edges.is_floating_point() else edges
+    ids = torch.where(edges == edges.floor(), edges, -1) if edges.is_floating_point() else edges
     lowest, highest = torch.stack((ids.amin(1), ids.amax(1))).tolist()
     if min(lowest) >= 0 and highest[0] < limits[0] and highest[1] < limits[1]:
         return int(max(highest)) + 1 if count is None else count

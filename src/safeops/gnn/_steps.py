@@ -82,8 +82,13 @@ def one_graph(request: Request, source: object) -> tuple[list[Span], Span]:
 def _graph_for_call(request: Request, source: object) -> Graph:
     edges, own_count = unpack(source)
     count, ids = _check_nodes(request, own_count)
-    if not isinstance(source, Graph):
-        check_ids(edges, count)
+    try:
+        if not isinstance(source, Graph):
+            check_ids(edges, count)
+    except GraphError:
+        steps = request.x.shape[-2]
+        _refuse_time_first(request.x, steps > count and bool(edges.max() == steps - 1), f"the edges name {steps} nodes")
+        raise
     return _join([edges.to(request.x.device)], count, _rule(request, source), ids)
 
 

@@ -5,6 +5,7 @@ from typing import Any, NoReturn
 import torch
 import torch.nn.functional as F
 from torch import Tensor
+from torch.torch_version import TorchVersion
 
 from safeops._core import backends
 from safeops._core.backends import Backend
@@ -14,7 +15,8 @@ from safeops_kernels.gatv2 import sorting
 from safeops_kernels.gatv2.problem import Problem, Projected
 
 try:
-    from torch_geometric import nn as pyg_nn  # type: ignore[import-untyped]
+    import torch_geometric  # type: ignore[import-untyped]
+    from torch_geometric import nn as pyg_nn
     from torch_geometric import utils as pyg_utils
 except ModuleNotFoundError as error:
     raise ModuleNotFoundError("safeops.gnn.pyg needs PyG: pip install torch-geometric", name=error.name) from error
@@ -24,7 +26,12 @@ if backends.HAS_CUSTOM_OPS:
 
 __all__ = ["GATv2Conv"]
 
-_STAGES = ("propagate", "message", "aggregate", "message_and_aggregate", "edge_update")
+_FALSE_RETURNS_WEIGHTS = TorchVersion(torch_geometric.__version__) < "2.8"
+_HOOKS = tuple(
+    f"_{stage}_forward_{kind}"
+    for stage in ("propagate", "message", "aggregate", "message_and_aggregate", "edge_update")
+    for kind in ("hooks", "pre_hooks")
+)
 _METHODS = ("message", "aggregate", "update", "edge_update")
 
 
@@ -72,7 +79,7 @@ class GATv2Conv(pyg_nn.GATv2Conv):  # type: ignore[misc]
             return super().forward(x, edge_index, edge_attr, return_attention_weights)
 
         # In PyG's order, so that lazy layers draw the same weights.
-        residual = None if self.res is None else self.res(dst)
+        residual = None if getattr(self, "res", None) is None else self.res(dst)
         shares_rows = self.share_weights and isinstance(x, Tensor)
         src = self.lin_l(src).reshape(1, src.shape[0], self.heads, self.out_channels)
         dst = src if shares_rows else self.lin_r(dst).reshape(1, dst.shape[0], self.heads, self.out_channels)
@@ -89,7 +96,7 @@ class GATv2Conv(pyg_nn.GATv2Conv):  # type: ignore[misc]
         out = out.flatten(2).squeeze(0).to(torch.promote_types(out.dtype, self.att.dtype))
         out = out if residual is None else out + residual
         out = out if self.bias is None else out + self.bias
-        if not return_attention_weights:
+        if not (return_attention_weights or (return_attention_weights is False and _FALSE_RETURNS_WEIGHTS)):
             return out
         weights = _operation.reported_weights(alpha, problem, order).squeeze(0).to(out.dtype)
         if is_sparse:
@@ -103,7 +110,7 @@ class GATv2Conv(pyg_nn.GATv2Conv):  # type: ignore[misc]
         """Why only PyG's own code gives what this layer has been asked for."""
         if self.explain:
             return "an explainer is at work"
-        if any(getattr(self, f"_{stage}_forward_{kind}") for stage in _STAGES for kind in ("hooks", "pre_hooks")):
+        if any(getattr(self, name) for name in _HOOKS):
             return "the layer has a hook on its messages"
         for name in _METHODS:
             if name in self.__dict__ or getattr(type(self), name) is not getattr(pyg_nn.GATv2Conv, name):
