@@ -36,7 +36,7 @@ other-tests() { run_tests tests "${kernel_tests[@]/#/--ignore=}" "${model_tests[
 
 other-benchmarks() {
     run_benchmarks train-unpadded train-16x853 decode guard "loss-*" \
-        "gnn-layer-*" "gnn-river-64*" "gnn-river-256-*" gnn-traffic
+        "gnn-layer-*" "gnn-river-64*" "gnn-river-256-*" gnn-traffic gnn-changing
 }
 
 run_tests() {

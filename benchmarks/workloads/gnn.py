@@ -1,4 +1,4 @@
-"""The whole encoder, forward and backward, beside the same model on DGL and on PyG."""
+"""The encoder and the layers, forward and backward, beside the same models on DGL and on PyG."""
 
 import functools
 import os
@@ -123,6 +123,77 @@ def layer(make_graph, snapshots, width, size, edge_dim=None):
     return {"safeops": lambda: build(False), "PyG block-diagonal": lambda: build(True)}
 
 
+def drop_in(graphs, nodes, edges, features):
+    """PyG's layer and ours, with four heads of 32, on a batch of `graphs` graphs that neither has seen before."""
+
+    def build(module):
+        torch.manual_seed(0)
+        conv = peer(module).GATv2Conv(features, 32, heads=4).to(DEVICE)
+        starts = nodes * torch.arange(graphs).repeat_interleave(edges)
+        edge_index = (torch.randint(nodes, (2, graphs * edges)) + starts).to(DEVICE)
+        x = torch.randn(graphs * nodes, features, device=DEVICE, requires_grad=True)
+
+        def step():
+            out = conv(x, edge_index.clone())
+            return out.detach(), torch.autograd.grad(out, (x, *conv.parameters()), out.detach())[0]
+
+        return step
+
+    return Workload({"safeops": lambda: build("safeops.gnn.pyg"), "PyG": lambda: build("torch_geometric.nn")})
+
+
+def changing(nodes, steps, edges):
+    """The encoder on new edges at every step, beside their union under a mask and beside PyG's layer in a loop."""
+
+    def build(way):
+        torch.manual_seed(0)
+        series = torch.randint(nodes, (steps, 2, edges)).to(DEVICE)
+        union = Graph(series.transpose(0, 1).flatten(1), nodes) if way == "union" else None
+        model = TemporalGATEncoder(16, 32, 1, union, DEVICE, dropout=0.0, mix_state=False)
+        x = torch.randn(nodes, steps, 16, device=DEVICE)
+        edge_mask = torch.eye(steps, dtype=torch.bool, device=DEVICE).repeat_interleave(edges, 1)
+        conv = pyg_layer(model.gnn, Graph([[], []]), 1)[0] if way == "PyG" else model.gnn
+
+        def forward():
+            if way != "PyG":
+                return (model(x, graph=list(series)) if union is None else model(x, edge_mask=edge_mask))[0]
+            conv.add_self_loops = True
+            sequence = model.lstm(model.pre_fc(x.transpose(0, 1)).relu())[0]
+            return model.fc(torch.stack([conv(*own) for own in zip(sequence, series, strict=True)], 1))
+
+        def step():
+            out = forward()
+            out.square().mean().backward()
+            grad = model.pre_fc.weight.grad
+            model.zero_grad(), conv.zero_grad()
+            return out.detach(), grad
+
+        return step
+
+    ways = {"safeops": "steps", "union and edge_mask": "union", "PyG loop": "PyG"}
+    return Workload({side: functools.partial(build, way) for side, way in ways.items()})
+
+
+def lstm(nodes, steps, hidden):
+    """`pre_fc` and the LSTM alone: the CPU kernel, beside torch's LSTM as the encoder would otherwise call it."""
+
+    def build(backend):
+        if CUDA:
+            raise NotRun("the LSTM kernel is for a CPU")
+        torch.manual_seed(0)
+        model, x = TemporalGATEncoder(24, hidden, 1, None, backend=backend), torch.randn(steps, nodes, 24)
+
+        def step():
+            out = model._over_time(x, None, None, slice(None))[0]
+            return out.detach(), torch.autograd.grad(
+                out, (*model.lstm.parameters(), model.pre_fc.weight), out.detach()
+            )[-1]
+
+        return step
+
+    return Workload({"safeops": lambda: build("kernel"), "nn.LSTM": lambda: build("reference")})
+
+
 def river_encoder(hidden, nodes=256, steps=240, **options):
     return encoder(lambda: river(nodes), 1, steps, 24, hidden, **options)
 
@@ -135,6 +206,11 @@ if not QUICK:
         "gnn-traffic": encoder(metr_la, 64, 12, 2, 32),
         "gnn-river-64-steps-x10": river_encoder(64, steps=2400, peers=[]),
         "gnn-river-64-nodes-x10": river_encoder(64, nodes=2560, peers=[]),
+        "gnn-river-64-lstm": lstm(8, 2, 16) if SMOKE else lstm(256, 240, 64),
+        "gnn-river-256-lstm": lstm(8, 2, 32) if SMOKE else lstm(256, 240, 256),
+        "gnn-layer-pyg-large": drop_in(1, 40, 400, 4) if SMOKE else drop_in(1, 50_000, 500_000, 128),
+        "gnn-layer-pyg-batch": drop_in(2 if SMOKE else 64, 30, 64, 4 if SMOKE else 128),
+        "gnn-changing": changing(20, 3, 10) if SMOKE else changing(1000, 120, 340),
     }
     for steps in (1, 8, 60, 480):
         peers = ["PyG loop", "PyG block-diagonal"] if CUDA else ["DGL loop", "DGL block-diagonal"]
