@@ -112,7 +112,7 @@ def _settings(default, wanted):
 
 
 def tiny_settings(default, **changes):
-    settings = _settings(default, SETTINGS)
+    settings = {"pad_token_id": 0, **_settings(default, SETTINGS)}
     if "kv_lora_rank" in settings:  # Latent attention gives every head its own keys.
         settings["num_key_value_heads"] = settings["num_attention_heads"]
     if "sliding_attention" in (getattr(default, "layer_types", None) or ()) and "use_sliding_window" not in settings:

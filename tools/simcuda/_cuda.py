@@ -186,6 +186,7 @@ def install() -> None:
         for module in (torch.accelerator, torch.accelerator.memory):
             setattr(module, function.__name__, function)
     torch.cuda._initialized = True
+    torch._C._cuda_getCurrentRawStream = lambda index: 0  # bitsandbytes looks it up as PEFT imports it.
     torch.cuda.default_generators = (torch.default_generator,) * _native.DEVICES
     Tensor.pin_memory = lambda self, device=None: self.clone()
     _install_storages()
