@@ -199,6 +199,20 @@ def test_packed_weights_leave_the_model_as_it_is_even_while_it_runs(family, size
     assert len(during) == sum(during) == 4 == len(packed)
 
 
+@pytest.mark.cpu_only
+@pytest.mark.parametrize("wrapper", ["patch", "lora"])
+def test_packed_weights_under_the_patch_and_under_adapters(wrapper, monkeypatch):
+    monkeypatch.setattr(matmul, "_gains", matmul.torch_private.has_onednn_linear)
+    model, texts = build("llama", hidden_size=256, num_hidden_layers=1), [" ".join([own] * 5) for own in TEXTS]
+    if wrapper == "lora":
+        peft = pytest.importorskip("peft")
+        model = peft.get_peft_model(model, peft.LoraConfig(task_type="CAUSAL_LM", init_lora_weights=False))
+    expected = alone(model, texts, max_new_tokens=3)
+    assert (
+        run(patch_flash_attn(model) if wrapper == "patch" else model, texts, max_new_tokens=3).predictions == expected
+    )
+
+
 @pytest.mark.simulated
 @pytest.mark.skipif(transformers_version() < (5, 0), reason="older releases wait inside the model")
 @pytest.mark.parametrize("family", ["t5", "bart", "llama", "gpt2"])

@@ -151,6 +151,35 @@ def test_a_reference_is_added_to_a_mapping_for_its_loss(name):
     assert run(model, rows, REFERENCES, metrics="loss").scores["loss"] == loss(model, labelled(model, rows))
 
 
+def test_a_decoder_only_model_continues_embeddings():
+    model = build("llama")
+    rows = [{"inputs_embeds": model.get_input_embeddings().weight[ids]} for ids in IDS]
+    assert run(model, rows).predictions == run(model, sentences(5)).predictions
+
+
+@pytest.mark.skipif(transformers_version() < (4, 50), reason="needs processors that load a chat's images")
+def test_a_chat_with_images_goes_through_the_processor():
+    image_module = pytest.importorskip("PIL.Image")
+    (model, _), words = case("llava"), tokenizer(pad=True)
+    words.add_special_tokens({"additional_special_tokens": ["<image>"]})
+    template = (
+        "{% for m in messages %}w1 {% for part in m.content %}{{ part.text if part.type == 'text' else '<image>' }} "
+        "{% endfor %}{% endfor %}w2"
+    )
+    images = transformers.CLIPImageProcessor(size={"shortest_edge": 8}, crop_size=8)
+    processor = transformers.LlavaProcessor(images, words, 4, "full", template)
+    pictures = [image_module.fromarray((40 * noise(row, 8, 8, 3)).astype(np.uint8)) for row in range(3)]
+    parts = ([{"type": "image", "image": own}, {"type": "text", "text": "w5"}] for own in pictures)
+    chats = [[{"role": "user", "content": own}] for own in parts]
+    rows = [processor(images=own, text="w1 <image> w5 w2") for own in pictures]
+    expected = generated(model, [{name: own[0] for name, own in row.items()} for row in rows], max_new_tokens=4)
+    for inputs in (chats, rows):
+        assert evaluate(model, processor, inputs, max_new_tokens=4, progress=False).predictions == expected
+    assert len(set(expected)) > 1
+    with pytest.raises(InputError, match=r"[Rr]ow 0"):
+        evaluate(model, processor, [[{"role": "user", "content": [{"type": "image"}]}]])
+
+
 @pytest.mark.parametrize("name", ["speech", "image", "llava"])
 def test_media_share_a_batch_and_come_in_the_models_dtype(name):
     (model, rows), sizes = case(name), []

@@ -179,7 +179,7 @@ def test_eval_loss_is_the_trainers_own(how, tmp_path):
         pytest.skip("this Trainer has no compute_loss_func")
 
     class Penalised(transformers.T5ForConditionalGeneration):
-        def forward(self, input_ids=None, attention_mask=None, labels=None, **kwargs):
+        def forward(self, input_ids=None, attention_mask=None, labels=None, num_items_in_batch=None, **kwargs):
             out = super().forward(input_ids, attention_mask, labels=labels, **kwargs)
             if labels is not None:
                 out["loss"] = out.loss + 7

@@ -1,5 +1,6 @@
 """Digests of weights, tokenizers and any Python value, which are equal between processes if the values are."""
 
+import contextlib
 import functools
 import hashlib
 import sys
@@ -15,6 +16,7 @@ from torch import Tensor, nn
 from safeops.errors import UnsupportedError
 
 _INSTALLED = tuple(sysconfig.get_path(name) for name in ("stdlib", "purelib", "platlib"))
+_DATA = (int, float, str, tuple, list, set, frozenset, dict)
 
 
 def of_text(text: str) -> str:
@@ -63,7 +65,8 @@ def of_weights(digests: Iterable[str]) -> str:
 def of_tokenizer(tokenizer: Any) -> str:
     """What decoding makes of every token, and of spaces before punctuation."""
     ids = sorted(set(tokenizer.get_vocab().values()))
-    ids += tokenizer("a , b . it 's", add_special_tokens=False)["input_ids"]
+    with contextlib.suppress(Exception):  # A vocabulary with no unknown token may not spell it.
+        ids += tokenizer("a , b . it 's", add_special_tokens=False)["input_ids"]
     tokens = tokenizer.convert_ids_to_tokens(ids)
     return of_text(repr(tokens) + tokenizer.decode(ids, skip_special_tokens=True))
 
@@ -144,10 +147,10 @@ def _parts(value: Any) -> Any:
         return value.co_code, value.co_names, value.co_consts
     if isinstance(value, types.FunctionType):
         own = value.__defaults__, value.__kwdefaults__, closure_of(value)
-        if is_installed(value):
-            return value.__qualname__, own
         names = set(names_in(value.__code__))
         read = {name: value.__globals__[name] for name in names if name in value.__globals__}
+        if is_installed(value):  # Its data, and not the whole library behind it.
+            read = {name: own for name, own in read.items() if isinstance(own, _DATA)}
         modules = [
             own for own in (*read.values(), *own[2]) if isinstance(own, types.ModuleType) and not is_installed(own)
         ]

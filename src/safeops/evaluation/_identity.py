@@ -27,7 +27,7 @@ def of_rows(rows: Iterable[Row]) -> str:
         for name, own in {"input_ids": row.ids, **dict(sorted(row.tokens.items()))}.items():
             # For rows of ids alone, this is format 1's digest.
             digest.update(name.encode() * (name != "input_ids") + np.append(len(own), own).astype("<i8").tobytes())
-        digest.update(row.digest.encode() * bool(row.shapes))
+        digest.update(f"{row.digest}{row.length}".encode() * bool(row.shapes))
     return digest.hexdigest()
 
 

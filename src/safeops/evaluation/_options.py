@@ -106,7 +106,7 @@ class Options:
             own = {name: value for name, value in own.items() if name.endswith("token_id")}
         settings = own | self.given
         self.given |= dict.fromkeys(known.intersection(_OUTPUTS), False)
-        if config is not None:
+        if config is not None and (transformers_version() < (4, 50) or _custom_entries(config)):
             self.given["generation_config"] = config
         active: dict[str, Any] = {
             name: value

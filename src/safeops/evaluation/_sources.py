@@ -21,7 +21,7 @@ class Source(Sequence[Any]):
     """A list, a column or a data set is read in place. A stream's mappings go to a temporary file."""
 
     def __init__(self, name: str, values: Any) -> None:
-        if hasattr(values, "columns"):
+        if hasattr(values, "columns") and hasattr(values, "shape"):
             raise InputError(f'{name} is a table. Pass one of its columns, as in table["text"].')
         is_rows = isinstance(values, Iterable) or hasattr(values, "__getitem__")
         if isinstance(values, str | bytes | Mapping | set) or not is_rows:

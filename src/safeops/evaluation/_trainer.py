@@ -159,15 +159,15 @@ class GenerationTrainer(Trainer):
             } | layer
         return Options(Model(self.model), given)
 
+    def _overrides_loss(self) -> bool:
+        stock = Trainer.compute_loss, Trainer.prediction_step, Seq2SeqTrainer.prediction_step
+        return any(getattr(own, "__func__", None) not in stock for own in (self.compute_loss, self.prediction_step))
+
     def _has_own_loss(self, model: Model) -> bool:
         """Whether the loss may be anything but cross-entropy, which only the Trainer's own loop can follow."""
-        is_overridden = any(
-            getattr(getattr(self, name), "__func__", None) is not getattr(Trainer, name)
-            for name in ("compute_loss", "prediction_step")
-        ) and not (isinstance(self, Seq2SeqTrainer) and type(self).compute_loss is Trainer.compute_loss)
-        adds_to_it = not model.is_stock or getattr(model.config, "output_router_logits", False)
-        is_replaced = "_loss_function" in vars(model.core)
-        return bool(is_overridden or adds_to_it or is_replaced or getattr(self, "compute_loss_func", None))
+        in_model = not model.is_stock or "_loss_function" in vars(model.core)
+        in_model = in_model or getattr(model.config, "output_router_logits", False)
+        return bool(in_model or self._overrides_loss() or getattr(self, "compute_loss_func", None))
 
     def _read(self, dataset: Any, options: Options, generates: bool) -> Data:
         if generates and self._num_dropped:
@@ -180,7 +180,7 @@ class GenerationTrainer(Trainer):
             collate=self._get_collator_with_removed_columns(self.data_collator),
             tokenizer=self._find_tokenizer(),
             reference_column=self.reference_column,
-            has_own_loss=self._has_own_loss(options.model),
+            drops_unknown=options.model.is_stock and self._overrides_loss(),
             reads_raw_text=any(cls.__module__.startswith("trl.") for cls in type(self).__mro__),
         )
         return reader.read(dataset, generates, needs_references=generates and bool(self._named_metrics()))

@@ -20,8 +20,8 @@ class Reader:
     """It may be what tokenises, or makes the labels."""
     tokenizer: Any
     reference_column: str | None
-    has_own_loss: bool
-    """Then the collator may add what only that loss reads."""
+    drops_unknown: bool
+    """The collator may add what only the Trainer's own loss reads."""
     reads_raw_text: bool
     """TRL keeps a row's text beside ids that it may have cut, and labels that may cover the prompt."""
 
@@ -66,7 +66,7 @@ class Reader:
 
     def _inputs(self, features: Any) -> Mapping[str, Any]:
         batch, model = self.collate([features]), self.options.model
-        if not self.has_own_loss:
+        if not self.drops_unknown:
             return batch
         return {name: own for name, own in batch.items() if name in model.parameters or name in _rows.PACKING}
 

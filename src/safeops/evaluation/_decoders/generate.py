@@ -95,7 +95,8 @@ class Generate:
         for before, tokens in zip(given, sequences.tolist(), strict=True):
             # A generate() of the model's own may leave the prompt out.
             start = len(before) if not model.has_own_generate or tokens[: len(before)] == before else 0
-            if not before and "inputs_embeds" not in inputs and tokens[:1] == [options.active.get("bos_token_id")]:
+            makes_start = not before and ("inputs_embeds" not in inputs or transformers_version() < (4, 39))
+            if makes_start and tokens[:1] == [options.active.get("bos_token_id")]:
                 start = 1
             lead, tokens = tokens[1:start] if model.is_seq2seq else [], tokens[start:]
             end = next((n for n in range(1, len(tokens) + 1) if self.stops.is_end(tokens, n)), None)
