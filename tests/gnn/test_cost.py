@@ -156,7 +156,7 @@ def test_no_option_makes_the_host_wait():
 def test_a_new_edge_list_stays_on_its_device(drop_in):
     kind = pytest.importorskip("safeops.gnn.pyg").GATv2Conv if drop_in else GATv2
     layer, edges = kind(FEATURES, SIZE, HEADS, edge_dim=3).to(DEVICE), random_edges(32, 96).to(DEVICE)
-    x, attr = randn(32, FEATURES, grad=True), randn(96, 3)
+    x, attr = randn(32, FEATURES, grad=True), randn(96, 3, grad=True)
     with simcuda.skip_kernels(), simcuda.counting() as counts:
         train_step(layer, x, edges, attr)
     assert (counts.syncs, counts.uploads) == (1 if drop_in else 2, 0)
