@@ -5,8 +5,10 @@ import copy
 import pytest
 import torch
 import torch.nn.functional as F
+import transformers
 
 from safeops import MaskError, PositionError
+from safeops._core.calls import parameter_names
 from safeops.llama import patch_flash_attn, patch_info
 from tests.llama.models import VOCABULARY, Batch, additive, gradients
 from tests.llama.tiny import served_types, tiny_model
@@ -14,6 +16,8 @@ from tests.support import assert_near, host_syncs, randn, tensor
 
 IMAGE, START = VOCABULARY - 1, VOCABULARY - 3
 QWENS = ["qwen2_vl", "qwen2_5_vl", "qwen3_vl", "qwen3_vl_moe", "qwen3_5"]
+QWEN_VL = getattr(transformers, "Qwen2_5_VLForConditionalGeneration", None)
+TAKES_TYPES = QWEN_VL is not None and "mm_token_type_ids" in parameter_names(QWEN_VL.forward)
 GRIDS = {
     "right": [[1] * 16, [1] * 9 + [0] * 7],
     "left": [[1] * 16, [0] * 7 + [1] * 9],
@@ -45,14 +49,16 @@ def image_inputs(name, ids, pixels):
     if name == "gemma3":
         return {"pixel_values": pixels[:, :48].unflatten(1, (3, 4, 4)), "token_type_ids": types}
     sizes = {"image_grid_thw": tensor([[1, 4, 4]] * len(pixels)), "pixel_values": pixels.view(-1, 24)}
-    return {**sizes, "mm_token_type_ids": types}
+    return {**sizes, "mm_token_type_ids": types} if TAKES_TYPES else sizes
 
 
 def each_alone(name, stock, batch, pixels):
     logits, total, count = [], 0, 0
     for (row, columns), image in zip(batch.documents, pixels, strict=True):
         ids, labels = batch.ids[row, columns][None], batch.labels[row, columns[1:]]
-        logits.append(stock(input_ids=ids, **image_inputs(name, ids, image[None]), use_cache=False).logits[0])
+        # With no mask, some releases take an image's repeated ids for documents.
+        inputs = {"attention_mask": torch.ones_like(ids), **image_inputs(name, ids, image[None])}
+        logits.append(stock(input_ids=ids, **inputs, use_cache=False).logits[0])
         total = total + F.cross_entropy(logits[-1][:-1], labels, reduction="sum")
         count += int((labels != -100).sum())
     return torch.cat(logits), total / count

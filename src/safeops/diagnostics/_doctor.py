@@ -141,6 +141,11 @@ def _attention(backend: Any, q: Tensor, k: Tensor, v: Tensor) -> list[Tensor]:
     return [varlen_attention(q, k, v, _layout(), backend="sdpa" if backend == "reference" else "auto")]
 
 
+def _capped_attention(backend: Backend, q: Tensor, k: Tensor, v: Tensor, sinks: Tensor) -> list[Tensor]:
+    """On a GPU, "sdpa" runs our own kernel for a soft cap wherever it can."""
+    return [varlen_attention(q, k, v, _layout(), softcap=5.0, window=6, sinks=sinks, backend="sdpa")]
+
+
 _KERNELS: dict[str, tuple[_Operation, list[tuple[int, ...]]]] = {
     "row gather and pad kernel": (_rows, [(2, 9, 80)]),
     "q, k, v gather kernel": (_qkv, [(2, 9, 4, 16), (2, 9, 2, 16), (2, 9, 2, 16)]),
@@ -168,12 +173,12 @@ def _kernel_checks(device: torch.device) -> list[dict[str, str]]:
     for (kernel, (operation, shapes)), (name, dtype) in itertools.product(_KERNELS.items(), _DTYPES.items()):
         compare = functools.partial(_compare, operation, shapes, device, dtype)
         results.append(_attempt(f"{kernel} in {name} on {device}", compare, _why_no_kernel(operation, device, dtype)))
+    qkv: list[tuple[int, ...]] = [(13, 4, 64), (13, 2, 64), (13, 2, 64)]
     for name, dtype in _DTYPES.items():
-        compare = functools.partial(_compare, _attention, [(13, 4, 64), (13, 2, 64), (13, 2, 64)], device, dtype)
-        backend = _attention_choice(device, dtype)[0]
-        results.append(
-            _attempt(f"{backend} attention in {name} on {device}", compare, _why_no_attention(device, dtype))
-        )
+        backend, why_not = _attention_choice(device, dtype)[0], _why_no_attention(device, dtype)
+        for kind, operation, shapes in ((backend, _attention, qkv), ("soft-capped", _capped_attention, [*qkv, (4,)])):
+            compare = functools.partial(_compare, operation, shapes, device, dtype)
+            results.append(_attempt(f"{kind} attention in {name} on {device}", compare, why_not))
     return results
 
 

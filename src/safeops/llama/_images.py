@@ -5,6 +5,7 @@ from collections.abc import Callable
 from typing import Any
 
 import numpy as np
+import torch
 from torch import Tensor, nn
 
 from safeops._core.calls import cache_of, cached_tokens, parameter_names
@@ -44,24 +45,24 @@ def _with_checked_mask(family: Family, arguments: Arguments) -> Arguments:
     if not (is_flat and isinstance(tokens, Tensor) and tokens.ndim > 1) or caches.is_paged(cache):
         return arguments  # The base model checks what reaches it.
     if family.image_types is not None:
-        arguments[_GIVEN_MASK] = (mask,)
         types = arguments.get(family.image_types)
         if types is None or not types.any():
-            return {**arguments, "attention_mask": {}}
-    elif mask is None:
-        return arguments
-    rows, length = tokens.shape[:2]
+            return {**arguments, "attention_mask": {}, _GIVEN_MASK: (mask,)}
+    (rows, length), past = tokens.shape[:2], cached_tokens(cache)
     capacity = mask.shape[1] if mask is not None and caches.is_preallocated(cache) else None
-    reader = MaskReader(mask, rows, length, past=cached_tokens(cache), capacity=capacity)
-    if mask is None or mask.is_floating_point():
-        arguments["attention_mask"] = upload(reader.read(fetch(reader.wanted)).keys.astype(np.int64), tokens.device)
-    return arguments
+    reader = MaskReader(mask, rows, length, past=past, capacity=capacity)
+    # Documents are never marked after a cache, so a decode step's integers need no reading.
+    is_plain = mask is None or mask.dtype == torch.bool or (past > 0 and not mask.is_floating_point())
+    if is_plain and family.image_types is None:
+        return arguments
+    plain = upload(reader.read(fetch(reader.wanted)).keys.astype(np.int64), tokens.device)
+    return {**arguments, "attention_mask": plain, _GIVEN_MASK: (mask,)}
 
 
 def take_given_mask(arguments: Arguments) -> Arguments | None:
     """In the base model: put the caller's mask back, and return the masks that the merger built from it, if any."""
     if _GIVEN_MASK not in arguments:
         return None
-    built: Arguments = arguments["attention_mask"]
+    built = arguments["attention_mask"]
     (arguments["attention_mask"],) = arguments.pop(_GIVEN_MASK)
-    return built or None
+    return built if isinstance(built, dict) and built else None
