@@ -13,9 +13,9 @@ def for_layers(call: Call, inputs: Inputs, *, is_unpadded: bool, marks_documents
     batch, positions = inputs.batch, inputs.positions
     by_length = _rotary.depends_on_length(call.patch.family, call.module)
     if inputs.position_axes is not None:
-        highest = inputs.position_axes[-call.patch.family.position_axes :].max(0)
-        lengths = _rotary.document_lengths(batch.real, batch.splits, highest) if by_length else None
-        return inputs.position_axes.astype(np.int64), lengths
+        rotated = inputs.position_axes[-call.patch.family.position_axes :]  # Without the one that only marks.
+        lengths = _rotary.document_lengths(batch.real, batch.splits, rotated.max(0)) if by_length else None
+        return (inputs.position_axes if marks_documents else rotated).astype(np.int64), lengths
     is_absolute = by_length or call.patch.family.absolute_positions  # Otherwise only distances matter.
     if positions is not None:
         if batch.splits.any() and (is_absolute or marks_documents):

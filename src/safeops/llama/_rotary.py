@@ -1,5 +1,6 @@
 """A patched model's rotary embedding, and its way to our rotation."""
 
+import copy
 from collections.abc import Callable
 from typing import Any
 
@@ -75,14 +76,15 @@ class RotaryByLength(nn.Module):
         if lengths is None or lengths.shape[1] != position_ids.shape[-1]:
             return self.stock(x, position_ids, *args, **kwargs)
 
-        def angles_of(tokens: Array) -> tuple[Tensor, Any]:
+        def angles_of(module: nn.Module, tokens: Array) -> tuple[Tensor, Any]:
             chosen = upload(tokens, position_ids.device)
-            return chosen[..., None], self.stock(x, position_ids * chosen, *args, **kwargs)
+            return chosen[..., None], module(x, position_ids * chosen, *args, **kwargs)
 
-        # Short documents go first and the rest rise, since a dynamic module remembers its longest call.
-        _, angles = angles_of(lengths < self.trained_length)
+        _, angles = angles_of(self.stock, lengths < self.trained_length)
         for length in np.unique(lengths[lengths >= self.trained_length]):
-            chosen, own = angles_of(lengths == length)
+            # A copy, since a dynamic module remembers its longest call.
+            fresh = copy.deepcopy(self.stock, {id(self.stock.config): self.stock.config})
+            chosen, own = angles_of(fresh, lengths == length)
             if isinstance(own, Tensor):
                 angles = own.where(chosen, angles)
             else:
