@@ -57,6 +57,30 @@ def test_an_input_longer_than_the_positions(guard, name):
     assert "truncation=True" in refusal(guard, model, lambda: model(IDS.repeat(1, 3 if name == "Roberta" else 4)))
 
 
+@pytest.mark.parametrize(("name", "longest"), [("GPT2", 12), ("OPT", 12), ("Roberta", 10)])
+def test_the_advised_length_is_the_longest_that_works(guard, name, longest):
+    model, ids = TINY[name](), torch.full((1, longest + 1), 5, device=DEVICE)
+    assert f"max_length of at most {longest} " in refusal(guard, model, lambda: model(ids))
+    model(ids[:, 1:])
+
+
+@pytest.mark.parametrize("name", ["pos_emb", "position_embedding_table", "positional_encoding"])
+def test_a_position_table_of_ones_own(guard, name):
+    model = nn.Sequential()
+    model.add_module(name, nn.Embedding(4, 2))
+    assert "longer than the 4 positions" in refusal(guard, model, lambda: model(torch.arange(5, device=DEVICE)))
+
+
+def test_one_output_for_two_classes(guard):
+    model = nn.CrossEntropyLoss()
+    assert "BCEWithLogitsLoss" in refusal(guard, model, lambda: model(randn(2, 1), tensor([0, 1])))
+
+
+def test_an_empty_tensor(guard):
+    model = Own(lambda x: x.gather(1, tensor([[0]])))
+    assert "is empty" in refusal(guard, model, lambda: model(randn(1, 0)))
+
+
 def test_bert_is_told_to_truncate_and_not_to_rotate():
     model = TINY["Bert"]().to(DEVICE)
     with guard_indices(model), pytest.raises(PositionError, match="truncation=True") as caught:
@@ -125,7 +149,7 @@ def test_an_edge_to_a_missing_node_in_pyg(guard):
 
 @pytest.mark.parametrize(
     ("prediction", "target", "advice"),
-    [(math.nan, 1.0, "diverged"), (2.5, 1.0, "with_logits"), (0.5, 255.0, "Divide a mask")],
+    [(math.nan, 1.0, "diverged"), (2.5, 1.0, "with_logits"), (1.0000001, 1.0, "clamp"), (0.5, 255.0, "Divide a mask")],
 )
 def test_binary_cross_entropy(guard, prediction, target, advice):
     model = nn.BCELoss()

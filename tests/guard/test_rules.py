@@ -1,6 +1,7 @@
 """Each rule, at both ends of its range, beside torch's own kernel."""
 
 import contextlib
+import itertools
 import math
 import re
 import warnings
@@ -63,12 +64,25 @@ def grouped(x, end):
     return torch._grouped_mm(x.detach(), randn(2, 4, 4), tensor([1, end], torch.int32))[:end]
 
 
+def segments(x, **bounds):
+    return torch.segment_reduce(x, "sum", **bounds)
+
+
+def csr(ends, columns):
+    """In two batches, of which the first is valid. The simulator has no sparse tensors, so only the check is run."""
+    ends, columns = tensor([[0, 2, 3], ends]), tensor([[0, 1, 0], columns])
+    torch._validate_compressed_sparse_indices(True, ends, columns, 2, 4, 3)
+    return columns
+
+
 FROM_0 = (0, 3), (-1, 4)
 WRAPS = (-4, 3), (-5, 4)
 UNIT = (0.0, 1.0), (-0.001, 1.001, NAN)
 SIZE = "has {} at index 2, but dimension 1 of a tensor of shape (3, 4) has size 4"
 PLACED = "has {} at row 2, column 0, but dimension 1 of a tensor of shape (3, 4) has size 4"
 CLASSES = "has {} at index 2, but there are 4 classes"
+CSR = "_validate_compressed_sparse_indices"
+NO_CPU_KERNEL = {"_scaled_grouped_mm", "_scaled_grouped_mm_v2"}
 CASES = {
     "index": Case(lambda x, n: x[:, ids(n)], *WRAPS, SIZE),
     "index: list": Case(lambda x, n: x[..., [0, 1, n]], *WRAPS, SIZE),
@@ -117,6 +131,15 @@ CASES = {
     "max_unpool3d": Case(unpool(3), *FROM_0, "indices has {} at"),
     "_grouped_mm": Case(grouped, (1, 3), (4,), "offs has {} at index 1"),
     "_grouped_mm: order": Case(grouped, (2,), (0,), "offs must not decrease"),
+    "segment_reduce": Case(lambda x, n: segments(x, offsets=ids(n)), (1, 3), (0,), "offsets must not decrease"),
+    "segment_reduce: unsafe": Case(
+        lambda x, n: segments(x, lengths=ids(n), unsafe=True), (0, 2), (-1,), "lengths has {} at index 2"
+    ),
+    CSR: Case(lambda x, n: csr([0, 2, 3], [1, 3, n]), *FROM_0, "col_indices has {} at row 1, column 2"),
+    f"{CSR}: order": Case(lambda x, n: csr([0, 2, 3], [1, n, 0]), (2,), (0, 1), "must increase within a row"),
+    f"{CSR}: first": Case(lambda x, n: csr([n, 2, 3], [0, 1, 2]), (0,), (-1, 1), "first of crow_indices has {}"),
+    f"{CSR}: last": Case(lambda x, n: csr([0, 2, n], [0, 1, 2]), (3,), (2, 4), "last of crow_indices has {}"),
+    f"{CSR}: steps": Case(lambda x, n: csr([0, n, 3], [0, 1, 2]), (0, 3), (-1, 4), "must not decrease"),
     "embedding": Case(lambda x, n: F.embedding(ids(n), x.T), *FROM_0, "has {} at index 2, but the table has 4 rows"),
     "embedding_renorm_": Case(
         lambda x, n: F.embedding(ids(n), x.T.clone(), max_norm=0.5), (0, 3), (-5, -1, 4), "has {} at index 2"
@@ -182,7 +205,7 @@ def case(request):
 
 
 def test_every_rule_has_a_case():
-    assert {name.partition(":")[0] for name in CASES} == set(RULES)
+    assert {name.partition(":")[0] for name in CASES} | NO_CPU_KERNEL == set(RULES)
 
 
 def test_valid_values_give_the_same_bits_gradients_and_random_stream(case):
@@ -218,7 +241,70 @@ def test_a_mask_alone_costs_nothing():
     assert guarded.events == stock.events
 
 
+def matrix(shape, dtype=torch.bfloat16):
+    """Row-major, or column-major if the shape ends in T."""
+    x = torch.ones((2, 32, 32)[3 - int(shape[0]) :], device=DEVICE).to(dtype)
+    return x.mT if shape.endswith("T") else x
+
+
+@pytest.mark.simulated
+@pytest.mark.parametrize("right", ["2", "2T", "3", "3T"])
+@pytest.mark.parametrize("left", ["2", "2T", "3", "3T"])
+def test_groups_must_be_aligned_only_for_the_fused_kernel(left, right):
+    def product(first, dtype=torch.bfloat16):
+        offs = None if left[0] == right[0] == "3" else tensor([first, 31], torch.int32)
+        return torch._grouped_mm(matrix(left, dtype), matrix(right, dtype), offs)
+
+    any_size = (left, right) in (("2", "3"), ("2", "3T"), ("2T", "2")) or left[0] == right[0] == "3"
+    with guard_indices(), simcuda.capability(9, 0):
+        product(8), product(3, torch.float32)
+        with simcuda.capability(8, 0):
+            product(3)
+        with contextlib.nullcontext() if any_size else pytest.raises(InputError, match="modulo 8 has 3 at index 0"):
+            product(3)
+
+
+@pytest.mark.simulated
+def test_a_gradient_whose_layout_needs_aligned_groups():
+    with guard_indices(), simcuda.capability(9, 0):
+        out = torch._grouped_mm(matrix("2").requires_grad_(), matrix("3"), tensor([3, 32], torch.int32))
+        out.backward(matrix("2"), retain_graph=True)
+        with pytest.raises(InputError, match="multiple of 8"):
+            out.backward(matrix("2T"))
+
+
+@pytest.mark.simulated
+@pytest.mark.parametrize("name", sorted(NO_CPU_KERNEL))
+def test_scaled_groups(name):
+    def product(*ends):
+        left, right, scale = matrix("2", torch.float8_e4m3fn), matrix("2T", torch.float8_e4m3fn), randn(64)
+        scales = ([scale], [1], [0]) * 2 if name.endswith("v2") else (scale, scale)
+        getattr(torch.ops.aten, name)(left, right, *scales, tensor(ends, torch.int32))
+
+    with guard_indices(), simcuda.capability(9, 0):
+        for ends, says in {(16, 48): "has 48 at index 1", (16, 0): "not decrease", (8, 32): "multiple of 16"}.items():
+            with pytest.raises(InputError, match=says):
+                product(*ends)
+        with pytest.raises(NotImplementedError):  # It has passed the guard.
+            product(16, 32)
+
+
+@pytest.mark.cpu_only
+@pytest.mark.filterwarnings("ignore:Sparse")
+def test_sparse_tensors():
+    x = torch.eye(3).to_sparse(1)
+    with guard_indices():
+        assert x.index_select(0, torch.tensor([-3])).to_dense().tolist() == [[1, 0, 0]]
+        for dim, index, low in ((0, 3, -3), (0, -4, -3), (-1, -1, 0)):
+            with pytest.raises(InputError, match=f"has {index} at index 0.* from {low} to 2"):
+                x.index_select(dim, torch.tensor([index]))
+        assert torch.sparse_csc_tensor([0, 0], torch.arange(0), [], (3, 1), check_invariants=True).shape == (3, 1)
+        with pytest.raises(InputError, match="row_indices has 3 at index 0, but there are 3 rows"):
+            torch.sparse_csc_tensor([0, 1], [3], [1.0], (3, 1), check_invariants=True)
+
+
 HOST_ERRORS = {
+    "negative lengths that the host reads": lambda x: segments(x, lengths=ids(-1)),
     "an integer subscript": lambda x: x[9],
     "a 0-D subscript": lambda x: x[tensor(9)],
     "a mask of another shape": lambda x: x[tensor([True])],
@@ -253,6 +339,7 @@ def test_values_that_no_kernel_reads_are_not_refused():
     with guard_indices():
         assert x[tensor([False] * 3), tensor([9])].shape == (0,)
         assert x[ids(0)[:0], tensor([9])].shape == (0,)
+        assert x[:0].bernoulli_(tensor(2.0)).shape == (0, 4)
         assert F.cross_entropy(x, x.softmax(1)).isfinite()  # Soft targets.
 
 
@@ -324,6 +411,19 @@ def test_indices_are_refused_exactly_where_a_device_would_assert(name, shape, di
         lambda device: call(torch.ones(shape, device=device), dim, torch.tensor(index, device=device).long()),
         would_assert,
     )
+
+
+@given(st.lists(st.integers(0, 3), min_size=1, max_size=3), st.lists(st.integers(-1, 3), min_size=3, max_size=3))
+def test_compressed_indices_are_refused_exactly_where_a_device_would_assert(inner, columns):
+    ends = [0, *inner, 3]
+    rows = [columns[start:stop] for start, stop in itertools.pairwise(ends)]
+    is_valid = ends == sorted(ends) and all(row == sorted(set(row) & {0, 1, 2}) for row in rows)
+
+    def call(device):
+        indices = torch.tensor(ends, device=device), torch.tensor(columns, device=device)
+        return torch._validate_compressed_sparse_indices(True, *indices, len(rows), 3, 3) or indices[0]
+
+    same_or_refused(call, not is_valid)
 
 
 DRAWS = {

@@ -12,7 +12,7 @@ import torch.nn.functional as F
 import transformers
 from torch import nn
 
-from safeops import InputError
+from safeops import InputError, UnsupportedError
 from safeops._core import backends
 from safeops.guard import guard_indices
 from tests.guard.models import IDS, MASK, TINY, llama
@@ -157,6 +157,68 @@ def test_per_sample_gradients():
         assert torch.equal(gradients(IDS), expected)
         with pytest.raises(InputError, match="has 55 at"):
             gradients(IDS + 50)
+
+
+def test_a_table_that_was_given_a_larger_weight():
+    model = TINY["GPT2"]().to(DEVICE).eval()
+    model.transformer.wte.weight, model.transformer.wpe.weight = (nn.Parameter(randn(n, 32)) for n in (60, 16))
+    ids = IDS + 50
+    expected = model(ids, position_ids=IDS + 6).logits
+    with guard_indices(model):
+        assert torch.equal(model(ids, position_ids=IDS + 6).logits, expected)
+        with pytest.raises(InputError, match="has 60 rows"):
+            model(ids + 1)
+
+
+@pytest.mark.cpu_only
+def test_a_model_on_the_meta_device():
+    model, ids = TINY["Bert"]().to("meta"), IDS.to("meta")
+    with guard_indices(model):
+        assert model.bert.embeddings(ids).shape == (2, 4, 32)
+
+
+@can_compile
+@pytest.mark.cpu_only
+def test_export_leaves_the_checks_out_and_refuses_to_leave_out_clamping():
+    model = nn.Sequential()
+    model.add_module("wpe", nn.Embedding(10, 4))
+    with guard_indices(model):
+        assert torch.equal(torch.export.export(model, (IDS,), strict=False).module()(IDS), model(IDS))
+    with guard_indices(model, on_invalid_position="clamp"), pytest.raises(UnsupportedError, match="Remove the guard"):
+        torch.export.export(model, (IDS,), strict=False)
+
+
+@pytest.mark.cpu_only
+@pytest.mark.filterwarnings("ignore:.*nested tensors")
+def test_nested_ids():
+    model = nn.Embedding(10, 4)
+    with guard_indices(model):
+        assert torch.equal(model(torch.nested.nested_tensor([IDS[0], IDS[1, :2]]))[1], model(IDS[1, :2]))
+        with pytest.raises(InputError, match="has 10 at"):
+            model(torch.nested.nested_tensor([IDS[0], IDS[1] + 1]))
+
+
+@can_compile
+@pytest.mark.cpu_only
+def test_a_tensor_that_wraps_others():
+    from torch.testing._internal.two_tensor import TwoTensor
+
+    model = nn.Embedding(10, 4)
+    with guard_indices(model), guard_indices():
+        assert torch.equal(model(TwoTensor(IDS, IDS - 1)).b, model(IDS - 1))
+        with pytest.raises(InputError, match="has 10 at"):
+            model(TwoTensor(IDS, IDS + 1))
+
+
+@pytest.mark.simulated
+def test_nothing_syncs_while_a_cuda_graph_is_captured(monkeypatch):
+    model, positions = TINY["GPT2"]().to(DEVICE).transformer, torch.arange(4, device=DEVICE)[None]
+    monkeypatch.setattr(torch.cuda, "is_current_stream_capturing", lambda: True)
+    with simcuda.counting() as stock:
+        model(IDS, position_ids=positions)
+    with guard_indices(model), simcuda.counting() as guarded:
+        model(IDS, position_ids=positions)
+    assert guarded.syncs == stock.syncs
 
 
 @pytest.mark.cpu_only

@@ -223,6 +223,11 @@ _PASSES_KEYS = "with_keyset" in inspect.signature(torch.library.Library.impl).pa
 _BACKENDS = torch._C._dispatch_keyset_full_after(torch._C.DispatchKey.BackendSelect)
 
 
+def has_own_dispatch(tensor: Tensor) -> bool:
+    """Whether it is a subclass that runs its operators itself, as a DTensor or a fake tensor does."""
+    return bool(torch._C._dispatch_keys(tensor).has(torch._C.DispatchKey.Python))
+
+
 def tensors_in(arguments: Iterable[object]) -> list[Tensor]:
     """The tensors among an operator's arguments, and in its lists."""
     parts = (part for each in arguments for part in (each if isinstance(each, list | tuple) else (each,)))

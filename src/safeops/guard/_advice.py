@@ -38,11 +38,21 @@ def advise(limits: Range, value: float, site: Site) -> str:
     return _BY_KIND[limits.kind](limits, value, site)
 
 
-def too_long(rows: int) -> str:
+def too_long(rows: int, site: Site) -> str:
+    usable = rows - _reserved_positions(rows, site)
     return (
-        f"The input, with any cached or generated tokens, is likely longer than the {rows} positions of this table. "
-        "Pass truncation=True and a max_length to the tokenizer, or generate fewer tokens."
+        f"The input, with any cached or generated tokens, is likely longer than the {usable} positions that this table "
+        f"serves. Pass truncation=True and a max_length of at most {usable} to the tokenizer, or generate fewer tokens."
     )
+
+
+def _reserved_positions(rows: int, site: Site) -> int:
+    """RoBERTa counts on from its pad id, and BART and OPT from an offset."""
+    for path, table in site.modules[-1].named_modules() if site.modules else ():
+        if path.rpartition(".")[2] in POSITION_TABLES and getattr(table, "num_embeddings", None) == rows:
+            pad = getattr(table, "padding_idx", None)
+            return int(getattr(table, "offset", 0 if pad is None else pad + 1))
+    return 0
 
 
 def _faulty_copy(site: Site) -> str:
@@ -55,8 +65,8 @@ def _faulty_copy(site: Site) -> str:
 
 def _row(limits: Range, value: float, site: Site) -> str:
     name, rows = site.path.rpartition(".")[2], int(limits.high) + 1
-    if name in POSITION_TABLES:
-        return too_long(rows) if value > 0 else "Count positions from 0, and give padding the position 0."
+    if name in POSITION_TABLES or re.search(r"(^|_)pos(ition(al|s)?)?_?(emb|enc)", name):
+        return too_long(rows, site) if value > 0 else "Count positions from 0, and give padding the position 0."
     if "token_type" in name or "segment" in name:
         return (
             f"token_type_ids number the segments of an input, and this model knows {rows} (type_vocab_size). "
@@ -82,6 +92,8 @@ def _label(limits: Range, value: float, site: Site) -> str:
         )
     if is_vocabulary:
         return _VOCABULARY
+    if limits.high == 0 and limits.name == "target":
+        return "One output cannot tell classes apart. Give the model one for each, or use BCEWithLogitsLoss for two."
     size = "num_labels" if site.setting("num_labels") == limits.high + 1 else "num_labels, or the last layer's width"
     grow = f"it needs at least {value + 1} ({size})"
     if limits.name != "target":
@@ -92,6 +104,8 @@ def _label(limits: Range, value: float, site: Site) -> str:
 
 def _index(limits: Range, value: float, site: Site) -> str:
     size = int(limits.high) + 1
+    if not size:
+        return "The tensor is empty. Check the filter, slice or batch that made it."
     if re.search(r"unpad|upad|pad_input|first_?axis", site.names):
         return (
             "The indices of the real tokens likely come from an attention mask that is larger than the input, or is "
@@ -110,7 +124,7 @@ def _index(limits: Range, value: float, site: Site) -> str:
         )
     tables = (getattr(module, name, None) for module in site.modules[:1] for name in POSITION_TABLES)
     if value > 0 and any(getattr(getattr(table, "weight", table), "shape", ())[:1] == (size,) for table in tables):
-        return too_long(size)
+        return too_long(size, site)
     if value in (-1, -100):
         return f"If {value} marks entries to ignore, replace it with 0 for this operation, and mask the result."
     if re.search(r"edge_index|\bedges\b", site.names):
@@ -126,6 +140,8 @@ def _index(limits: Range, value: float, site: Site) -> str:
 def _probability(limits: Range, value: float, site: Site) -> str:
     if limits.high != 1:
         return "If these are a layer's raw outputs, apply softplus or exp first."
+    if -1e-4 < value < 1 + 1e-4:
+        return "It is likely a rounding error. Apply clamp(0, 1) first."
     return "These are likely logits. Apply sigmoid first, or for a loss use binary_cross_entropy_with_logits."
 
 
@@ -151,6 +167,10 @@ def _features(limits: Range, value: float, site: Site) -> str:
     return "Pass one element of source for each place. To copy between tensors of one shape, use torch.where."
 
 
+def _groups(limits: Range, value: float, site: Site) -> str:
+    return "Pad the groups with zeros, or store the matrix so that they divide its outer dimension."
+
+
 def _other(limits: Range, value: float, site: Site) -> str:
     return "Check the code that computes it."
 
@@ -163,5 +183,6 @@ _BY_KIND = {
     "target": _target,
     "sample": _sample,
     "features": _features,
+    "groups": _groups,
     "other": _other,
 }

@@ -12,14 +12,14 @@ from torch.overrides import TorchFunctionMode
 
 from safeops._core import checks
 from safeops._core.checks import as_index, require_integers
-from safeops._core.torch_private import is_transformed, never_compiled
-from safeops.errors import InputError, PositionError
+from safeops._core.torch_private import is_transformed, never_compiled, tensors_in
+from safeops.errors import InputError, PositionError, UnsupportedError
 from safeops.guard._advice import POSITION_TABLES
 from safeops.guard._operators import called_by_torch, skip_next_lookup
-from safeops.guard._positions import Table, checked_call, checked_ids, position_owners
+from safeops.guard._positions import Table, checked_call, checked_ids, position_owners, rows_of
 from safeops.guard._rules import table_rows
 from safeops.guard._scope import Scope
-from safeops.guard._violations import first_violation
+from safeops.guard._violations import can_read, first_violation
 from safeops.rope.internal import OnInvalid, PositionCheck
 
 
@@ -109,14 +109,27 @@ class Guard:
     def __getstate__(self) -> dict[str, Any]:
         return {**self.__dict__, "_copies_verified": False}  # A copy may run on other devices.
 
+    def _leaves_to_operators(self, is_positions: bool, *arguments: object) -> bool:
+        """Whether a hook cannot read the ids among these. The operators' rules see what values there are."""
+        if is_transformed():
+            return True
+        if all(can_read(x) for x in tensors_in(arguments) if not x.is_floating_point()):
+            return False
+        if is_positions and self._positions.on_invalid == "clamp":
+            raise UnsupportedError(
+                'on_invalid_position="clamp" must read the ids, and these are being exported or captured, or are '
+                "no plain tensor.\nRemove the guard first, or use the default."
+            )
+        return True
+
     def _checked(self, label: str, is_positions: bool, ids: object, rows: int) -> Tensor:
+        if isinstance(ids, Tensor) and self._leaves_to_operators(is_positions, ids):
+            return ids
         if not self._copies_verified:  # generate() calls an encoder without calling the model.
             _verify_copies(self)
         checked = as_index(
             require_integers(f"The input of {label}", ids, PositionError if is_positions else InputError)
         )
-        if is_transformed():  # The values cannot be read from here. The operator's rule sees them.
-            return checked
         if is_positions:
             checked = checked_ids(self._positions, checked, rows, None, label)
         elif violation := first_violation([table_rows(checked, rows, label)]):
@@ -143,7 +156,7 @@ def _check_lookup(
     kwargs: dict[str, Any],
 ) -> tuple[tuple[Any, ...], dict[str, Any]]:
     ids = args[0] if args else kwargs.get("input")
-    checked = guard._checked(label, is_positions, ids, table.num_embeddings)
+    checked = guard._checked(label, is_positions, ids, rows_of(table))
     return ((checked, *args[1:]), kwargs) if args else (args, {**kwargs, "input": checked})
 
 
@@ -175,4 +188,6 @@ def _stop_watching(guard: Guard, table: nn.Module, *_: object) -> None:
 def _check_positions(
     guard: Guard, table: Table, owner: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]
 ) -> tuple[tuple[Any, ...], dict[str, Any]] | None:
-    return None if is_transformed() else checked_call(guard._positions, table, owner, args, kwargs)
+    if guard._leaves_to_operators(True, *args, *kwargs.values()):
+        return None
+    return checked_call(guard._positions, table, owner, args, kwargs)

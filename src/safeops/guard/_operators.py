@@ -16,8 +16,8 @@ from torch import Tensor
 from safeops._core import torch_private
 from safeops._core.torch_private import Overload, TensorWatch, compile_only_callees, never_compiled, tensors_in
 from safeops.errors import SafeOpsError
-from safeops.guard._rules import RULES, Range, Rule
-from safeops.guard._violations import first_violation
+from safeops.guard._rules import RULES, STRICTER_BACKWARDS, Range, Rule
+from safeops.guard._violations import can_read, first_violation
 
 _Function = TypeVar("_Function", bound=Callable[..., Any])
 
@@ -67,7 +67,7 @@ def _kernel(
 ) -> Any:
     with torch_private.without_torch_function():
         proceed = overload.proceed(keys, args, kwargs)
-        if _progress.in_operator or not is_wanted() or not _needs_check(overload, (*args, *kwargs.values())):
+        if _progress.in_operator or not is_wanted() or not _needs_check(rule, overload, (*args, *kwargs.values())):
             return proceed()
         _progress.in_operator = True
         try:
@@ -77,15 +77,11 @@ def _kernel(
             _progress.in_operator = False
 
 
-def _needs_check(overload: Overload, arguments: tuple[Any, ...]) -> bool:
-    # A backward formula accepts what its forward did, but that of index_fill with a tensor takes no negative index.
-    if torch_private.builtin_backward() not in ("", "IndexFillBackward1") or not overload.has_plain_arguments():
+def _needs_check(rule: Rule, overload: Overload, arguments: tuple[Any, ...]) -> bool:
+    if torch_private.builtin_backward() not in ("", *STRICTER_BACKWARDS) or not overload.has_plain_arguments():
         return False
     tensors = tensors_in(arguments)
-    if not all((x.is_cpu or x.is_cuda) and x.layout == torch.strided and not x.is_nested for x in tensors):
-        return False
-    # A sync would end the capture of a CUDA graph.
-    return not (any(x.is_cuda for x in tensors) and torch.cuda.is_current_stream_capturing())
+    return all(map(can_read, tensors[1:] if rule.takes_sparse and tensors[0].is_sparse else tensors))
 
 
 def _check(rule: Rule, overload: Overload, keys: Any, arguments: dict[str, Any]) -> None:

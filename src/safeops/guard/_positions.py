@@ -10,6 +10,7 @@ from safeops._core.calls import cache_of, cached_tokens, parameter_names
 from safeops._core.checks import in_range, require_tensor
 from safeops.errors import PositionError
 from safeops.guard._advice import POSITION_TABLES, too_long
+from safeops.guard._site import Site
 from safeops.padding.internal import require_position_ids
 from safeops.rope.internal import FP32_LIMIT, PositionCheck
 
@@ -28,6 +29,12 @@ class Table:
         table = getattr(table, "weights", table)
         is_angles = self.name in ("embed_positions", "pos_encoding") and isinstance(table, Tensor) and table.ndim == 2
         return table if is_angles or isinstance(table, nn.Embedding) else None
+
+
+def rows_of(table: nn.Embedding) -> int:
+    """A larger weight may have been assigned to it. One that FSDP or ZeRO has sharded is smaller until it is used."""
+    sizes = (len(weight) for weight in table.parameters(recurse=False) if weight.shape[1:] == (table.embedding_dim,))
+    return max([table.num_embeddings, *sizes])
 
 
 def position_owners(model: nn.Module) -> dict[nn.Module, Table]:
@@ -61,7 +68,7 @@ def checked_ids(policy: PositionCheck, ids: Tensor, limit: int, mask: Tensor | N
     except PositionError as error:
         if in_range(ids if mask is None else ids * (mask[:, -ids.shape[1] :] != 0).to(ids.device), FP32_LIMIT):
             found = str(error).partition("\n")[0]
-            error.args = (f"{found}\n{too_long(limit)}",)
+            error.args = (f"{found}\n{too_long(limit, Site.of_caller())}",)
         raise
 
 
@@ -78,7 +85,7 @@ def checked_call(
     rows, length = tokens.shape
     module = getattr(place.holder, place.name)
     offset = int(getattr(module, "offset", 0))
-    limit = (len(table) if isinstance(table, Tensor) else table.num_embeddings) - offset
+    limit = (len(table) if isinstance(table, Tensor) else rows_of(table)) - offset
     if hasattr(module, "make_weights"):  # It grows to fit the input.
         limit = max(limit, cached_tokens(cache_of(arguments)) + length)
     ids = arguments.get("position_ids")

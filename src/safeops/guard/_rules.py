@@ -13,7 +13,7 @@ from typing import Any, Literal
 import torch
 from torch import Tensor
 
-Kind = Literal["index", "row", "label", "probability", "target", "sample", "features", "other"]
+Kind = Literal["index", "row", "label", "probability", "target", "sample", "features", "groups", "other"]
 
 
 @dataclass(frozen=True)
@@ -45,6 +45,8 @@ class Rule:
     title: str
     """The operation as a user knows it."""
     ranges: Callable[..., Ranges]
+    takes_sparse: bool = False
+    """Its first argument may be a sparse COO tensor."""
 
 
 def unexpanded(x: Tensor) -> Tensor:
@@ -86,6 +88,10 @@ def _slices(input: Tensor, dim: int, index: Tensor, wraps: bool = False, **_: An
         yield _on_dimension(index, input, dim, wraps)
 
 
+def _selected_slices(input: Tensor, dim: int, index: Tensor, **_: Any) -> Ranges:
+    return _slices(input, dim, index, wraps=input.is_sparse and dim % max(input.ndim, 1) < input.sparse_dim())
+
+
 def _filled_slices(input: Tensor, dim: int, index: Tensor, **_: Any) -> Ranges:
     return _slices(input, dim, index, wraps=True)
 
@@ -108,25 +114,77 @@ def _max_norm(input: Tensor, indices: Tensor, **_: Any) -> Ranges:
     yield table_rows(indices, input.shape[0], wraps=True)
 
 
-def _ends(name: str, ends: Tensor, source: Tensor, total: int, unit: str) -> Ranges:
+def _steps(name: str, ends: Tensor, **more: Any) -> Range:
+    return Range(f"the step between {name}", ends.diff(), 0, math.inf, f"{name} must not decrease", **more)
+
+
+def _from_0(ends: Tensor) -> Tensor:
+    return torch.cat([ends.new_zeros(1), ends])
+
+
+def _ends(name: str, ends: Tensor, total: int, unit: str, **more: Any) -> Ranges:
     """Where each of several consecutive parts stops."""
-    yield Range(name, ends, 0, total, f"there are {total} {unit}, so it must be from 0 to {total}", source=source)
-    steps = ends.diff(prepend=ends.new_zeros(1))
-    yield Range(f"the step between {name}", steps, 0, math.inf, f"{name} must not decrease", source=source)
+    yield Range(name, ends, 0, total, f"there are {total} {unit}, so it must be from 0 to {total}", **more)
+    yield _steps(name, _from_0(ends), **more)
 
 
 def _bags(weight: Tensor, indices: Tensor, offsets: Tensor, include_last_offset: bool = False, **_: Any) -> Ranges:
     yield from _embedding(weight, indices)
     if offsets.ndim == 1 and len(offsets) > 1 + include_last_offset:
         # The kernel reads neither the first offset nor the one that closes the last bag.
-        starts = torch.cat([offsets.new_zeros(1), offsets[1 : len(offsets) - include_last_offset]])
-        yield from _ends("offsets", starts, offsets, indices.numel(), "ids")
+        starts = _from_0(offsets[1 : len(offsets) - include_last_offset])
+        yield from _ends("offsets", starts, indices.numel(), "ids", source=offsets)
+
+
+def _segments(lengths: Tensor | None = None, offsets: Tensor | None = None, unsafe: bool = False, **_: Any) -> Ranges:
+    if offsets is not None:
+        if offsets.ndim:
+            yield _steps("offsets", offsets, source=offsets)
+    elif lengths is not None and unsafe:  # Otherwise the host checks them.
+        yield Range("lengths", lengths, 0, math.inf, "it must not be negative")
 
 
 def _groups(input: Tensor, mat2: Tensor, offs: Tensor | None = None, **_: Any) -> Ranges:
-    if offs is not None and offs.ndim == 1:
-        total = mat2.shape[1] if input.ndim == 3 else input.shape[0 if mat2.ndim == 3 else 1]
-        yield from _ends("offs", offs, offs, total, "rows or columns to divide")
+    if offs is None or offs.ndim != 1 or offs.dtype != torch.int32 or {input.ndim, mat2.ndim} not in ({2}, {2, 3}):
+        return  # There are no groups, or the host refuses them.
+    total = mat2.shape[1] if input.ndim == 3 else input.shape[0 if mat2.ndim == 3 else 1]
+    # No offsets are harmless: some releases assert on an empty group.
+    yield from _ends("offs", offs, total, "rows or columns to divide", valid=None)
+    if (multiple := _group_multiple(input, mat2)) > 1:
+        name, sizes = f"a group's size modulo {multiple}", _from_0(offs).diff()[:-1]
+        needed = f"on this GPU each group but the last must have a multiple of {multiple} rows or columns"
+        yield Range(name, sizes % multiple, 0, 0, needed, "groups", valid=None)
+
+
+def _group_multiple(left: Tensor, right: Tensor) -> int:
+    """Where groups divide a contiguous dimension, the fused kernel needs each to start at a multiple of 16 bytes."""
+    majors = {torch.bfloat16: (9, 10), torch.float8_e4m3fn: (9,)}.get(left.dtype, ())
+    if not left.is_cuda or torch.version.hip or torch.cuda.get_device_capability(left.device)[0] not in majors:
+        return 1
+    if left.ndim == 3:
+        return 8  # They divide the columns of the bfloat16 output.
+    in_rows = left.stride(-1) == 1
+    is_contiguous = not in_rows if right.ndim == 3 else in_rows or right.stride(-1) != 1
+    return 16 // left.element_size() if is_contiguous else 1
+
+
+def _scaled_groups(input: Tensor, mat2: Tensor, offs: Tensor | None = None, **_: Any) -> Ranges:
+    if input.dtype == torch.float8_e4m3fn:  # 4-bit values go to a kernel from outside torch.
+        yield from _groups(input, mat2, offs)
+
+
+def _compressed(is_crow: bool, compressed_idx: Tensor, plain_idx: Tensor, dim: int, nnz: int, **_: Any) -> Ranges:
+    """What `check_invariants` asserts of a CSR, CSC, BSR or BSC tensor. Torch has checked the shapes before."""
+    ends, places = ("crow_indices", "col_indices") if is_crow else ("ccol_indices", "row_indices")
+    line, across = ("row", "columns") if is_crow else ("column", "rows")
+    yield _indices(places, plain_idx, dim, f"there are {dim} {across}", kind="other", valid=None)
+    yield Range(f"the first of {ends}", compressed_idx[..., 0], 0, 0, "it must be 0", valid=None)
+    yield Range(f"the last of {ends}", compressed_idx[..., -1], nnz, nnz, f"there are {nnz} values", valid=None)
+    yield _steps(ends, compressed_idx, valid=None)
+    starts = plain_idx.new_zeros(*plain_idx.shape[:-1], nnz + 1, dtype=torch.bool)
+    starts.scatter_(-1, compressed_idx.long().clamp(0, nnz), True)
+    steps, needed = plain_idx.diff().masked_fill(starts[..., 1:nnz], 1), f"{places} must increase within a {line}"
+    yield Range(f"the step between {places}", steps, 1, math.inf, needed, valid=None)
 
 
 def _classes(name: str, labels: Tensor, count: int, ignored: int | None = None, **more: Any) -> Range:
@@ -170,8 +228,8 @@ def _bernoulli(input: Tensor, **_: Any) -> Ranges:
     yield _probabilities("the probability", input)
 
 
-def _bernoulli_in_place(p: Tensor | float = 0.5, **_: Any) -> Ranges:
-    if isinstance(p, Tensor):
+def _bernoulli_in_place(input: Tensor, p: Tensor | float = 0.5, **_: Any) -> Ranges:
+    if isinstance(p, Tensor) and input.numel():
         yield from _bernoulli(p)
 
 
@@ -222,7 +280,7 @@ def _with_in_place(ranges: Callable[..., Ranges], *names: str) -> dict[str, Rule
 RULES = {
     "index": Rule("x[index]", _subscripts),
     "_index_put_impl_": Rule("x[index] = value", _subscripts),
-    "index_select": Rule("index_select", _slices),
+    "index_select": Rule("index_select", _selected_slices, takes_sparse=True),
     **_with_in_place(_slices, "index_add", "index_copy", "index_reduce"),
     "index_fill_": Rule("index_fill", _filled_slices),
     "gather": Rule("gather", _elements),
@@ -234,6 +292,10 @@ RULES = {
     "max_unpool2d": Rule("max_unpool", _unpooled),
     "max_unpool3d": Rule("max_unpool3d", _unpooled),
     "_grouped_mm": Rule("grouped_mm", _groups),
+    "_scaled_grouped_mm": Rule("scaled_grouped_mm", _scaled_groups),
+    "_scaled_grouped_mm_v2": Rule("scaled_grouped_mm", _scaled_groups),
+    "segment_reduce": Rule("segment_reduce", _segments),
+    "_validate_compressed_sparse_indices": Rule("the check of a sparse tensor", _compressed),
     "embedding": Rule("embedding", _embedding),
     "embedding_renorm_": Rule("embedding with max_norm", _max_norm),
     "_embedding_bag": Rule("embedding_bag", _bags),
@@ -251,3 +313,6 @@ RULES = {
     "_assert_async": Rule("an assertion on a tensor", _assertion),
 }
 """By the operator's name in aten."""
+
+STRICTER_BACKWARDS = ("IndexFillBackward1", "GroupedMmBackward0")
+"""Torch's other backward formulas accept what their forward did. These may fail on a negative index or a layout."""

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from safeops._core.checks import INTEGERS, fetch, first, place
+from safeops._core.torch_private import has_own_dispatch
 from safeops.errors import InputError
 from safeops.guard._advice import advise
 from safeops.guard._rules import Range, unexpanded
@@ -35,6 +36,13 @@ class Violation:
             f"In {operation}, {limits.name} {found}, but {limits.needed}.\n"
             f"{site.describe(limits.values.device)}\n{advise(limits, self.value, site)}"
         )
+
+
+def can_read(x: Tensor) -> bool:
+    """Whether the host may read it now. One that wraps others is checked where its operator reaches those."""
+    if not (x.is_cpu or x.is_cuda) or x.layout != torch.strided or x.is_nested or has_own_dispatch(x):
+        return False
+    return not (x.is_cuda and torch.cuda.is_current_stream_capturing())  # A sync would end the capture.
 
 
 def _counted(limits: Range) -> Tensor:
