@@ -6,6 +6,7 @@ from collections.abc import Callable
 from types import TracebackType
 from typing import Any
 
+import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
@@ -113,7 +114,8 @@ class Guard:
         """Whether a hook cannot read the ids among these. The operators' rules see what values there are."""
         if is_transformed():
             return True
-        if all(can_read(x) for x in tensors_in(arguments) if not x.is_floating_point()):
+        ids = (x for x in tensors_in(arguments) if not x.is_floating_point())
+        if all(can_read(x) for x in ids if x.layout == torch.strided or x.is_nested):  # A hook refuses sparse ones.
             return False
         if is_positions and self._positions.on_invalid == "clamp":
             raise UnsupportedError(
