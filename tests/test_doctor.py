@@ -6,6 +6,7 @@ import transformers
 from torch.torch_version import TorchVersion
 
 from safeops._core import backends
+from safeops.llama._families import BY_TYPE
 from tests.llama.tiny import tiny_model
 from tests.support import DEVICE, GIB, command, run_python
 from tests.versions import since
@@ -119,9 +120,15 @@ def test_doctor_compares_a_saved_model_and_notices_a_lost_window(model_checks, t
     code, checks = model_checks(tmp_path)
     assert (code, [check["status"] for check in checks]) == (0, ["passed"] * 9)
     assert "whole_stack path on sdpa, since nothing in the call needs" in checks[0]["detail"]
-    monkeypatch.setattr("safeops.llama._attention._window", lambda *arguments: None)
+    monkeypatch.setitem(vars(BY_TYPE["mistral"]), "window", lambda attention, named: None)
     code, checks = model_checks(tmp_path)
     assert (code, {check["status"] for check in checks}) == (1, {"failed"})
+
+
+@since(4, 53)
+def test_doctor_does_not_take_half_precisions_choice_of_experts_for_a_fault(model_checks, tmp_path):
+    tiny_model("qwen3_moe").save_pretrained(tmp_path)
+    assert model_checks(tmp_path, "--dtype", "bfloat16")[0] == 0
 
 
 def test_doctor_refuses_a_model_from_its_config_alone(model_checks, tmp_path):

@@ -55,6 +55,7 @@ def test_parquet_names_its_missing_package_before_the_model_loads(monkeypatch, t
 @pytest.mark.slow
 def test_the_package_the_benchmarks_and_the_tests_start(tmp_path):
     pytest.importorskip("pytest_benchmark")
+    pytest.importorskip("torch_geometric")
     path = [str(ROOT / "src"), str(ROOT / "kernels"), *filter(None, [os.environ.get("PYTHONPATH")])]
     done = subprocess.run(
         [bare_python(tmp_path / "python"), "-c", EVERYTHING_STARTS, tmp_path / "run"],

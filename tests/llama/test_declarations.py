@@ -5,14 +5,17 @@ import copy
 import pytest
 import torch
 
-from safeops import InputError
+from safeops import InputError, UnsupportedError
 from safeops.llama import patch_flash_attn, patch_info
-from tests.llama.models import LEFT, PATHS, VOCABULARY, Batch, alone, assert_as_alone
+from tests.llama.models import LEFT, PATHS, RIGHT, VOCABULARY, Batch, alone, assert_as_alone
 from tests.llama.tiny import served_types, tiny_model
 from tests.support import assert_near, host_syncs
 from tests.versions import since
 
 LONG = [[1] * 20, [0] * 8 + [1] * 12, [1] * 5 + [2] * 15]
+
+LONGROPE = {"rope_type": "longrope", "short_factor": [1.0] * 4, "long_factor": [3.0] * 4, "factor": 2.0}
+LONGROPE |= {"short_mscale": 1.1, "long_mscale": 1.5, "original_max_position_embeddings": 12}
 
 
 def models(name, **changes):
@@ -24,12 +27,11 @@ def models(name, **changes):
 
 @since(5, 0)
 @pytest.mark.parametrize("path", PATHS)
-@pytest.mark.parametrize("name", ["cohere", "deepseek_v2", "phimoe"])
+@pytest.mark.parametrize("name", ["cohere", "deepseek_v2", pytest.param("phimoe", marks=since(5, 17))])
 def test_a_models_own_scaling_follows_each_documents_length(name, path):
     scaling = {"rope_type": "dynamic", "factor": 4.0}
     if name == "phimoe":
-        scaling = {"rope_type": "longrope", "short_factor": [1.0] * 4, "long_factor": [3.0] * 4, "factor": 2.0}
-        scaling |= {"short_mscale": 1.1, "long_mscale": 1.5, "original_max_position_embeddings": 12}
+        scaling = LONGROPE
     stock, patched = models(name, max_position_embeddings=12, rope_parameters={"rope_theta": 100.0, **scaling})
     batch = Batch(LONG)
     for _ in range(2):  # A stock dynamic module remembers its longest call.
@@ -38,8 +40,11 @@ def test_a_models_own_scaling_follows_each_documents_length(name, path):
 
 @since(4, 57)
 @pytest.mark.parametrize("path", PATHS)
-def test_a_gemma_that_attends_both_ways_keeps_its_window(path):
-    (stock, patched), batch = models("gemma3_text", use_bidirectional_attention=True), Batch(LONG)
+@pytest.mark.parametrize(
+    ("name", "value"), [("gemma3_text", True), ("gemma4_text", "all"), ("gemma4_unified_text", "all")]
+)
+def test_a_gemma_that_attends_both_ways_keeps_its_window(name, value, path):
+    (stock, patched), batch = models(name, use_bidirectional_attention=value), Batch(LONG)
     assert_near(patched(batch.ids, batch.segments, **PATHS[path]).logits, alone(stock, batch)[0])
 
 
@@ -76,3 +81,22 @@ def test_an_unknown_hook_gets_a_stock_mask(name):
     )
     assert_as_alone(stock, patched, batch, patched(**batch.inputs(), use_cache=False))
     assert masks[0].shape == (2, 1, 20, 20)
+
+
+@since(5, 17)
+def test_phimoe_switches_its_scaling_for_each_row_as_it_generates():
+    rope = {"rope_theta": 100.0, **LONGROPE}
+    stock, patched = models("phimoe", original_max_position_embeddings=12, rope_parameters=rope)
+    batch = Batch([[1] * 14, [0] * 4 + [1] * 10])
+    options = {"max_new_tokens": 6, "do_sample": False, "output_scores": True, "return_dict_in_generate": True}
+    actual = patched.generate(batch.ids, attention_mask=batch.mask, **options)
+    expected = stock.generate(batch.ids[1:, 4:], use_cache=False, **options)
+    assert_near(torch.stack(actual.scores)[:, 1:], torch.stack(expected.scores))
+
+
+@pytest.mark.parametrize(("name", "bias"), [("jamba", "mamba_proj_bias"), ("lfm2", "conv_bias")])
+def test_left_padding_is_refused_where_a_recurrent_layer_would_project_it(name, bias):
+    (stock, patched), batch = models(name, **{bias: True}), Batch(RIGHT)
+    assert_as_alone(stock, patched, batch, patched(**batch.inputs(), use_cache=False))
+    with pytest.raises(UnsupportedError, match="Pad on the right"):
+        patched(**Batch(LEFT).inputs())

@@ -44,6 +44,10 @@ def assert_as_stock(stock, patched, batch, output):
 @pytest.mark.parametrize("fused_loss", [False, True])
 def test_every_family_balances_as_stock_does(name, fused_loss):
     (stock, patched), batch = models(name, fused_loss=fused_loss), Batch(LEFT)
+    try:
+        stock(**in_rows(Batch([[1, 1]])), output_router_logits=True)
+    except (AttributeError, RuntimeError) as error:
+        pytest.skip(f"stock's own balancing loss fails on this transformers: {error}")
     batch.ids, batch.labels = batch.ids.clamp(max=50), batch.labels.clamp(max=50)
     assert_as_stock(stock, patched, batch, patched(**batch.inputs(), output_router_logits=True, use_cache=False))
     assert patch_info(patched).fused_loss == fused_loss

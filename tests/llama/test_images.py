@@ -148,3 +148,23 @@ def test_an_image_that_the_mask_hides_stays_hidden():
     mask, positions = batch.mask.masked_fill(batch.ids == IMAGE, 0), three_axes(stock, batch, "qwen3_vl")
     inputs = {"attention_mask": mask, "position_ids": positions, **image_inputs("qwen3_vl", batch.ids, pixels)}
     assert_near(*(model(batch.ids, **inputs, use_cache=False).logits[mask.bool()] for model in (patched, stock)))
+
+
+def test_embeddings_after_a_call_with_images():
+    (stock, patched), batch = models("qwen2_5_vl"), with_images(GRIDS["left"])
+    patched(**batch.inputs(), **image_inputs("qwen2_5_vl", batch.ids, randn(2, 384)))
+    inputs = {"inputs_embeds": randn(2, 16, 32), "attention_mask": batch.mask}
+    assert_near(patched(**inputs).logits[batch.real], stock(**inputs).logits[batch.real])
+
+
+@pytest.mark.parametrize(("attention", "path"), [("vision", "per_layer"), (None, "whole_stack")])
+def test_gemma4_needs_its_own_masks_only_where_image_tokens_see_each_other(attention, path):
+    if "gemma4" not in served_types():
+        pytest.skip("not served on this transformers")
+    stock, batch = tiny_model("gemma4", use_bidirectional_attention=attention).eval(), with_images(GRIDS["packed"])
+    patched, ids, types = patch_flash_attn(copy.deepcopy(stock)), batch.ids.clamp(max=50), (batch.ids == IMAGE).long()
+    logits = patched(input_ids=ids, attention_mask=batch.segments, mm_token_type_ids=types, use_cache=False).logits
+    assert patch_info(patched).path == path
+    for row, columns in batch.documents:
+        own = stock(input_ids=ids[row, columns][None], mm_token_type_ids=types[row, columns][None])
+        assert_near(logits[row, columns], own.logits[0])

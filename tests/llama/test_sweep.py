@@ -11,8 +11,8 @@ from safeops.llama import _families, patch_flash_attn, patch_info
 from safeops.llama._family import Head
 from safeops.llama.internal import compare_with_rows_alone
 from tests.llama import table
-from tests.llama.models import Batch
-from tests.llama.tiny import CAUSAL_LM_TYPES, meta_model, served_types, tiny_model
+from tests.llama.models import UNCOMPILED, Batch
+from tests.llama.tiny import CAUSAL_LM_TYPES, meta_model, served_types, stray_window, tiny_model
 from tests.support import ROOT, assert_near
 from tests.versions import VERSION, since
 
@@ -39,9 +39,22 @@ def test_each_row_is_as_if_alone(name):
 
 
 @each_of(SERVED)
-def test_generate_gives_each_row_what_it_gets_alone(name):
+def test_one_left_padded_row_with_every_output_and_a_stray_window(name):
+    """Some layers name a window that their mask ignores, and some releases skip the mask of a batch of one."""
+    stock, batch = tiny_model(name, **stray_window(name)).eval(), Batch([[0] * 3 + [1] * 12])
+    ids, options = batch.ids.clamp(max=50), {"output_hidden_states": True, "use_cache": False}
+    actual = patch_flash_attn(copy.deepcopy(stock))(input_ids=ids, attention_mask=batch.mask, **options)
+    expected = stock(input_ids=ids[:, 3:], **options)
+    for ours, theirs in zip(*((out.logits, *(out.hidden_states or ())) for out in (actual, expected)), strict=True):
+        assert_near(ours[:, 3:], theirs)
+
+
+@each_of(SERVED)
+@pytest.mark.parametrize("cache", [None, pytest.param("static", marks=since(5, 27))])
+def test_generate_gives_each_row_what_it_gets_alone(name, cache):
     stock, batch = tiny_model(name).eval(), Batch([[1] * 12, [0] * 7 + [1] * 5])
     options = {"max_new_tokens": 4, "do_sample": False, "output_scores": True, "return_dict_in_generate": True}
+    options |= {"cache_implementation": cache, **UNCOMPILED} if cache else {}
     ids = batch.ids.clamp(max=50)  # Below the image tokens.
     actual = patch_flash_attn(copy.deepcopy(stock)).generate(ids, attention_mask=batch.mask, **options)
     for row, columns in batch.documents:
@@ -64,7 +77,7 @@ def test_every_other_type_is_refused(name):
     [
         ("granite", {"head": Head()}),
         ("cohere", {"plain_rope": True}),
-        ("qwen2_moe", {"window_in_mask": False}),
+        ("qwen2_moe", {"window": lambda attention, named: named}),
         ("hunyuan_v1_dense", {"absolute_positions": False}),
         ("ministral3", {"absolute_positions": False}),
     ],

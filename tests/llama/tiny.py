@@ -138,6 +138,16 @@ def tiny_config(model_type, **changes):
     return cls(**_settings(default, {**tokens, "mm_tokens_per_image": 4, "hidden_size": 32}) | parts)
 
 
+def stray_window(model_type):
+    """A window for a type that has no such setting, or one that `use_sliding_window` leaves off."""
+    text = getattr(config := CONFIG_MAPPING[model_type](), "text_config", config)
+    if VERSION < (4, 53):
+        return {}
+    if model_type == "smollm3":
+        return {"use_sliding_window": False}
+    return {} if hasattr(text, "sliding_window") else {"sliding_window": WINDOW}
+
+
 def _text_part(config, cls):
     return config if isinstance(config, cls.config_class) else getattr(config, "text_config", config)
 

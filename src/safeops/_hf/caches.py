@@ -75,8 +75,10 @@ def key_widths(cache: Any, past: int, length: int, layers: int) -> set[int]:
         return {keys.shape[2] for keys in cache.key_cache} if is_preallocated(cache) else set()
     by_slots = "cache_position" in calls.parameter_names(type(cache).get_mask_sizes)
     new = torch.arange(past, past + length) if by_slots else length
-    layers = len(cache.layers) if hasattr(cache, "layers") else layers  # A new cache may have none yet.
-    return {int(cache.get_mask_sizes(new, layer)[0]) for layer in range(layers)}
+    if not hasattr(cache, "layers"):
+        return {int(cache.get_mask_sizes(new, number)[0]) for number in range(layers)}
+    # A recurrent layer, or one that reads another's keys, holds none.
+    return {int(layer.get_mask_sizes(new)[0]) for layer in cache.layers if hasattr(layer, "get_mask_sizes")}
 
 
 def only_slides(cache: Any) -> bool:

@@ -145,15 +145,20 @@ def has_hub_rotation(attention: nn.Module) -> bool:
     return any("forward" in vars(function) for function in vars(attention).get("_kernel_funcs", {}).values())
 
 
-@functools.lru_cache(maxsize=256)
-def _has_variable(forward: Any, name: str) -> bool:
-    code = inspect.unwrap(forward).__code__
-    return name in (*code.co_varnames, *code.co_cellvars)
-
-
 def takes_mask_for_each_kind(base: nn.Module) -> bool:
     """Whether a stock base model takes a dict with a mask for each kind of layer. They came to it one by one."""
-    return _has_variable(type(base).forward, "causal_mask_mapping")
+    return "causal_mask_mapping" in _variables(inspect.unwrap(type(base).forward))
+
+
+@functools.lru_cache(maxsize=256)
+def records_outputs(forward: Any) -> bool:
+    """Whether a decorator on `forward` collects the layers' outputs, as they come and past any base model inside."""
+    return any("collected_outputs" in _variables(link) for link in _wrappers(forward))
+
+
+def _variables(function: Any) -> tuple[str, ...]:
+    code = getattr(function, "__code__", None)
+    return () if code is None else (*code.co_varnames, *code.co_cellvars)
 
 
 def leaves_loss_to(head: nn.Module) -> set[str]:

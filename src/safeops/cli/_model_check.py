@@ -14,7 +14,7 @@ from safeops.llama import patch_flash_attn, unpatch
 from safeops.llama.internal import LENGTHS, Comparison, compare_with_rows_alone
 
 _WINDOW = max(LENGTHS) // 3
-# Of each result's largest value. Rounding grows with depth, and half precision has little room for it.
+# Of each result's norm. Rounding grows with depth, and half precision has little room for it.
 _TOLERANCES = {"float32": 2e-3, "float16": 3e-2, "bfloat16": 2e-1}
 
 

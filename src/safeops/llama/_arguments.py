@@ -15,14 +15,26 @@ from safeops.llama._inputs import Inputs
 from safeops.llama._record import Arguments, Call, ModelPlan
 
 
-def keep_rows_whole(inputs: Inputs, arguments: Arguments, base: nn.Module) -> None:
+def keep_rows_whole(call: Call, inputs: Inputs, arguments: Arguments) -> None:
+    base, real = call.module, inputs.batch.real
     if inputs.batch.splits.any():
         raise UnsupportedError(
             f"The batch holds packed documents, but the recurrent layers of {type(base).__name__} would carry their "
             "state from one to the next.\nGive each document a row of its own."
         )
+    if (real[:, 1:] & ~real[:, :-1]).any() and _projects_padding(base, call.patch.family.recurrent):
+        raise UnsupportedError(
+            f"The recurrent layers of {type(base).__name__} have a bias on their input, which would carry the padding "
+            "into the tokens after it.\nPad on the right, or generate for one row at a time."
+        )
     # Each row is one document. Given offsets, recurrent kernels would take the batch for a single row.
     arguments.update(dict.fromkeys(arguments.keys() & {"cu_seq_lens_q", "cu_seq_lens_k"}))
+
+
+def _projects_padding(base: nn.Module, recurrent: str | None) -> bool:
+    """Those layers hide padding by zeroing their input."""
+    modules = base.named_modules()
+    return any(f".{recurrent}.in_proj" in name and getattr(x, "bias", None) is not None for name, x in modules)
 
 
 def replace_mask(call: Call, plan: ModelPlan, inputs: Inputs, arguments: Arguments) -> None:

@@ -73,7 +73,9 @@ def attention(
         if kwargs.get(name) is not None:
             raise UnsupportedError(f'safeops attention cannot honour {name}. Use attn_implementation="eager".')
     causal = getattr(module, "is_causal", True) if is_causal is None else is_causal
-    window = _window(patch, module, sliding_window, causal)
+    window = patch.family.window(module, sliding_window) if patch else sliding_window
+    if window is not None and not causal:
+        window += 1  # transformers' bidirectional mask reaches one key further than its causal one.
     options = LayerOptions(causal, scaling, dropout, window, softcap)
     backend = patch.settings.backend if patch else "auto"
     plan, stands_for_mask = ERA.received(attention_mask, kwargs)
@@ -83,16 +85,6 @@ def attention(
     if is_compiling() and plan.is_compilable:
         return attend_as_operator(plan, backend, query, key, value, options, s_aux), None
     return _attend(patch, backend, plan, query, key, value, options, s_aux)
-
-
-def _window(patch: Patch | None, module: Any, named: int | None, causal: bool) -> int | None:
-    if patch is not None and patch.family.window_in_mask:
-        kinds = getattr(module.config, "layer_types", None)
-        slides = not kinds or kinds[module.layer_idx] == "sliding_attention"
-        named = (module.config.sliding_window or None) if slides else None
-    if causal or named is None or (patch is not None and patch.family.counts_both_ways and not module.is_causal):
-        return named
-    return named + 1  # transformers' bidirectional mask reaches one key further than its causal one.
 
 
 @never_compiled

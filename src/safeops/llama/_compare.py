@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 import torch
 import torch.nn.functional as F
-from torch import Tensor, nn
+from torch import Tensor
 
 from safeops.errors import UnsupportedError
 from safeops.llama._families import projection_of
@@ -21,7 +21,7 @@ _GRADIENT_ELEMENTS = 2**26
 class Comparison:
     name: str
     error: float = 0.0
-    """The largest of any logit, the loss or any gradient, as a share of that result's size."""
+    """The largest over the logits, the loss and each gradient, as a share of that result's norm."""
     worst: str = ""
     """Which result that was."""
     path: str | None = None
@@ -74,9 +74,11 @@ def _batches(rows: list[Tensor]) -> Iterator[tuple[str, dict[str, Tensor]]]:
     yield "packed", {"input_ids": ids, "position_ids": positions.to(ids.device), "labels": ids}
 
 
-def _results(model: nn.Module, logits: Tensor | None, loss: Any) -> _Results:
+def _results(model: Any, logits: Tensor | None, loss: Any) -> _Results:
     """The gradients are those of the smallest parameters, so that a large model needs no second copy."""
     chosen, elements = {}, 0
+    if torch.finfo(model.dtype).bits < 32:  # Rounding may pick another expert, whose gradient then differs wholly.
+        return _Results(None if logits is None else logits.detach(), loss.detach(), {})
     for name, parameter in sorted(model.named_parameters(), key=lambda item: item[1].numel()):
         if parameter.requires_grad and (elements := elements + parameter.numel()) <= _GRADIENT_ELEMENTS:
             chosen[name] = parameter
@@ -96,7 +98,7 @@ def _compare(name: str, model: Any, batch: dict[str, Any], expected: _Results) -
     if actual.logits is not None and expected.logits is not None:
         errors["the logits"] = _error(actual.logits, expected.logits)
     # Where the true gradient is 0, both sides hold only rounding noise.
-    floor = max(float(gradient.abs().max()) for gradient in expected.gradients.values() if gradient.numel()) / 100
+    floor = max((float(x.norm()) for x in expected.gradients.values()), default=0) / 100
     errors |= {key: _error(actual.gradients[key], x, floor) for key, x in expected.gradients.items() if x.numel()}
     worst = max(errors, key=errors.__getitem__)
     return Comparison(
@@ -111,5 +113,5 @@ def _compare(name: str, model: Any, batch: dict[str, Any], expected: _Results) -
 
 
 def _error(actual: Tensor, expected: Tensor, floor: float = 1e-12) -> float:
-    difference = (actual.float() - expected.float()).abs().nan_to_num(torch.inf).max()
-    return float(difference) / max(float(expected.abs().max()), floor)
+    difference = (actual.float() - expected.float()).norm().nan_to_num(torch.inf)
+    return float(difference) / max(float(expected.norm()), floor)

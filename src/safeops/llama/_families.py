@@ -8,6 +8,25 @@ from safeops._core.torch_private import child
 from safeops.llama._family import Family, Head
 
 
+def _window_of_config(attention: Any, named: int | None) -> int | None:
+    kinds = getattr(attention.config, "layer_types", None)
+    slides = not kinds or kinds[attention.layer_idx] == "sliding_attention"
+    return (attention.config.sliding_window or None) if slides else None
+
+
+def _no_window(attention: Any, named: int | None) -> None:
+    return None
+
+
+def _gemma3_window(attention: Any, named: int | None) -> int | None:
+    """A layer that attends both ways has already added the key that such a mask reaches further."""
+    return named if named is None or attention.is_causal else named - 1
+
+
+def _gemma4_image_types(config: Any) -> str | None:
+    return "mm_token_type_ids" if config.use_bidirectional_attention == "vision" else None
+
+
 def _per_layer_inputs(base: Any, ids: Tensor) -> dict[str, Tensor]:
     return {"per_layer_inputs": base.get_per_layer_inputs(ids, None)} if base.hidden_size_per_layer_input else {}
 
@@ -15,8 +34,8 @@ def _per_layer_inputs(base: Any, ids: Tensor) -> dict[str, Tensor]:
 _CAPPED = Head(cap=lambda head: head.config.get_text_config().final_logit_softcapping)
 _COHERE = Head(scale=lambda head: head.logit_scale)
 _GRANITE = Head(scale=lambda head: 1 / head.config.logits_scaling)
-_GEMMA: dict[str, Any] = {"base": "TextModel", "head": _CAPPED, "counts_both_ways": True, "merger": "Model"}
-_GEMMA4: dict[str, Any] = {**_GEMMA, "image_types": "mm_token_type_ids"}
+_GEMMA: dict[str, Any] = {"base": "TextModel", "head": _CAPPED, "merger": "Model"}
+_GEMMA4: dict[str, Any] = {**_GEMMA, "image_types": _gemma4_image_types}
 _GEMMA4["padded_arguments"] = ("shared_kv_states", "return_shared_kv_states")
 _QWEN_VL: dict[str, Any] = {"base": "TextModel", "position_axes": 3, "merger": "Model"}
 
@@ -56,7 +75,7 @@ _DENSE = (
     Family("qwen2", "Qwen2", since=(4, 48), plain_rope=True),
     Family("qwen3", "Qwen3", since=(4, 48), plain_rope=True),
     Family("seed_oss", "SeedOss", plain_rope=True),
-    Family("smollm3", "SmolLM3", plain_rope=True),
+    Family("smollm3", "SmolLM3", plain_rope=True, window=_window_of_config),
     Family("starcoder2", "Starcoder2", plain_rope=True),
     Family("vaultgemma", "VaultGemma", plain_rope=True, head=_CAPPED),
     Family("youtu", "Youtu"),
@@ -92,9 +111,9 @@ _EXPERTS = (
     Family("minicpm5_moe", "MiniCPM5Moe"),
     Family("minimax_m2", "MiniMaxM2"),
     Family("mixtral", "Mixtral", plain_rope=True),
-    Family("olmoe", "Olmoe", since=(5, 0), plain_rope=True),
-    Family("phimoe", "Phimoe", since=(5, 0), window_in_mask=True),
-    Family("qwen2_moe", "Qwen2Moe", since=(5, 0), plain_rope=True, window_in_mask=True),
+    Family("olmoe", "Olmoe", since=(5, 0), plain_rope=True, window=_no_window),
+    Family("phimoe", "Phimoe", since=(5, 0), refills_cache=True, window=_window_of_config),
+    Family("qwen2_moe", "Qwen2Moe", since=(5, 0), plain_rope=True, window=_window_of_config),
     Family("qwen3_moe", "Qwen3Moe", plain_rope=True),
     Family("solar_open", "SolarOpen", plain_rope=True),
 )
@@ -114,7 +133,7 @@ _RECURRENT = (
     Family("qwen3_next", "Qwen3Next", recurrent="linear_attn"),
 )
 _WITH_IMAGES = (
-    Family("gemma3_text", "Gemma3", image_types="token_type_ids", **_GEMMA),
+    Family("gemma3_text", "Gemma3", image_types=lambda config: "token_type_ids", window=_gemma3_window, **_GEMMA),
     Family(
         "gemma4_text",
         "Gemma4",

@@ -53,10 +53,8 @@ class Family:
     """Whether a token's own position matters, and not only its distance from others."""
     refills_cache: bool = False
     """Whether `generate()` recomputes the cache when the rotary scaling switches."""
-    window_in_mask: bool = False
-    """Whether its layers leave their sliding window to the mask, and do not name it to the attention function."""
-    counts_both_ways: bool = False
-    """Whether a bidirectional layer names its window as we count it, and not one key short."""
+    window: Callable[[Any, int | None], int | None] = lambda attention, named: named
+    """The sliding window of a layer's mask, given the one that the layer names to the attention function."""
 
     per_token_inputs: tuple[str, ...] = ()
     """Arguments of shape [B, S, ...] beside the ids."""
@@ -75,8 +73,8 @@ class Family:
 
     merger: str | None = None
     """The class that puts images among the text's embeddings, and reads the mask before the base model does."""
-    image_types: str | None = None
-    """The merger's argument that marks image tokens, if those of one image see each other."""
+    image_types: Callable[[Any], str | None] | None = None
+    """If the merger builds the masks. Given the text config: its argument that marks tokens which see each other."""
 
     @property
     def module_name(self) -> str:

@@ -13,7 +13,7 @@ from torch import nn
 
 from safeops._core import checks
 from safeops._core.calls import cache_of, parameter_names
-from safeops._core.torch_private import children, compile_only_callees, never_compiled
+from safeops._core.torch_private import child, children, compile_only_callees, never_compiled
 from safeops._hf import ERA, caches, origin
 from safeops.attention.internal import choose_backend
 from safeops.errors import InputError
@@ -120,7 +120,7 @@ def _begin_base(call: Call) -> Arguments:
     if "logits_to_keep" in arguments and call.is_stock:
         arguments["logits_to_keep"] = 0  # A base model that heeds it would drop tokens between its layers.
     if patch.family.recurrent:
-        _arguments.keep_rows_whole(inputs, arguments, base)
+        _arguments.keep_rows_whole(call, inputs, arguments)
     why_own_mask = "the tokens of an image see each other" if image_masks else _why_own_mask(call, inputs)
     why_own_mask = why_own_mask or layers.mask_reader
     why_padded = why_own_mask or _why_padded(call, inputs)
@@ -197,9 +197,22 @@ def _why_padded(call: Call, inputs: Inputs) -> str | None:
         return "the 4-D mask is not causal plus padding"
     for name in (name for name in call.patch.family.padded_arguments if arguments.get(name)):
         return f"{name} was passed"
+    if (_setting(call, "output_hidden_states") or _setting(call, "output_router_logits")) and _is_recorded_outside(
+        call
+    ):
+        return "the model around this one collects its layers' outputs"
     if inputs.has_images_in_padding:
         return "the mask hides image tokens"
     return _rotary.unknown_rotation(call.patch.family) or _layers.find_unknown(call.patch.family, base)
+
+
+def _is_recorded_outside(call: Call) -> bool:
+    family, head = call.patch.family, call.outer.module if call.outer else None
+    around = [
+        family.merger and family.cls(family.merger),
+        *(type(x) for x in (head, head and child(head, "model")) if x),
+    ]
+    return any(origin.records_outputs(cls.forward) for cls in around if cls and not isinstance(call.module, cls))
 
 
 def _end_base(call: Call, output: Any) -> Any:

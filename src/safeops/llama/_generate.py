@@ -9,7 +9,6 @@ from torch import Tensor
 
 from safeops._core.calls import cache_length, cache_of
 from safeops._core.checks import fetch
-from safeops._core.torch_private import child
 from safeops._hf import ERA, origin
 from safeops.llama import _rotary
 from safeops.llama._record import mark_of
@@ -36,10 +35,9 @@ def compiled_call(stock: Function, model: Any, compile_config: Any) -> Any:
 def refill_for_each_row(stock: Function, head: Any, input_ids: Tensor, *args: Any, **kwargs: Any) -> Any:
     """Drop the cache when any one row's own length passes that at which the rotary scaling switches."""
     mark, cache, mask = mark_of(head), cache_of(kwargs), kwargs.get("attention_mask")
-    rotary = None if mark is None else child(head.base_model, mark.patch.family.rotary)
-    if isinstance(rotary, _rotary.PatchedRotary) and rotary.rope.depends_on_length and cache is not None:
-        limit = head.config.original_max_position_embeddings
-        if input_ids.shape[1] > limit and isinstance(mask, Tensor) and mask.ndim == 2:
+    if mark is not None and cache is not None and _rotary.depends_on_length(mark.patch.family, head.base_model):
+        limit = getattr(head.config, "original_max_position_embeddings", None)
+        if limit and input_ids.shape[1] > limit and isinstance(mask, Tensor) and mask.ndim == 2:
             real = fetch({"mask": mask})["mask"] != 0
             before = real[:, : int(cache_length(cache))].sum(1)
             if ((before > 0) & (before <= limit) & (real.sum(1) > limit)).any():

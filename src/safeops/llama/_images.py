@@ -31,13 +31,13 @@ def _wrap_forward(family: Family, stock: Callable[..., Any]) -> Callable[..., An
         is_named = len(args) <= len(names) and kwargs.keys().isdisjoint(names[: len(args)])
         if mark_of(child(merger, "language_model")) is None or not is_named:
             return stock(merger, *args, **kwargs)
-        return stock(merger, **_with_checked_mask(family, {**dict(zip(names, args, strict=False)), **kwargs}))
+        return stock(merger, **_with_checked_mask(family, merger, {**dict(zip(names, args, strict=False)), **kwargs}))
 
     return compile_only_callees(forward)
 
 
 @never_compiled
-def _with_checked_mask(family: Family, arguments: Arguments) -> Arguments:
+def _with_checked_mask(family: Family, merger: Any, arguments: Arguments) -> Arguments:
     """The merger gets a plain 0/1 mask, or none to build from if no image needs masks of its own."""
     mask, cache = arguments.get("attention_mask"), cache_of(arguments)
     tokens = arguments.get("input_ids") if arguments.get("inputs_embeds") is None else arguments["inputs_embeds"]
@@ -45,10 +45,12 @@ def _with_checked_mask(family: Family, arguments: Arguments) -> Arguments:
     if not (is_flat and isinstance(tokens, Tensor) and tokens.ndim > 1) or caches.is_paged(cache):
         return arguments  # The base model checks what reaches it.
     if family.image_types is not None:
-        types = arguments.get(family.image_types)
+        types = arguments.get(family.image_types(merger.language_model.config) or "")
         if types is None or not types.any():
             return {**arguments, "attention_mask": {}, _GIVEN_MASK: (mask,)}
     (rows, length), past = tokens.shape[:2], cached_tokens(cache)
+    if past == 0 and arguments.get("position_ids") is None and getattr(merger, "rope_deltas", None) is not None:
+        merger.rope_deltas = None  # An earlier call's, which would shift the positions of `inputs_embeds` below 0.
     capacity = mask.shape[1] if mask is not None and caches.is_preallocated(cache) else None
     reader = MaskReader(mask, rows, length, past=past, capacity=capacity)
     # Documents are never marked after a cache, so a decode step's integers need no reading.
