@@ -182,8 +182,8 @@ def test_a_step_copies_no_cache():
 @pytest.mark.cpu_only
 @pytest.mark.parametrize(("family", "sizes"), [("t5", {"d_model": 256, "d_ff": 256}), ("gpt2", {"hidden_size": 128})])
 def test_packed_weights_leave_the_model_as_it_is_even_while_it_runs(family, sizes, monkeypatch):
-    if not matmul.torch_private.has_onednn_linear():
-        pytest.skip("this torch has no oneDNN")
+    if DEVICE.type != "cpu" or not matmul.torch_private.has_onednn_linear():
+        pytest.skip("needs oneDNN")
     model, packed, pack = build(family, **sizes), [], matmul.torch_private.onednn_pack
     monkeypatch.setattr(matmul, "_gains", lambda: True)
     monkeypatch.setattr(matmul.torch_private, "onednn_pack", lambda weight: packed.append(id(weight)) or pack(weight))

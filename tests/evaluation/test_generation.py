@@ -9,7 +9,7 @@ import transformers
 from safeops import InputError, InsufficientMemoryError
 from safeops._core.calls import transformers_version
 from safeops.evaluation import evaluate
-from safeops.evaluation._decoders import Loop, Outcome
+from safeops.evaluation._decoders import Loop, Outcome, loop
 from tests.evaluation.models import FAMILIES, alone, build, sentences, tokenizer, watch_batches
 from tests.support import DEVICE, data_file, run_python
 from tools import simcuda
@@ -278,6 +278,7 @@ def test_slow_rows_start_again_with_the_next_batch_and_end_as_if_alone(monkeypat
         left.append(outputs.count(Outcome.POSTPONED))
         return outputs
 
+    monkeypatch.setattr(loop, "_is_time_to_read", lambda *_: True)  # On a GPU these rows would all end between reads.
     monkeypatch.setattr(Loop, "decode", watched)
     result = evaluate(model, tokenizer(), texts, token_budget=900, progress=False, **options)
     assert result.predictions == alone(model, texts, **options)

@@ -145,6 +145,7 @@ def seq2seq(kind, folder, model=None, data=None, arguments=None, **options):
     arguments = {"report_to": [], "disable_tqdm": True, "predict_with_generate": True, **(arguments or {})}
     model = model or build("t5", pad_token_id=0)
     arguments = transformers.Seq2SeqTrainingArguments(str(folder), per_device_eval_batch_size=9, **arguments)
+    arguments._n_gpu = min(arguments.n_gpu, 1)  # Under DataParallel the stock loop doubles a smoothed loss.
     collator = transformers.DataCollatorForSeq2Seq(WORDS, model)
     return kind(model, arguments, collator, eval_dataset=data or rows("t5"), **options)
 
