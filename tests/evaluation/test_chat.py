@@ -1,11 +1,13 @@
 import pytest
 
-from safeops import InputError
+from safeops import InputError, UnsupportedError
 from safeops._core.calls import transformers_version
-from safeops.evaluation import evaluate
+from safeops.evaluation import _chat, evaluate
 from tests.evaluation.models import alone, build, chat_tokenizer, sentences
 
-pytestmark = pytest.mark.skipif(transformers_version() < (4, 35), reason="needs chat templates")
+pytestmark = pytest.mark.skipif(
+    transformers_version() < (4, 45), reason="needs chat templates that can continue a turn"
+)
 TEXTS, ANSWERS = sentences(5), sentences(5, seed=1)
 USER, ASSISTANT = {"role": "user", "content": "w4"}, {"role": "assistant", "content": "w5"}
 
@@ -39,7 +41,6 @@ def test_a_final_assistant_turn_is_the_reference_and_stays_out_of_the_prompt():
     assert run([[USER, ASSISTANT | {"content": [{"type": "text", "text": "w5"}]}]]) == run([[USER]], ["w5"])
 
 
-@pytest.mark.skipif(transformers_version() < (4, 45), reason="needs continue_final_message")
 def test_it_is_continued_on_request():
     assert run(chats(True), ANSWERS, continue_final_message=True).predictions == expected("w1 {text} w2 {answer}")
 
@@ -63,6 +64,13 @@ def test_it_is_continued_on_request():
 def test_what_is_refused(rows, options, message):
     with pytest.raises(InputError, match=message):
         run(rows, **options)
+
+
+@pytest.mark.parametrize("option", [{"continue_final_message": True}, {"chat_template_kwargs": {"extra": "w7"}}])
+def test_an_option_that_an_old_transformers_would_ignore(option, monkeypatch):
+    monkeypatch.setattr(_chat, "transformers_version", lambda: (4, 37))
+    with pytest.raises(UnsupportedError, match=f"would ignore {next(iter(option))}"):
+        run(chats(True), **option)
 
 
 def test_postprocess_changes_what_is_scored_and_empty_predictions_are_counted():

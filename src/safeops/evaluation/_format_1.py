@@ -2,6 +2,7 @@
 
 import functools
 import itertools
+import re
 import types
 from collections.abc import Iterator, Mapping
 from typing import Any
@@ -11,6 +12,8 @@ import torch
 from torch import Tensor, nn
 
 from safeops.evaluation import _describe, _identity
+
+_LLAMA = re.compile(r"Llama\w*Attention")
 
 
 def differences(run: _identity.Run, stored: Mapping[str, Any]) -> list[str]:
@@ -51,7 +54,7 @@ def _weights(module: Any, digests: list[str]) -> Iterator[str]:
 
 def _frequencies(module: Any, base: float) -> Iterator[list[str]]:
     """transformers 4.31 saved a LLaMA's rotary frequencies in every layer."""
-    layers = {name: own.head_dim for name, own in module.named_modules() if type(own).__name__ == "LlamaAttention"}
+    layers = {name: own.head_dim for name, own in module.named_modules() if _LLAMA.match(type(own).__name__)}
     for dtype in (torch.float32, torch.float16, torch.bfloat16) if layers else ():
         size = next(iter(layers.values()))
         digest = _describe.of_tensor("", (1.0 / base ** (torch.arange(0, size, 2).float() / size)).to(dtype))
