@@ -10,7 +10,7 @@ from safeops.llama import patch_flash_attn, patch_info
 from tests.llama.models import LEFT, PATHS, RIGHT, VOCABULARY, Batch, alone, assert_as_alone
 from tests.llama.tiny import served_types, tiny_model
 from tests.support import assert_near, host_syncs
-from tests.versions import since
+from tests.versions import VERSION, since
 
 LONG = [[1] * 20, [0] * 8 + [1] * 12, [1] * 5 + [2] * 15]
 
@@ -44,6 +44,8 @@ def test_a_models_own_scaling_follows_each_documents_length(name, path):
     ("name", "value"), [("gemma3_text", True), ("gemma4_text", "all"), ("gemma4_unified_text", "all")]
 )
 def test_a_gemma_that_attends_both_ways_keeps_its_window(name, value, path):
+    if value == "all" and VERSION < (5, 10):
+        pytest.skip("stock eager attention stays causal")
     (stock, patched), batch = models(name, use_bidirectional_attention=value), Batch(LONG)
     assert_near(patched(batch.ids, batch.segments, **PATHS[path]).logits, alone(stock, batch)[0])
 

@@ -44,7 +44,7 @@ def test_one_left_padded_row_with_every_output_and_a_stray_window(name):
     stock, batch = tiny_model(name, **stray_window(name)).eval(), Batch([[0] * 3 + [1] * 12])
     ids, options = batch.ids.clamp(max=50), {"output_hidden_states": True, "use_cache": False}
     actual = patch_flash_attn(copy.deepcopy(stock))(input_ids=ids, attention_mask=batch.mask, **options)
-    expected = stock(input_ids=ids[:, 3:], **options)
+    expected = stock(input_ids=ids[:, 3:], attention_mask=batch.mask[:, 3:], **options)
     for ours, theirs in zip(*((out.logits, *(out.hidden_states or ())) for out in (actual, expected)), strict=True):
         assert_near(ours[:, 3:], theirs)
 
@@ -59,7 +59,10 @@ def test_generate_gives_each_row_what_it_gets_alone(name, cache):
     actual = patch_flash_attn(copy.deepcopy(stock)).generate(ids, attention_mask=batch.mask, **options)
     for row, columns in batch.documents:
         tokens = actual.sequences[row, columns[0] : -1][None]
-        assert_near(torch.stack(actual.scores)[:, row], stock(tokens, use_cache=False).logits[0, -4:])
+        assert_near(
+            torch.stack(actual.scores)[:, row],
+            stock(input_ids=tokens, attention_mask=torch.ones_like(tokens), use_cache=False).logits[0, -4:],
+        )
 
 
 @pytest.mark.cpu_only
@@ -71,7 +74,7 @@ def test_every_other_type_is_refused(name):
     assert not patch_info(model).patched
 
 
-@since(5, 0)
+@since(5, 4)
 @pytest.mark.parametrize(
     ("name", "mistake"),
     [

@@ -121,11 +121,12 @@ _RECURRENT = (
     Family(
         "falcon_h1",
         "FalconH1",
+        since=(5, 15),
         recurrent="mamba",
         embedding_scale=lambda base: base.embedding_multiplier,
         head=Head(scale=lambda head: head.model.lm_head_multiplier),
     ),
-    Family("granitemoehybrid", "GraniteMoeHybrid", since=(5, 0), recurrent="mamba", head=_GRANITE),
+    Family("granitemoehybrid", "GraniteMoeHybrid", since=(5, 15), recurrent="mamba", head=_GRANITE),
     Family("jamba", "Jamba", since=(5, 0), recurrent="mamba"),
     Family("lfm2", "Lfm2", recurrent="conv"),
     Family("lfm2_moe", "Lfm2Moe", recurrent="conv"),

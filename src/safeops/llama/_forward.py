@@ -13,7 +13,7 @@ from torch import nn
 
 from safeops._core import checks
 from safeops._core.calls import cache_of, parameter_names
-from safeops._core.torch_private import child, children, compile_only_callees, never_compiled
+from safeops._core.torch_private import children, compile_only_callees, never_compiled
 from safeops._hf import ERA, caches, origin
 from safeops.attention.internal import choose_backend
 from safeops.errors import InputError
@@ -130,7 +130,7 @@ def _begin_base(call: Call) -> Arguments:
         inputs.batch.splits,
         inputs.device,
         is_unpadded=why_padded is None,
-        needs_weights=bool(_setting(call, "output_attentions")),
+        needs_weights=bool(call.setting("output_attentions")),
     )
     if why_own_mask:
         _arguments.keep_mask(call, plan, inputs, arguments)
@@ -161,11 +161,6 @@ def _take_path(call: Call, path: Path, reason: str) -> None:
         report.tokens, report.why_not_shared = (0, 0), f"the call is not unpadded: {reason}"
 
 
-def _setting(call: Call, name: str) -> Any:
-    value = call.arguments.get(name)
-    return getattr(call.module.config, name, None) if value is None else value
-
-
 def _why_own_mask(call: Call, inputs: Inputs) -> str | None:
     """Why the layers must get the padded batch, mask and angles that a stock model would give them."""
     if not call.is_stock:
@@ -187,32 +182,23 @@ def _why_padded(call: Call, inputs: Inputs) -> str | None:
         return "its recurrent layers need whole rows"
     if cache_of(arguments) is not None:
         return "a cache was passed"
-    if _setting(call, "use_cache") and not (
+    if call.setting("use_cache") and not (
         is_learning and (arguments.get("use_cache") is None or base.gradient_checkpointing)
     ):
         return "a cache is returned; pass use_cache=False if it is not needed"
-    if _setting(call, "output_attentions"):
+    if call.setting("output_attentions"):
         return "output_attentions needs the full weights"
     if inputs.mask.dense is not None:
         return "the 4-D mask is not causal plus padding"
     for name in (name for name in call.patch.family.padded_arguments if arguments.get(name)):
         return f"{name} was passed"
-    if (_setting(call, "output_hidden_states") or _setting(call, "output_router_logits")) and _is_recorded_outside(
-        call
-    ):
-        return "the model around this one collects its layers' outputs"
     if inputs.has_images_in_padding:
         return "the mask hides image tokens"
-    return _rotary.unknown_rotation(call.patch.family) or _layers.find_unknown(call.patch.family, base)
-
-
-def _is_recorded_outside(call: Call) -> bool:
-    family, head = call.patch.family, call.outer.module if call.outer else None
-    around = [
-        family.merger and family.cls(family.merger),
-        *(type(x) for x in (head, head and child(head, "model")) if x),
-    ]
-    return any(origin.records_outputs(cls.forward) for cls in around if cls and not isinstance(call.module, cls))
+    return (
+        _heads.outer_recorder(call)
+        or _rotary.unknown_rotation(call.patch.family)
+        or _layers.find_unknown(call.patch.family, base)
+    )
 
 
 def _end_base(call: Call, output: Any) -> Any:

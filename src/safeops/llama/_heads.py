@@ -79,7 +79,7 @@ def choose_strategy(base_call: Call, inputs: Inputs) -> None:
         # Now, so that bad labels are refused before the layers run and fill a cache.
         call.targets = _loss_rule.early_targets(call, name, inputs.for_head[name], batch)
     is_whole = not call.patch.settings.fused_loss and batch.real.ravel()[call.kept].all()
-    why_padded = "no token is padding" if is_whole else _why_padded(call, base_call.module)
+    why_padded = "no token is padding" if is_whole else outer_recorder(base_call) or _why_padded(call, base_call.module)
     why_unfused = (why_padded or _fused_loss.why_not(call)) if call.patch.settings.fused_loss else "it is off"
     call.strategy = "padded" if why_padded else "real_tokens" if why_unfused else "fused"
     call.patch.report.why_unfused = why_unfused
@@ -115,6 +115,18 @@ def _kept_positions(keep: Any, real: Array) -> Array:
             "Pass a count, or the columns to keep."
         ) from error
     return kept
+
+
+def outer_recorder(base_call: Call) -> str | None:
+    """A model around the base model that would collect outputs before they have their stock shapes back."""
+    if not (base_call.setting("output_hidden_states") or base_call.setting("output_router_logits")):
+        return None
+    family, head = base_call.patch.family, base_call.outer.module if base_call.outer else None
+    around = [type(module) for module in (head, head and child(head, "model")) if module is not None]
+    for cls in filter(None, [family.merger and family.cls(family.merger), *around]):
+        if not isinstance(base_call.module, cls) and origin.records_outputs(cls.forward):
+            return f"{cls.__name__} collects the outputs of its layers"
+    return None
 
 
 def _why_padded(call: Call, base: nn.Module) -> str | None:

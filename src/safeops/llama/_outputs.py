@@ -37,7 +37,12 @@ def with_first(output: Any, value: Any) -> Any:
 
 
 def with_loss(output: Any, loss: Tensor) -> Any:
-    return (loss, *output) if isinstance(output, tuple) else type(output)(loss=loss, **output)
+    if isinstance(output, tuple):
+        return (loss, *output)
+    joined = type(output)(loss=loss)
+    for name, value in output.items():  # Some were added later, and are no fields of its class.
+        joined[name] = value
+    return joined
 
 
 def zero_padding(x: Tensor, real: Array) -> Tensor:

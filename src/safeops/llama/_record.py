@@ -206,6 +206,11 @@ class Call:
     fused_input: Tensor | None = None
     fused_total: Tensor | None = None
 
+    def setting(self, name: str) -> Any:
+        """An argument or, if it was left out, the config's value."""
+        value = self.arguments.get(name)
+        return getattr(self.module.config, name, None) if value is None else value
+
 
 CURRENT: ContextVar[Call | None] = ContextVar("safeops_call", default=None)
 
