@@ -9,6 +9,7 @@ from safeops.llama import patch_flash_attn, patch_info
 from tests.llama.models import LEFT, PACKED, PATHS, RIGHT, Batch, additive, gradients
 from tests.llama.tiny import served_types, tiny_model
 from tests.support import assert_near
+from tests.versions import VERSION
 
 BALANCED = sorted(name for name, family in served_types().items() if hasattr(family.module, "load_balancing_loss_func"))
 needs_mixtral = pytest.mark.skipif("mixtral" not in BALANCED, reason="Mixtral is not served on this transformers")
@@ -50,7 +51,8 @@ def test_every_family_balances_as_stock_does(name, fused_loss):
         pytest.skip(f"stock's own balancing loss fails on this transformers: {error}")
     batch.ids, batch.labels = batch.ids.clamp(max=50), batch.labels.clamp(max=50)
     assert_as_stock(stock, patched, batch, patched(**batch.inputs(), output_router_logits=True, use_cache=False))
-    assert patch_info(patched).fused_loss == fused_loss
+    info = patch_info(patched)
+    assert info.fused_loss == (fused_loss and (VERSION >= (5, 17) or "collects the outputs" not in info.reason))
 
 
 @needs_mixtral

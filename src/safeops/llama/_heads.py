@@ -123,7 +123,7 @@ def outer_recorder(base_call: Call) -> str | None:
         return None
     family, head = base_call.patch.family, base_call.outer.module if base_call.outer else None
     around = [type(module) for module in (head, head and child(head, "model")) if module is not None]
-    for cls in filter(None, [family.merger and family.cls(family.merger), *around]):
+    for cls in [*around, *([family.cls(family.merger)] if family.merger else [])]:
         if not isinstance(base_call.module, cls) and origin.records_outputs(cls.forward):
             return f"{cls.__name__} collects the outputs of its layers"
     return None
