@@ -2,6 +2,7 @@
 
 import copy
 
+import numpy as np
 import pytest
 import torch
 from torch import nn
@@ -131,8 +132,36 @@ def test_a_graph_first_seen_in_another_mode_serves_training(dgl):
 def test_a_layer_that_release_0_2_pickled():
     conv, x = GATv2Conv(4, 3, 2, share_weights=True).to(DEVICE), randn(5, 4)
     old = copy.deepcopy(conv)
-    del old.share_weights
+    del old.share_weights, old.feat_drop, old.attn_drop
+    old.feat_dropout, old.attn_dropout = 0.25, 0.5
+    old = copy.deepcopy(old.eval())
+    assert (old.feat_drop.p, old.attn_drop.p) == (0.25, 0.5)
     assert_near(old(Graph(PAIRS), x), conv(Graph(PAIRS), x))
+
+
+@pytest.mark.parametrize("kind", ["feat_drop", "attn_drop"])
+def test_monte_carlo_dropout(kind):
+    conv, x = GATv2Conv(4, 3, 2, **{kind: 1.0}).to(DEVICE).eval(), randn(5, 4)
+    assert conv(Graph(PAIRS), x).any()
+    for module in conv.modules():
+        if isinstance(module, nn.Dropout):
+            module.train()
+    assert not conv(Graph(PAIRS), x).any()
+
+
+def test_options_as_a_sweep_gives_them(dgl):
+    layers = twins(dgl, np.int64(6), np.int64(3), 2, negative_slope=np.float32(0.1), activation=False)
+    assert_same_call(layers, dgl.add_self_loop(dgl.graph(PAIRS)), (5, 6))
+
+
+@pytest.mark.parametrize("share_weights", [False, True])
+def test_a_second_derivative_is_the_references(backend, share_weights):
+    conv, x, found = randomised(GATv2Conv(4, 3, 2, 0.0, 0.3, share_weights=share_weights)), randn(5, 4, grad=True), []
+    for conv.backend in (backend, "reference"):
+        torch.manual_seed(1)
+        grads = torch.autograd.grad(conv(Graph(PAIRS), x).square().sum(), x, create_graph=True)
+        found.append(with_gradients(list(grads), [x, *conv.parameters()]))
+    assert_all_near(*found, 1e-4)
 
 
 def test_refusals(dgl):

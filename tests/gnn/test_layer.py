@@ -9,9 +9,10 @@ from hypothesis import strategies as st
 from torch.nn.utils import prune
 from torch.utils.checkpoint import checkpoint
 
-from safeops import InputError, UnsupportedError
+from safeops import GraphError, InputError, UnsupportedError
 from safeops._core import backends
-from safeops.gnn import GATv2, GATv2Conv, Graph, _chunks
+from safeops.gnn import GATv2, GATv2Conv, Graph
+from safeops_kernels.gatv2 import _chunks
 from tests.gnn.graphs import (
     EDGES,
     NODES,
@@ -270,6 +271,8 @@ def test_a_new_edge_list_under_torch_func():
     layer, x = randomised(GATv2(4, 3, 2)), randn(2, NODES, 4, grad=True)
     (expected,) = torch.autograd.grad(layer(x, EDGES).square().sum(), x)
     assert_near(torch.func.vmap(torch.func.grad(lambda own: layer(own, EDGES).square().sum()))(x), expected)
+    with pytest.raises(GraphError, match="source 5"):
+        torch.func.grad(lambda own: layer(own, EDGES + 2).sum())(x)
 
 
 @pytest.mark.parametrize(

@@ -67,9 +67,49 @@ def test_every_option(graph, more_sources, options):
         assert_same_call(twins(widths, 3, 2, **options), x, edges, attr)
 
 
-def test_a_reversed_flow_between_unequal_counts_is_refused():
-    with pytest.raises(UnsupportedError, match="default flow"):
-        twins(4, 3, flow="target_to_source")[0]((randn(4, 4), randn(5, 4)), EDGES)
+@pytest.mark.parametrize(("counts", "fits", "too_far"), [((3, 5), 2, [[0], [3]]), ((5, 3), 4, [[3], [0]])])
+def test_a_reversed_flow_between_unequal_counts(counts, fits, too_far):
+    layers, x = twins(4, 3, flow="target_to_source", backend="auto"), tuple(randn(n, 4, grad=True) for n in counts)
+    assert_same_call(layers, x, tensor([[0, 1, 2], [fits, 2, 0]]))
+    with pytest.raises(GraphError, match="default flow"):
+        layers[0](x, tensor(too_far))
+
+
+@pytest.mark.parametrize("share_weights", [False, True])
+def test_a_gradient_penalty(share_weights):
+    x, attr, found = randn(NODES, 4, grad=True), randn(8, 2, grad=True), []
+    for layer in twins(4, 3, 2, edge_dim=2, share_weights=share_weights):
+        out, (_, weights) = layer(x, EDGES, attr, True)
+        grads = torch.autograd.grad(out.square().sum() + weights.square().sum(), (x, attr), create_graph=True)
+        found.append(with_gradients(list(grads), [x, attr, *layer.parameters()]))
+    assert_all_near(*found, 1e-4)
+
+
+@pytest.mark.cpu_only
+@needs_kernels
+def test_vmap_over_graphs():
+    layers, x = twins(4, 3, 2, add_self_loops=False, backend="auto"), randn(2, NODES, 4)
+    edges = torch.stack((EDGES, EDGES.flip(0)))
+    assert_near(*(torch.vmap(layer)(x, edges) for layer in layers))
+    with pytest.raises(GraphError, match="below the node count"):
+        torch.vmap(layers[0])(x, edges + 3)
+
+
+def test_whole_number_edge_features_are_not_rounded_in_a_loops_mean():
+    layer, x, attr = twins(4, 3, 2, edge_dim=1)[0], randn(3, 4), tensor([1, 2])
+    edges = tensor([[0, 1], [2, 2]])
+    assert_near(layer(x, edges, attr), layer(x, edges, attr.float()))
+
+
+@pytest.mark.slow
+@pytest.mark.cpu_only
+@needs_kernels
+def test_an_export_for_onnx_holds_none_of_our_operators(monkeypatch):
+    monkeypatch.setattr(torch.onnx, "is_in_onnx_export", lambda: True)
+    (ours, theirs), x = twins(4, 3, 2, add_self_loops=False, backend="auto"), randn(NODES, 4)
+    program = torch.export.export(ours, (x, EDGES))
+    assert not any("safeops" in str(node.target) for node in program.graph.nodes)
+    assert_near(program.module()(x, EDGES.flip(0)), theirs(x, EDGES.flip(0)))
 
 
 def test_the_same_seed_gives_the_same_lazy_layer():

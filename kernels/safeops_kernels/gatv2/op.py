@@ -11,8 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from safeops_kernels import _launch
-from safeops_kernels.gatv2 import _projected, _tiles
+from safeops_kernels.gatv2 import _projected, _tiles, reference
 from safeops_kernels.gatv2.problem import Problem, Projected, Topology, Unprojected
 
 _OPTIONS = tuple(name for name in Problem._fields if name != "graph")
@@ -33,17 +32,21 @@ def _define(name: str, kind: type[Projected] | type[Unprojected], passes: Module
         return dict(zip(names, args, strict=True))
 
     def records(given: Mapping[str, Any]) -> tuple[Any, Problem]:
-        """Without autograd's history, which NumPy refuses. Only the features may be strided."""
-        plain = {own: x.detach() if isinstance(x, Tensor) and x.requires_grad else x for own, x in given.items()}
-        features = kind(**{own: plain.pop(own) for own in kind._fields})
-        dense: Any = {own: x.contiguous() if isinstance(x, Tensor) else x for own, x in plain.items()}
+        """Only the features may be strided."""
+        rest = dict(given)
+        features = kind(**{own: rest.pop(own) for own in kind._fields})
+        dense: Any = {own: x.contiguous() if isinstance(x, Tensor) else x for own, x in rest.items()}
         return features, Problem(graph=Topology(**{own: dense.pop(own) for own in Topology._fields}), **dense)
+
+    def detached(given: Mapping[str, Any]) -> dict[str, Any]:
+        """Without autograd's history, which NumPy refuses."""
+        return {own: x.detach() if isinstance(x, Tensor) and x.requires_grad else x for own, x in given.items()}
 
     def wanted(needs: Sequence[bool]) -> set[str]:
         return set(itertools.compress(differentiable, needs))
 
     def forward(*args: Any) -> Any:
-        features, problem = records(by_name(args))
+        features, problem = records(detached(by_name(args)))
         with torch.autocast(problem.att.device.type, enabled=False):
             return passes.forward(features, problem)
 
@@ -57,7 +60,7 @@ def _define(name: str, kind: type[Projected] | type[Unprojected], passes: Module
         """A gradient for each of `differentiable`, empty unless it is needed."""
         given, alpha_grad, needed = by_name(args), None if alpha_grad is None else alpha_grad.detach(), wanted(needs)
         with torch.autocast(alpha.device.type, enabled=False):
-            grads = passes.backward(*records(given), alpha.detach(), grad.detach(), alpha_grad, needed)
+            grads = passes.backward(*records(detached(given)), alpha.detach(), grad.detach(), alpha_grad, needed)
         return tuple(grads[own].to(given[own].dtype) if own in needed else alpha.new_empty(0) for own in differentiable)
 
     def fake_backward(alpha: Tensor, grad: Tensor, alpha_grad: Tensor | None, needs: list[bool], *args: Any) -> Any:
@@ -65,6 +68,17 @@ def _define(name: str, kind: type[Projected] | type[Unprojected], passes: Module
         return tuple(
             given[own].new_empty(given[own].shape) if own in needed else alpha.new_empty(0) for own in differentiable
         )
+
+    def traced_backward(
+        given: dict[str, Any], needed: list[str], grad: Tensor, alpha_grad: Tensor | None
+    ) -> dict[str, Tensor]:
+        """For `create_graph=True`: the reference's gradients, which can be differentiated again."""
+        inputs = {own: given[own].view_as(given[own]) for own in needed}  # One tensor may be two of the arguments.
+        with torch.autocast(grad.device.type, enabled=False):
+            out, alpha = reference.gatv2(*records(given | inputs))
+        outputs, seeds = ([out], [grad]) if alpha_grad is None else ([out, alpha], [grad, alpha_grad])
+        grads = torch.autograd.grad(outputs, list(inputs.values()), seeds, create_graph=True)
+        return dict(zip(needed, grads, strict=True))
 
     def save(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tensor]) -> None:
         given, (out, alpha) = by_name(inputs), output
@@ -77,6 +91,9 @@ def _define(name: str, kind: type[Projected] | type[Unprojected], passes: Module
         alpha, *saved = ctx.saved_tensors
         given = dict(zip(tensors, saved, strict=True)) | ctx.scalars
         grad = alpha.new_zeros((), dtype=ctx.out_dtype).expand(ctx.out_shape) if grad is None else grad
+        if torch.is_grad_enabled():
+            needed = list(itertools.compress(differentiable, ctx.needs))
+            return tuple(map(traced_backward(given, needed, grad, alpha_grad).get, names))
         grads = backward_op(alpha, grad, alpha_grad, ctx.needs, *(given[own] for own in names))
         return tuple(map(dict(itertools.compress(zip(differentiable, grads, strict=True), ctx.needs)).get, names))
 
@@ -89,7 +106,6 @@ def _define(name: str, kind: type[Projected] | type[Unprojected], passes: Module
     op.register_fake(fake_forward)
     op.register_autograd(differentiate, setup_context=save)
     backward_op.register_fake(fake_backward)
-    backward_op.register_autograd(_launch.no_second_derivative)
     return op
 
 

@@ -4,7 +4,7 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from torch.utils.weak import WeakIdKeyDictionary
 
 from safeops._core.torch_private import never_compiled
@@ -58,10 +58,25 @@ class GATv2Conv(GATv2):
             feat_dropout=feat_drop,
             attn_dropout=attn_drop,
             negative_slope=negative_slope,
-            activation=activation,
+            activation=activation or None,
             self_loops="keep",
         )
         self.allow_zero_in_degree, self.share_weights = allow_zero_in_degree, share_weights
+        self._make_dropouts()
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__(state)
+        if "feat_dropout" in state:  # Release 0.2.0 kept only the rates.
+            self._make_dropouts()
+
+    def _make_dropouts(self) -> None:
+        """Modules in place of the rates, as in DGL: Monte Carlo dropout finds them by their type."""
+        self.feat_drop = nn.Dropout(self.feat_dropout).train(self.training)
+        self.attn_drop = nn.Dropout(self.attn_dropout).train(self.training)
+        del self.feat_dropout, self.attn_dropout
+
+    def _attention_dropout(self) -> float:
+        return self.attn_drop.p if self.attn_drop.training else 0.0
 
     def set_allow_zero_in_degree(self, set_value: bool) -> None:
         self.allow_zero_in_degree = set_value
@@ -97,8 +112,8 @@ class GATv2Conv(GATv2):
                 "Pass allow_zero_in_degree=True, or add self loops to the graph, before any sampling."
             )
 
-        src = self._drop(src)
-        dst = self._drop(dst) if is_pair else src[:targets] if takes_first else src
+        src = self.feat_drop(src)
+        dst = self.feat_drop(dst) if is_pair else src[:targets] if takes_first else src
         problem = self._problem(src, checked)
         out, alpha = self._convolve(src, dst, fc_dst, problem)
         out = out.unflatten(-1, problem.att.shape)

@@ -98,7 +98,7 @@ class GATv2(nn.Module):
             raise InputError(f"in_dim is {in_dim}, but one projection has one width. Pass share_weights=False.")
         inner = require_count("out_dim", out_dim, 1) * require_count("num_heads", num_heads, 1)
         width = inner if concat else out_dim
-        if not (isinstance(negative_slope, int | float) and math.isfinite(negative_slope)):
+        if not (isinstance(negative_slope, float | numbers.Real) and math.isfinite(negative_slope)):
             raise InputError(f"negative_slope is {negative_slope!r}. Pass a finite number, such as 0.2.")
         self.concat, self.negative_slope, self.edge_dim = concat, float(negative_slope), edge_dim
         self.feat_dropout = require_probability("feat_dropout", feat_dropout)
@@ -219,6 +219,9 @@ class GATv2(nn.Module):
     def _drop(self, x: Tensor, mask: Tensor | None = None) -> Tensor:
         return F.dropout(x if mask is None else torch.where(mask[..., None], x, 0), self.feat_dropout, self.training)
 
+    def _attention_dropout(self) -> float:
+        return self.attn_dropout if self.training else 0.0
+
     def _problem(
         self,
         x: Tensor,
@@ -248,7 +251,7 @@ class GATv2(nn.Module):
                 edge_attr, weight = edge_attr @ weight, torch.eye(weight.shape[1], dtype=dtype, device=x.device)
             weight, by_kernel = weight.unflatten(1, att.shape), _operation.uses_kernel(self.backend, x)
             edge_attr = by_snapshot(_edges.edge_features(placed, edge_attr, given, live, by_kernel))
-        rate = self.attn_dropout if self.training else 0.0
+        rate = self._attention_dropout()
         keep, keep_scale = _operation.dropout(rate, x, math.prod(leading), placed.given.shape[0], att.shape[0])
         return Problem(
             graph=placed.topology,

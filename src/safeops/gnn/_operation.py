@@ -5,7 +5,7 @@ from torch import Tensor, nn
 
 from safeops._core import backends, torch_private
 from safeops._core.backends import Backend, compute_dtype
-from safeops.gnn import _reference
+from safeops_kernels.gatv2 import reference
 from safeops_kernels.gatv2.problem import Problem, Projected, Unprojected
 
 
@@ -36,7 +36,7 @@ def dropout(rate: float, like: Tensor, *shape: int) -> tuple[Tensor | None, floa
 def attend(features: Projected | Unprojected, problem: Problem, by_kernel: bool) -> tuple[Tensor, Tensor]:
     """The [S, N, H or 1, D] messages, and the [S, E, H] weights before dropout."""
     if not by_kernel:
-        return _reference.gatv2(features, problem)
+        return reference.gatv2(features, problem)
     from safeops_kernels.gatv2.op import gatv2
 
     return gatv2(features, problem)

@@ -5,7 +5,7 @@ from typing import Literal, NamedTuple
 import torch
 from torch import Tensor
 
-from safeops.gnn._sources import NodeCount, as_pair
+from safeops.gnn._sources import NodeCount, as_pair, read_numbers
 from safeops_kernels.gatv2 import sorting
 from safeops_kernels.gatv2.problem import Topology
 
@@ -63,7 +63,7 @@ def place(
     is_scored = degree > 1
     given_loops = graph.into[0] if chosen is None else (chosen < listed).sum()
     sizes = graph.into[-1].long(), is_scored.sum(), (degree == 0).sum(), given_loops.long()
-    kept, scored, unreached, own_loops = torch.stack(sizes).tolist()
+    kept, scored, unreached, own_loops = read_numbers(*sizes)
 
     loops = None
     if chosen is not None:

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from safeops._core import backends
 from safeops._core.checks import require_integers, require_tensor
-from safeops.errors import GraphError, InputError, UnsupportedError
+from safeops.errors import GraphError, InputError
 from safeops.gnn._layer import require_dtype, require_pair
 from safeops.gnn._sources import check_ids
 
@@ -63,11 +63,6 @@ def check_features(conv: Any, x: Any) -> tuple[Tensor, Tensor]:
 def check_graph(conv: Any, edge_index: Any, edge_attr: Tensor | None, src: Tensor, dst: Tensor) -> Any:
     """`edge_index`, in the form to go on with."""
     sources, targets = src.shape[0], dst.shape[0]
-    if conv.flow != "source_to_target" and sources != targets:
-        raise UnsupportedError(
-            f'With flow="target_to_source", PyG mixes up the counts of {sources} and {targets} rows.\n'
-            "Use the default flow, with the senders first in both x and edge_index."
-        )
     if hasattr(edge_index, "sparse_sizes") or (isinstance(edge_index, Tensor) and edge_index.layout != torch.strided):
         return _check_sparse(conv, edge_index, edge_attr, sources, targets)
     if require_integers("edge_index", edge_index, GraphError).ndim != 2 or edge_index.shape[0] != 2:
@@ -77,7 +72,23 @@ def check_graph(conv: Any, edge_index: Any, edge_attr: Tensor | None, src: Tenso
     if edge_index.device != src.device:
         raise GraphError(f"edge_index is on {edge_index.device} but x is on {src.device}. Move both to one device.")
     _check_attr(conv, edge_attr, edge_index.shape[1], src.device)
-    if backends.is_compiling():
+    if conv.flow == "source_to_target" or sources == targets:
+        return _with_checked_ids(edge_index, sources, targets)
+    fewer = min(sources, targets)
+    try:
+        return _with_checked_ids(edge_index, fewer, fewer if conv.explain else sources)
+    except GraphError as error:
+        raise GraphError(
+            f'With flow="target_to_source", PyG mixes up the {sources} and {targets} rows of x, and an edge would '
+            "index past one of them.\nUse the default flow, with the senders first in both x and edge_index."
+        ) from error
+
+
+def _with_checked_ids(edge_index: Tensor, sources: int, targets: int) -> Any:
+    if backends.is_compiling() and torch.onnx.is_in_onnx_export():
+        return edge_index  # ONNX has no operator that raises.
+    # Under torch.vmap the operator gets each graph of the batch in turn.
+    if backends.is_compiling() or (backends.HAS_CUSTOM_OPS and backends.is_transformed()):
         return _checked_edges(plain(edge_index), sources, targets)
     _require_ids(plain(edge_index), sources, targets)
     return edge_index

@@ -7,7 +7,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from safeops._core.checks import Array, first, require_count
+from safeops._core import torch_private
+from safeops._core.checks import require_count
 from safeops.errors import GraphError
 
 MAX_SIZE = 2**31 - 1
@@ -118,8 +119,13 @@ def unpack(source: object) -> tuple[Tensor, NodeCount | None]:
     return edges, count
 
 
+def read_numbers(*scalars: Tensor) -> list[Any]:
+    """In one transfer, except under `torch.func`, where older releases of torch have no `tolist`."""
+    return [own.item() for own in scalars] if torch_private.is_transformed() else torch.stack(scalars).tolist()
+
+
 def check_ids(edges: Tensor, count: NodeCount | None, name: Callable[[int], str] = "Edge {}".format) -> NodeCount:
-    """Refuse an id that is no node, and return the node count. Only four numbers leave the device."""
+    """Refuse an id that is no node, and return the node count. Only three numbers leave the device."""
     if max(as_pair(count or 0)) + edges.shape[1] > MAX_SIZE:
         raise GraphError(f"The graph has {count} nodes and {edges.shape[1]} edges; together they may be {MAX_SIZE}.")
     if edges.shape[1] == 0:
@@ -127,15 +133,15 @@ def check_ids(edges: Tensor, count: NodeCount | None, name: Callable[[int], str]
     # Without a count, a station number in place of an index would allocate that many nodes.
     limits = as_pair(min(max(2**20, 16 * edges.numel()), MAX_SIZE - edges.shape[1]) if count is None else count)
     ids = torch.where(edges == edges.floor(), edges, -1) if edges.is_floating_point() else edges
-    lowest, highest = torch.stack((ids.amin(1), ids.amax(1))).tolist()
-    if min(lowest) >= 0 and highest[0] < limits[0] and highest[1] < limits[1]:
+    lowest, *highest = read_numbers(ids.amin(), *ids.amax(1))
+    if lowest >= 0 and highest[0] < limits[0] and highest[1] < limits[1]:
         return int(max(highest)) + 1 if count is None else count
-    found: Array = edges.numpy(force=True)
-    side, edge = first(~((found >= 0) & (found < np.array(limits)[:, None]) & (found == np.floor(found))))
+    is_bad = (ids < 0) | (ids >= torch.tensor(limits, device=ids.device)[:, None])
+    side, edge = read_numbers(*is_bad.nonzero()[0])
     end = ("source", "target")[side]
     counted = end if isinstance(count, tuple) else "node"
     known = f"{limits[0]} unless num_nodes is given" if count is None else f"the {counted} count, {limits[side]}"
     raise GraphError(
-        f"{name(edge)} has {end} {found[side, edge]}, but ids are whole numbers from 0, below {known}.\n"
+        f"{name(edge)} has {end} {edges[side, edge].item()}, but ids are whole numbers from 0, below {known}.\n"
         f"Number the {counted}s 0 to N - 1, in the order of the rows of your features."
     )

@@ -74,7 +74,7 @@ class GATv2Conv(pyg_nn.GATv2Conv):  # type: ignore[misc]
         """As in PyG. An edge whose id is no row of `x` raises `GraphError`."""
         src, dst = _pyg_input.check_features(self, x)
         edge_index = _pyg_input.check_graph(self, edge_index, edge_attr, src, dst)
-        if not _operation.uses_kernel(self.backend, self.att, self._obstacle(edge_index)):
+        if not _operation.uses_kernel(self.backend, self.att, self._obstacle(edge_index, src, dst)):
             self._require_fillable_loops(edge_index, edge_attr, src.shape[0], dst.shape[0])
             return super().forward(x, edge_index, edge_attr, return_attention_weights)
 
@@ -106,7 +106,7 @@ class GATv2Conv(pyg_nn.GATv2Conv):  # type: ignore[misc]
             edge_index, weights = edge_index.index_select(1, places), weights.index_select(0, places)
         return out, (edge_index, weights)
 
-    def _obstacle(self, edge_index: Any) -> str | None:
+    def _obstacle(self, edge_index: Any, src: Tensor, dst: Tensor) -> str | None:
         """Why only PyG's own code gives what this layer has been asked for."""
         if self.explain:
             return "an explainer is at work"
@@ -124,8 +124,10 @@ class GATv2Conv(pyg_nn.GATv2Conv):  # type: ignore[misc]
             return "lin_edge is wrapped or has a hook"
         if getattr(edge_index, "layout", None) not in (torch.strided, torch.sparse_coo, torch.sparse_csr):
             return "it takes a sparse adj_t only as torch's COO or CSR"
-        if edge_index.layout != torch.strided and self.flow != "source_to_target":
-            return "a sparse adj_t has one flow"
+        if self.flow != "source_to_target" and (edge_index.layout != torch.strided or src.shape[0] != dst.shape[0]):
+            return "it reverses only an edge list between equal numbers of nodes"
+        if torch.onnx.is_in_onnx_export():
+            return "ONNX has no such operator"
         return "torch.jit.trace cannot record it" if torch.jit.is_tracing() else None  # type: ignore[attr-defined]
 
     def _require_fillable_loops(self, edge_index: Any, edge_attr: Tensor | None, sources: int, targets: int) -> None:
@@ -144,6 +146,7 @@ class GATv2Conv(pyg_nn.GATv2Conv):  # type: ignore[misc]
         edges, loops = _pyg_input.plain(edge_index), min(sources, targets)
         is_other = edges[0] != edges[1]
         if edge_attr is not None:
+            edge_attr = edge_attr if edge_attr.is_floating_point() else edge_attr.to(self.att.dtype)  # For the mean.
             edge_attr = edge_attr.masked_fill(~is_other.view(-1, *[1] * (edge_attr.ndim - 1)), 0)
             if isinstance(self.fill_value, str):
                 spare = max(sources, targets)

@@ -9,7 +9,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from safeops.gnn import _chunks
+from safeops_kernels.gatv2 import _chunks
 from safeops_kernels.gatv2.problem import Problem, Projected, Unprojected
 
 
