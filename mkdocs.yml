@@ -7,7 +7,8 @@ validation:
   anchors: warn
 nav:
   - index.md
-  - The five failures:
+  - Which tool do I need: which-tool.md
+  - Errors and their fixes:
       - Unpadding and the patch: llama.md
       - Position ids: positions.md
       - Graphs over time: graphs.md

@@ -17,7 +17,7 @@ on_a_gpu="not hub and not cpu_only and not simulated"
 
 kernels() { run_tests "${kernel_tests[@]}"; }
 
-headline() { run_benchmarks train-half-padded train-fused-loss unpad pad "rotary-*" gnn-layer gnn-river-256; }
+headline() { run_benchmarks train-half-padded train-fused-loss unpad pad "rotary-*" gnn-layer gnn-river-256 prefix-grpo prefix-dpo; }
 
 sanitizer() {
     local status=0 sanitize=(compute-sanitizer --error-exitcode 1 --target-processes all)
@@ -26,7 +26,7 @@ sanitizer() {
         "$python" -m pytest -q -m "kernel and not slow and $on_a_gpu" ${smoke:+--first 3} "${kernel_tests[@]}" || status=1
     # This tool is far slower, so it gets each kernel's forward and backward at the smallest size.
     "${sanitize[@]}" --tool racecheck \
-        "$python" -m benchmarks --smoke --check unpad pad rotary-both-ways loss-100k loss-bf16 "gnn-layer*" || status=1
+        "$python" -m benchmarks --smoke --check unpad pad rotary-both-ways loss-100k loss-bf16 capped-attention "gnn-layer*" || status=1
     return $status
 }
 
@@ -35,7 +35,7 @@ models() { run_tests "${model_tests[@]}"; }
 other-tests() { run_tests tests "${kernel_tests[@]/#/--ignore=}" "${model_tests[@]/#/--ignore=}"; }
 
 other-benchmarks() {
-    run_benchmarks train-unpadded train-16x853 decode guard "loss-*" \
+    run_benchmarks train-unpadded train-16x853 train-qwen3-moe train-gemma3 decode guard-train capped-attention "loss-*" \
         "gnn-layer-*" "gnn-river-64*" "gnn-river-256-*" gnn-traffic gnn-changing
 }
 

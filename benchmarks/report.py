@@ -3,6 +3,16 @@
 import importlib.util
 import json
 
+HEADLINES = {
+    "train-half-padded": "Fine-tuning, half padding",
+    "prefix-grpo": "Eight rows on one prompt",
+    "loss-100k": "Loss over 100,000 classes",
+    "gnn-layer-pyg-large": "GATv2 layer, 500,000 edges",
+    "gnn-river-64": "Temporal GAT, river gauges",
+    "eval-t5": "Evaluating t5-small",
+}
+"""The jobs in the plot, each against its slowest and its fastest alternative."""
+
 
 def describe(machine):
     return "{device}, {threads} threads, torch {torch}, transformers {transformers}, {size} size".format(**machine)
@@ -60,8 +70,10 @@ def plot(results, folder):
             if result["sweep"]:
                 axis, value = result["sweep"]
                 sweeps.setdefault(axis, {}).setdefault(side, {})[value] = speed(result, side)
-            else:
-                single[f"{name}: {side}"] = speed(result, side)
+        others = sorted((side for side in result["sides"] if "safeops" not in side), key=lambda x: -speed(result, x))
+        if name in HEADLINES or not (result["sweep"] or HEADLINES.keys() & results["workloads"].keys()):
+            for side in others[:1] + others[-1:]:
+                single[f"{HEADLINES.get(name, name)}, against {side}"] = speed(result, side)
     if single:
         _plot_bars(single, title).savefig(folder / "speed.png", dpi=100)
     if sweeps:
@@ -71,13 +83,13 @@ def plot(results, folder):
 def _plot_bars(speeds, title):
     from matplotlib.figure import Figure
 
-    figure = Figure((8, 1 + 0.22 * len(speeds)), layout="constrained")
+    figure = Figure((8, 1 + 0.3 * len(speeds)), layout="constrained")
     axes = figure.subplots()
     colours = ["C0" if value >= 1 else "C3" for value in speeds.values()]
     axes.bar_label(axes.barh(list(speeds), list(speeds.values()), color=colours), fmt="%.2f", padding=2, fontsize=8)
     axes.axvline(1, color="black", linewidth=0.8)
     axes.tick_params(labelsize=8)
-    axes.set(xlabel="safeops' speed-up over each side", title=title, ylim=(len(speeds) - 0.4, -0.6))
+    axes.set(xlabel="how many times faster safeops is", title=title, ylim=(len(speeds) - 0.4, -0.6))
     axes.margins(x=0.1)
     return figure
 

@@ -37,7 +37,7 @@ def evaluation_names(folder):
 def llama_names():
     batch = Batch(LEFT).inputs()
     names = {"patch_flash_attn": patch_flash_attn, "LlamaForCausalLM": transformers.LlamaForCausalLM}
-    return {"model": build(), "batch": batch, **batch, **names}
+    return {"model": patch_flash_attn(build()), "batch": batch, **batch, **names}
 
 
 @pytest.mark.parametrize("name", BLOCKS)

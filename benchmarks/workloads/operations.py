@@ -11,7 +11,6 @@ from transformers.models.llama import modeling_llama
 from benchmarks.workloads.setting import CUDA, DEVICE, QUICK, SMOKE, NotRun, Workload, by_size, peer, ragged_mask
 from safeops.attention import varlen_attention
 from safeops.attention.internal import Plan
-from safeops.guard import guard_indices
 from safeops.loss import linear_cross_entropy
 from safeops.padding import SequenceLayout, pad_input, unpad_input
 from safeops.padding.internal import Mask
@@ -44,23 +43,6 @@ def rotary(backward):
     names = ("safeops", "transformers") if backward else ("safeops", "transformers", "Liger")
     moved = (8 if backward else 4) * 8 * length * 32 * 128 * dtype.itemsize
     return Workload({side: functools.partial(build, side) for side in names}, bytes_moved=moved)
-
-
-def guard():
-    """A distilgpt2 forward at 8 x 256; random weights of its size on a GPU."""
-
-    def build(guarded):
-        torch.manual_seed(0)
-        if CUDA or SMOKE:
-            model = transformers.GPT2LMHeadModel(transformers.GPT2Config(n_layer=6, n_embd=24 if SMOKE else 768))
-        else:
-            model = transformers.GPT2LMHeadModel.from_pretrained("distilbert/distilgpt2")
-        model, ids = model.to(DEVICE).eval(), torch.randint(50257, (8, by_size(256, 32, 8)), device=DEVICE)
-        if guarded:
-            guard_indices(model)
-        return torch.no_grad()(lambda: (model(ids).logits,))
-
-    return Workload({"safeops": lambda: build(True), "unguarded": lambda: build(False)})
 
 
 def loss(classes, tokens=2048, dtype=torch.float32, sweep=None):
@@ -174,7 +156,6 @@ WORKLOADS = {
     "pad": rows("pad"),
     "rotary-forward": rotary(backward=False),
     "rotary-both-ways": rotary(backward=True),
-    "guard": guard(),
     "capped-attention": capped_attention(),
     "find-prefixes-half": prefixes(0.5),
     "find-prefixes-none": prefixes(0),
