@@ -10,7 +10,7 @@ from torch import nn
 
 from safeops import GraphError, InputError, MaskError, UnsupportedError
 from safeops.attention import _dispatch, _flash_attn
-from safeops.cli import _files, main
+from safeops.cli import _files, _json_rows, main
 from safeops.diagnostics import _doctor, estimate_memory
 from safeops.evaluation import evaluate
 from safeops.gnn import GATv2, Graph
@@ -95,7 +95,7 @@ def test_refused(message, tmp_path, monkeypatch):
 @pytest.mark.parametrize(
     ("name", "content", "message"),
     [
-        ("a.csv", "text\nhi".encode("utf-16-le"), "holds a NUL"),
+        ("a.csv", b"text\nh\0i", "holds a NUL"),
         ("a.json", '[{"text": "é"}]'.encode("cp1252"), "not UTF-8"),
         ("a.json", b'[{"text": "a", "text": "b"}]', "repeated key"),
         ("a.json", b"true", "holds no rows"),
@@ -103,7 +103,7 @@ def test_refused(message, tmp_path, monkeypatch):
     ],
 )
 def test_files(name, content, message, tmp_path, monkeypatch):
-    monkeypatch.setattr(_files, "MAX_JSON_BYTES", 100)
+    monkeypatch.setattr(_json_rows, "MAX_DOCUMENT", 100)
     (tmp_path / name).write_bytes(content)
     with pytest.raises(InputError, match=message):
         _files.read_table(tmp_path / name, ["text"], None)
