@@ -1,4 +1,3 @@
-import weakref
 from unittest import mock
 
 import pytest
@@ -6,6 +5,7 @@ import torch
 import torch.nn.functional as F
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from torch.multiprocessing.reductions import StorageWeakRef
 from torch.utils.checkpoint import checkpoint
 
 from safeops import InputError, UnsupportedError
@@ -76,11 +76,11 @@ def test_a_checkpointed_layer_keeps_no_keys_for_its_blocks(monkeypatch):
     (x, *_), storages = inputs(40, 40), []
 
     def layer(x):
-        storages.append(weakref.ref((k := 2 * x).untyped_storage()))
+        storages.append(StorageWeakRef((k := 2 * x).untyped_storage()))
         return varlen_attention(x, k, k, layout_of([40]), window=3)
 
     out = checkpoint(layer, x, use_reentrant=False)
-    assert storages[0]() is None
+    assert storages[0].expired()
     assert_matches(out, oracle(x, 2 * x, 2 * x, [40], [40], window=3), [x])
 
 

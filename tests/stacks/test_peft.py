@@ -52,6 +52,8 @@ HEADS = {
 @pytest.mark.parametrize("adapters", ["on", "off"])
 @pytest.mark.parametrize("head", HEADS)
 def test_lora_with_the_fused_loss(head, adapters, patch_first):
+    if head == "trainable tokens" and pytest.importorskip("peft").__version__.startswith("0.17"):
+        pytest.skip("this PEFT trains tokens only in an embedding")
     stock, patched, batch = *(build(tie_word_embeddings="tied" in head) for _ in range(2)), Batch(PACKED)
     patched = patch_flash_attn(patched, fused_loss=True) if patch_first else patched
     stock, patched = (with_lora(model, **HEADS[head]) for model in (stock, patched))

@@ -35,11 +35,13 @@ class _Properties:
     total_memory: int
     name: str = NAME
     gcnArchName: str = ""
-    # An H100's, for code that sizes its grid by them.
+    # An H100's, for code that sizes its grid or picks its kernel by them.
     multi_processor_count: int = 132
     max_threads_per_multi_processor: int = 2048
     regs_per_multiprocessor: int = 65536
     warp_size: int = 32
+    memory_clock_rate: int = 2_619_000
+    memory_bus_width: int = 5120
 
 
 _REPLACEMENTS: dict[str, Any] = {}

@@ -7,6 +7,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.utils._pytree import tree_map_only
 
 from tools.simcuda import _native
 
@@ -24,7 +25,7 @@ _VIEWS = {
     "view_as_complex",
     "view_as_real",
 }
-_WRITTEN_FOR_CUDA = {"_fused_sdp_choice", "empty.memory_format", "empty_strided", "set_"}
+_WRITTEN_FOR_CUDA = {"_fused_sdp_choice", "empty.memory_format", "empty_strided", "histc", "set_"}
 
 aten = torch.library.Library("aten", "IMPL")
 
@@ -57,6 +58,17 @@ def _lstm_cell(
     return emit.sigmoid() * cell.tanh(), cell, gates
 
 
+def _on_cpu(operator: Any, *args: Any) -> Any:
+    """For an operator that picks its kernel by the device, and so would ask for one that only a CUDA build has."""
+    out = operator(*(on_host(x) if isinstance(x, Tensor) else x for x in args))
+    return tree_map_only(Tensor, lambda x: x.to(args[0].device), out)
+
+
+def _histc(x: Tensor, *args: Any) -> Tensor:
+    """CUDA's also counts integers."""
+    return torch.ops.aten.histc(on_host(x).double(), *args).to(x.device, x.dtype)
+
+
 def _empty_storage(tensor: Tensor) -> Tensor:
     return tensor.set_(tensor.new_empty(0))
 
@@ -69,6 +81,9 @@ def install() -> None:
             _native.library().simcuda_use_cpu_kernel(name.encode(), name in _VIEWS)
     aten.impl("set_", _empty_storage, "CUDA")
     aten.impl("record_stream", lambda tensor, stream: None, "CUDA")
+    for name in ("convolution", "convolution_backward"):
+        register(name, functools.partial(_on_cpu, getattr(torch.ops.aten, name)))
+    register("histc", _histc)
     # Without cuDNN, nn.LSTM calls this for each step. Autograd differentiates its parts.
     with warnings.catch_warnings():
         warnings.filterwarnings("ignore", "(?s).*Overriding a previously registered kernel")
