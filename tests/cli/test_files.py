@@ -60,6 +60,29 @@ def test_a_named_encoding(tmp_path, name):
     assert read(tmp_path, name, SAVED[name].encode("cp1252"), encoding="cp1252") == ROWS
 
 
+@pytest.mark.parametrize(
+    "content",
+    [
+        "text,fixed text\na,b\nc,d,\ne,f\n",
+        "text,fixed text\na,b,\nc,d,\ne,f\n",
+        "id,text,fixed text\nx,a,b\ny,c,d,, \nz,e,f\n",
+        "text,fixed text,note\na,b,x\nc,d,,\ne,f,\n",
+        "text,fixed text,note\na,b,x\nc,d\ne,f,\n",
+        "text,fixed text,note\na,b\nc,d\ne,f\n",
+        "id,text,fixed text,note\n1,a,b\n2,c,d,x\n3,e,f\n",
+    ],
+)
+def test_a_stray_delimiter_or_an_omitted_last_cell(tmp_path, content):
+    for name, mark in (("a.csv", ","), ("a.tsv", "\t")):
+        assert read(tmp_path, name, content.replace(",", mark)) == [["a", "b"], ["c", "d"], ["e", "f"]]
+        assert read(tmp_path, name, content.replace(",", mark), limit=1) == [["a", "b"]]
+
+
+def test_a_comma_that_may_end_the_text_of_a_lone_column(tmp_path):
+    with pytest.raises(InputError, match="line 3 has 2 cells"):
+        read(tmp_path, "a.csv", "text\nHello\nDear Sir,\n", ["text"])
+
+
 def parquet(**columns):
     pytest.importorskip("polars").DataFrame(columns).write_parquet(data := io.BytesIO())
     return data.getvalue()
@@ -82,6 +105,13 @@ def test_a_missing_value_in_parquet(tmp_path, column):
     assert read(tmp_path, "a.parquet", data, "ab", limit=1) == [["x", "1.0"]]
     with pytest.raises(InputError, match="row 2: column 'b' is empty"):
         read(tmp_path, "a.parquet", data, "ab")
+
+
+def test_a_time_zone_in_another_parquet_column(tmp_path):
+    arrow, writer = pytest.importorskip("pyarrow"), pytest.importorskip("pyarrow.parquet")
+    table = arrow.table({"text": ["a"], "written": arrow.array([0], arrow.timestamp("s", "+05:30"))})
+    writer.write_table(table, data := io.BytesIO())
+    assert read(tmp_path, "a.parquet", data.getvalue(), ["text"]) == [["a"]]
 
 
 def test_a_file_that_is_not_whole_parquet(tmp_path):
@@ -141,7 +171,9 @@ def test_cells_stay_text(tmp_path):
         ("a.csv", "id,text,fixed text,source\n1,teh,the,web\nhelo,hello,web\n", "line 3 has 3 cells"),
         ("a.csv", "text,fixed text,note\nhello, wrld,Hello world,\nteh,the,\n", "line 2 has 4 cells"),
         ("a.csv", "text,fixed text\na,b\nc,d,e\nf,g,h\ni,j,k\n", "line 3 has 3 cells"),
-        ("a.csv", "text,fixed text\na,b,\nc,d,\ne,f\ng,h,\n", "line 4 has 2 cells but other rows have 3"),
+        ("a.csv", "id,text,fixed text,source\n1,a,b,,\n2,c,d,,\ne,f,web,\n3,g,h,,\n", "4 cells but other rows have 5"),
+        ("a.csv", "id,text,fixed text,note\n1,a,b,\n2,c,d\nhelo,hello,rare\n", "line 4 has 3 cells"),
+        ("a.csv", "text,fixed text,source\nteh,the,web\nhelo,web\n", "line 3 has 2 cells"),
         ("a.csv", ("\ufeff" + CLEAN) * 2, "line 6 repeats the header"),
         ("a.csv", CLEAN + "Fixed text,Text\nb,a\n", "line 6 repeats the header"),
         ("a.csv.gz", CLEAN, "not a whole gzip file"),

@@ -1,5 +1,6 @@
 """Parquet."""
 
+import os
 from collections.abc import Sequence
 from pathlib import Path
 
@@ -9,6 +10,9 @@ from safeops.evaluation.internal import require_package
 
 
 def read(path: Path, columns: Sequence[str], limit: int | None) -> Rows:
+    # Without these, Polars panics over any column of intervals, or of times in a zone such as +05:30, wanted or not.
+    for setting in ("POLARS_IGNORE_TIMEZONE_PARSE_ERROR", "POLARS_IMPORT_INTERVAL_AS_STRUCT"):
+        os.environ.setdefault(setting, "1")
     require_package("polars", f"Reading {path} as Parquet")
     import polars
 
