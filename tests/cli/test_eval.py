@@ -68,6 +68,7 @@ def test_scores_from_a_table_and_from_aligned_files(command):
         ("--inputs 0.txt --references a.csv", "14 lines but a.csv has 15 lines"),
         ("--inputs 0.txt --references 1.txt --metrics blue", "no metric 'blue'"),
         ("--inputs 0.txt --metrics bleu", "needs references"),
+        ("--inputs 0.txt --bootstrap 5", "needs references"),
         ("--inputs 0.txt --device gpu", "device 'gpu'"),
         ("--inputs 0.txt --device hpu", "device 'hpu'"),
         ("--inputs 0.txt --device meta", "device 'meta'"),
@@ -92,6 +93,7 @@ def test_one_clear_line_before_the_model_loads(command, line, message):
         "--encoding ansi-ish",
         "--encoding hex",
         "--stop ''",
+        pytest.param("--stop \udcff", id="undecodable"),
         "--chat-template-kwargs [1]",
         "--chat-template-kwargs {",
         "--beams 2",
@@ -156,6 +158,7 @@ def chat_model(command):
     [
         ("", "{}"),
         ("--chat", "{} w1 w2"),
+        ("--chat-template-kwargs {}", "{} w1 w2"),
         ("--system 'w5 w6' --prefix 'w7 '", "w5 w6 w1 w7 {} w1 w2"),
         ("""--chat-template-kwargs '{"ending": "w9"}'""", "{} w1 w9"),
     ],

@@ -21,6 +21,7 @@ def _stop_string(text: str) -> str:
     """A line break is the commonest stop string, and hard to type in a shell."""
     if not text:
         raise click.BadParameter("a stop string cannot be empty.")
+    text.encode()  # Bytes that the shell's locale cannot decode raise a ValueError, which click reports.
     return re.sub(r"\\([nt\\])", lambda match: _ESCAPES[match[1]], text)
 
 
@@ -113,6 +114,9 @@ def evaluate(
         lines = read_aligned([path for path in (inputs, *references, *more_references) if path], limit, encoding)
     prompts, answers = [row[0] for row in lines if row], [row[1:] for row in lines if row]
     has_answers = answers[0] or any(isinstance(own, list) and own[-1]["role"] == "assistant" for own in prompts)
+    if options["bootstrap"] and not has_answers:
+        raise InputError("--bootstrap needs references. Pass --reference-column or --references.")
+    options["chat"] |= options["system"] is not None or options["chat_template_kwargs"] is not None
     options |= {"metrics": _metrics(metrics, bleu_tokenizer, bool(has_answers)), "stop_strings": list(stop) or None}
     given = {name: value for name, value in options.items() if value is not None}
 
@@ -124,7 +128,7 @@ def evaluate(
     if os.environ.get("RANK", "0") != "0":
         return
     _print(result, lines, as_json)
-    is_chat = given["chat"] or "system" in given or given.get("chat_template_kwargs") or isinstance(prompts[0], list)
+    is_chat = given["chat"] or any(isinstance(prompt, list) for prompt in prompts)
     if getattr(words, "chat_template", None) and not is_chat:
         click.echo("The model has a chat template, which was not used. If it is a chat model, pass --chat.", err=True)
 
