@@ -6,7 +6,7 @@ import pytest
 import torch
 import transformers
 
-from safeops import InputError, InsufficientMemoryError
+from safeops import InputError, InsufficientMemoryError, UnsupportedError
 from safeops.diagnostics import _devices, estimate_memory
 from tests.support import command, run_ranks
 from tests.test_memory import allocated
@@ -101,6 +101,23 @@ def test_4_bit_weights_stored_as_bfloat16_for_fsdp():
     assert (before.parameters, before.total_bytes) == (128 * 70, allocated(tensors_in(layer.weight)))
 
 
+def test_torchao_weights():
+    quantization, layer = pytest.importorskip("torchao.quantization"), torch.nn.Linear(128, 70, bias=False)
+    quantization.quantize_(layer, quantization.Int8WeightOnlyConfig())
+    report = estimate_memory(layer)
+    assert report.parameters == 128 * 70
+    assert report.total_bytes == allocated(list(tensors_in(layer.weight))[1:]) < 128 * 70 * 1.2
+    with pytest.raises(UnsupportedError, match="weight is a trainable"):
+        estimate_memory(layer.requires_grad_())
+
+
+@pytest.mark.filterwarnings("ignore")  # They are deprecated.
+def test_layers_that_keep_their_weights_outside_parameters():
+    layers = pytest.importorskip("torch.ao.nn.quantized.dynamic")
+    with pytest.raises(UnsupportedError, match="cannot be counted"):
+        estimate_memory(torch.nn.Sequential(layers.Linear(8, 8)))
+
+
 def test_an_8_bit_optimizer():
     optimizers, real = pytest.importorskip("bitsandbytes").optim, small()
     expected = after_a_step(real, optimizers.AdamW8bit(real.parameters()))
@@ -161,6 +178,9 @@ def test_the_command_on_a_pretrained_config(tmp_path):
     assert "subword" not in command("memory --model", tmp_path).stdout
     assert "subword" in command("memory --from-scratch --model", tmp_path).stdout
     assert "Choose from q_proj" in command("memory --lora-rank 8 --lora-targets q_proj,v --model", tmp_path).stderr
+    config.quantization_config = {"load_in_4bit": True, "llm_int8_skip_modules": ["lm_head", "model.layers.1.mlp"]}
+    config.save_pretrained(tmp_path)
+    assert "such as model.layers.1.mlp" in command("memory --lora-rank 8 --model", tmp_path).stderr
     config.quantization_config = {"quant_method": "gptq", "bits": 4}
     config.save_pretrained(tmp_path)
     assert "quantized with gptq" in command("memory --lora-rank 8 --model", tmp_path).stderr

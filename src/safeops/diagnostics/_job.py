@@ -106,7 +106,7 @@ class Job:
         if OPTIMIZERS[self.optimizer] is _adam and self.shards == 1:
             name = "adamw_8bit" if pretrained else f"{self.optimizer}8bit"
             yield f"an 8-bit optimizer from bitsandbytes ({name})", replace(self, optimizer=name)
-        if not any(weight.is_head and weight.quantization for weight in self.weights):
+        if not any(weight.is_head and (weight.quantization or weight.packed_size) for weight in self.weights):
             yield "the tiled loss, safeops.loss.linear_cross_entropy", replace(self, tokens=0)
 
     def _fine_tuning_remedies(self) -> Iterator[tuple[str, "Job"]]:

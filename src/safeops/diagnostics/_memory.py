@@ -86,7 +86,7 @@ def estimate_memory(
     """The memory that training `model` takes before any activations. It allocates nothing.
 
     Args:
-        model: A real model, or one built on the meta device. Its adapters and bitsandbytes layers are counted.
+        model: A real model, or one built on the meta device. Its adapters and quantized weights are counted.
         optimizer: torch's "sgd", "sgd_momentum", "adam", "adamw" or "adafactor"; bitsandbytes' "adam8bit" or
             "adamw8bit"; or the Trainer's "adamw_8bit", which keeps float32 state for embeddings.
         ema: Whether a moving average of the trainable weights is kept.
@@ -162,7 +162,7 @@ def _planned(job: Job, lora_rank: int | None, lora_targets: Sequence[str], quant
 
 def _is_pretrained(model: nn.Module, job: Job) -> bool:
     from_transformers = any(hasattr(type(module), "save_pretrained") for module in model.modules())
-    return from_transformers or job.has_adapters or any(weight.quantization for weight in job.weights)
+    return from_transformers or job.has_adapters or any(own.quantization or own.packed_size for own in job.weights)
 
 
 class _Resident:

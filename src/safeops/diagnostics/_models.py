@@ -33,6 +33,11 @@ def stored_quantization(model: nn.Module) -> str | None:
     if not stored:
         return None
     settings = stored if isinstance(stored, dict) else stored.to_dict()
+    if skipped := [name for name in settings.get("llm_int8_skip_modules") or () if name != "lm_head"]:
+        raise UnsupportedError(
+            f"The checkpoint leaves some layers unquantized, such as {skipped[0]}, and so its config gives no size.\n"
+            "Pass --quantize for a floor with all of them quantized, or give the loaded model to estimate_memory."
+        )
     if settings.get("load_in_4bit"):
         return "4bit_double" if settings.get("bnb_4bit_use_double_quant") else "4bit"
     if settings.get("load_in_8bit"):

@@ -7,6 +7,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from safeops.errors import UnsupportedError
+
 
 def blocks(count: int, size: int) -> int:
     return -(-count // size)
@@ -45,6 +47,8 @@ class Weight:
     element_size: int
     trainable: bool
     quantization: Quantization | None = None
+    packed_size: int | None = None
+    """Its bytes, if it is a tensor subclass that keeps its values in another form, as torchao's do."""
     device: torch.device | None = None
     is_alias: bool = False
     """Whether another parameter owns its memory. It still has a gradient and state of its own."""
@@ -59,11 +63,18 @@ class Weight:
 
     @property
     def size(self) -> int:
-        return self.quantization.size(self.shape) if self.quantization else self.count * self.element_size
+        if self.quantization:
+            return self.quantization.size(self.shape)
+        return self.packed_size or self.count * self.element_size
 
 
 def read_weights(model: nn.Module, head: nn.Module | None) -> tuple[Weight, ...]:
     modules = list(model.modules())
+    if any(hasattr(module, "_packed_params") for module in modules):
+        raise UnsupportedError(
+            "The model has layers from torch.ao.quantization, whose weights cannot be counted or trained.\n"
+            "Pass the model as it was before it was converted."
+        )
     embeddings = {id(module.weight) for module in modules if isinstance(module, nn.Embedding)}
     in_head = (
         set() if head is None else {id(own) for own in head.parameters() if own.ndim and len(own) == classes(head)}
@@ -81,6 +92,7 @@ def read_weights(model: nn.Module, head: nn.Module | None) -> tuple[Weight, ...]
                 element_size=parameter.element_size(),
                 trainable=parameter.requires_grad and quantization is None,
                 quantization=quantization,
+                packed_size=_packed_size(name, parameter),
                 device=parameter.device,
                 is_alias=where in places,
                 is_embedding=id(parameter) in embeddings,
@@ -102,6 +114,25 @@ def _quantization(parameter: Any) -> Quantization | None:
     if kind == "Params4bit":
         return Quantization(bits=4, block=parameter.blocksize, is_double=parameter.compress_statistics)
     return QUANTIZATIONS["8bit"] if kind == "Int8Params" and not parameter.has_fp16_weights else None
+
+
+def _held(tensor: Any) -> int:
+    """A tensor subclass reports the shape and dtype that it stands for, and names the tensors that it really holds."""
+    if hasattr(tensor, "__tensor_flatten__"):
+        return sum(_held(getattr(tensor, name)) for name in tensor.__tensor_flatten__()[0])
+    return int(tensor.numel() * tensor.element_size())
+
+
+def _packed_size(name: str, parameter: Any) -> int | None:
+    local = getattr(parameter, "_local_tensor", parameter)  # A DTensor counts whole, and `shards` divides it.
+    if (held := _held(local)) == local.numel() * local.element_size():
+        return None
+    if parameter.requires_grad:
+        raise UnsupportedError(
+            f"{name} is a trainable {type(local).__name__}, whose gradient and optimizer state cannot be counted.\n"
+            "Freeze it, or pass the model as it was before it was quantized."
+        )
+    return int(held * parameter.numel() // max(local.numel(), 1))
 
 
 def _shape(parameter: Any, layer: Any, quantization: Quantization | None) -> tuple[int, ...]:
