@@ -1,7 +1,6 @@
 """Computing a shared prefix once, over random trees of sequences."""
 
 import gc
-import weakref
 from unittest import mock
 
 import numpy as np
@@ -9,6 +8,7 @@ import pytest
 import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from torch.multiprocessing.reductions import StorageWeakRef
 
 from safeops import UnsupportedError
 from safeops.attention import _sdpa, _shared
@@ -192,7 +192,7 @@ def test_the_backward_keeps_only_distinct_tokens_and_nothing_waits_for_the_devic
 
     def watched(rows, x):
         out = gather(rows, x)
-        gathered.append(weakref.ref(out.untyped_storage()))
+        gathered.append(StorageWeakRef(out.untyped_storage()))
         return out
 
     qkv = [randn(1, 2, plan.tokens_computed, 8, dtype=dtype, grad=True) for _ in range(3)]
@@ -201,7 +201,7 @@ def test_the_backward_keeps_only_distinct_tokens_and_nothing_waits_for_the_devic
         with mock.patch.object(RepeatedRows, "gather", watched), hooks:
             out = plan.attend("auto", *qkv, CAUSAL).out
         gc.collect()
-        assert [storage() for storage in gathered] == [None, None]
+        assert [storage.expired() for storage in gathered] == [True, True]
         out.sum().backward()
     assert (sum(saved), syncs) == (3 * out.numel(), [])
 

@@ -67,15 +67,17 @@ def test_a_named_encoding(tmp_path, name):
         "text,fixed text\na,b,\nc,d,\ne,f\n",
         "id,text,fixed text\nx,a,b\ny,c,d,, \nz,e,f\n",
         "text,fixed text,note\na,b,x\nc,d,,\ne,f,\n",
-        "text,fixed text,note\na,b,x\nc,d\ne,f,\n",
-        "text,fixed text,note\na,b\nc,d\ne,f\n",
-        "id,text,fixed text,note\n1,a,b\n2,c,d,x\n3,e,f\n",
     ],
 )
-def test_a_stray_delimiter_or_an_omitted_last_cell(tmp_path, content):
+def test_a_stray_delimiter(tmp_path, content):
     for name, mark in (("a.csv", ","), ("a.tsv", "\t")):
         assert read(tmp_path, name, content.replace(",", mark)) == [["a", "b"], ["c", "d"], ["e", "f"]]
         assert read(tmp_path, name, content.replace(",", mark), limit=1) == [["a", "b"]]
+
+
+def test_short_rows_are_refused_however_many_since_any_cell_may_be_the_lost_one(tmp_path):
+    with pytest.raises(InputError, match="line 2 has 2 cells"):
+        read(tmp_path, "a.csv", "text,fixed text,source\na,web\nc,d,web\ne,web\n")
 
 
 def test_a_comma_that_may_end_the_text_of_a_lone_column(tmp_path):

@@ -13,6 +13,7 @@ from safeops.llama._families import BY_TYPE, FAMILIES
 from tests.llama.models import VOCABULARY
 from tests.support import DEVICE
 from tests.versions import VERSION
+from tools import simcuda
 
 CAUSAL_LM_TYPES = dict(MODEL_FOR_CAUSAL_LM_MAPPING_NAMES)
 IMAGE_TYPES = {
@@ -154,6 +155,8 @@ def _text_part(config, cls):
 
 def tiny_model(model_type, cls=None, **changes):
     """With stock eager attention, and no parameter left at a value that would hide its effect."""
+    if model_type == "deepseek_v2" and simcuda.is_active():
+        pytest.skip("it rotates with complex numbers, whose gradients the simulator lacks")
     cls = cls or getattr(transformers, (CAUSAL_LM_TYPES | IMAGE_TYPES)[model_type])
     config = _text_part(tiny_config(model_type, **changes), cls)
     torch.manual_seed(0)

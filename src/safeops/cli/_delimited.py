@@ -2,10 +2,9 @@
 
 import contextlib
 import csv
-import functools
 import itertools
 from collections import Counter
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 from safeops.cli._columns import Rows, find_columns, key
@@ -44,32 +43,24 @@ def read(file: TextFile, columns: Sequence[str], limit: int | None) -> Rows:
     places, names = find_columns(file, header.cells, columns), set(header.names)
     quoting = _quoting(file, header, limit)
     width, named = _row_width(header, head, quoting), _filled(header.cells)
-    ends = functools.cache(lambda: Counter(_filled(cells) for _, cells in _records(file, header, quoting)))
     for number, cells in _records(file, header, quoting):
         if {key(cell) for cell in cells} - {""} == names:
             raise InputError(f"{file}, line {number} repeats the header. Remove it.")
-        if _filled(cells) > len(header.cells) or _may_have_moved(cells, places, width, named, ends):
+        if _filled(cells) > len(header.cells) or _may_have_moved(cells, places, width, named):
             raise InputError(f"{file}, line {number} has {_ragged(len(cells), header, width)}")
         yield f"line {number}", [cells[place] for place in places]
 
 
-def _may_have_moved(
-    cells: list[str], places: list[int], width: int, named: int, ends: Callable[[], Counter[int]]
-) -> bool:
+def _may_have_moved(cells: list[str], places: list[int], width: int, named: int) -> bool:
     """Whether a row of an odd length could as well have a cell split or lost among the wanted `places`.
 
-    The header's names take `named` cells, and `ends` counts the file's rows by their last filled cell.
+    The header's names take `named` cells.
     """
     filled, wanted = _filled(cells), max(places) + 1
     if len(cells) == width or len(cells) == filled == named:
         return False
-    if len(cells) > width:
-        # A split cell would push text past the wanted columns. A lone column has no use for a delimiter.
-        return filled > wanted or named == 1
-    # Any other cell to the left may be the lost one, but for a row number that is seen to be there.
-    is_anchored = all(place in places or cell.strip().isdigit() for place, cell in enumerate(cells[:wanted]))
-    # The last cells count as left out only if another row does without them too.
-    return len(cells) < wanted or not is_anchored or ends()[filled] < 2
+    # A short row may have lost any cell. A split one pushes text past the wanted columns, unless there is only one.
+    return len(cells) < width or filled > wanted or named == 1
 
 
 def _ragged(count: int, header: _Header, width: int) -> str:
