@@ -1,5 +1,7 @@
 """Our own loop: sampling, stop strings and penalties in batches, its cache, and what it costs on a GPU."""
 
+import functools
+
 import numpy as np
 import pytest
 import torch
@@ -11,7 +13,7 @@ from safeops._core.seeding import seeded
 from safeops.evaluation import evaluate
 from safeops.evaluation._decoders import matmul
 from safeops.llama import patch_flash_attn
-from tests.evaluation.models import TOKENS, alone, build, sentences, tokenizer
+from tests.evaluation.models import SMALL, TOKENS, alone, build, sentences, tokenizer
 from tests.support import DEVICE, allocations
 from tools import simcuda
 
@@ -194,9 +196,79 @@ def test_packed_weights_leave_the_model_as_it_is_even_while_it_runs(family, size
         ]
 
     expected, before, during = alone(model, TEXTS, max_new_tokens=4), state(), []
-    model.lm_head.register_forward_hook(lambda *_: during.append(state() == before))
+    last = model.decoder.final_layer_norm if family == "t5" else model.transformer.ln_f
+    last.register_forward_hook(lambda *_: during.append(state() == before))
     assert run(model, max_new_tokens=4).predictions == expected
     assert len(during) == sum(during) == 4 == len(packed)
+
+
+@pytest.mark.cpu_only
+@pytest.mark.parametrize("is_global", [False, True])
+def test_a_hook_gets_its_own_module_beside_packed_weights(is_global, monkeypatch):
+    monkeypatch.setattr(matmul, "_gains", matmul.torch_private.has_onednn_linear)
+    model = build("llama", hidden_size=256, num_hidden_layers=1)
+    steered = model.model.layers[0].self_attn.o_proj
+    register = torch.nn.modules.module.register_module_forward_hook if is_global else steered.register_forward_hook
+    with register(lambda module, _, out: -out if module is steered else None):
+        assert run(model, max_new_tokens=3).predictions == alone(model, TEXTS, max_new_tokens=3)
+
+
+class Wrapper(torch.nn.Module):
+    def __init__(self, model):
+        super().__init__()
+        self.inner, self.config, self.generation_config = model, model.config, model.generation_config
+
+    def forward(self, **inputs):
+        return self.inner(**inputs)
+
+    def generate(self, **inputs):
+        return self.inner.generate(**inputs, suppress_tokens=list(range(15)))
+
+
+class Subclass(transformers.LlamaForCausalLM):
+    def _get_logits_processor(self, *args, **kwargs):
+        return transformers.LogitsProcessorList([*super()._get_logits_processor(*args, **kwargs), lambda _, x: -x])
+
+
+def with_replaced_step(model):
+    prepare = model.prepare_inputs_for_generation
+
+    @functools.wraps(prepare)
+    def shifted(input_ids, *args, **kwargs):
+        return prepare((input_ids + 1) % 30, *args, **kwargs)
+
+    model.prepare_inputs_for_generation = shifted
+    return model
+
+
+def with_activated_lora(model):
+    peft = pytest.importorskip("peft", minversion="0.18")
+    settings = {"init_lora_weights": False, "lora_alpha": 200, "target_modules": "all-linear"}
+    start = tokenizer()(TEXTS[0])["input_ids"][:1]
+    config = peft.LoraConfig(task_type="CAUSAL_LM", alora_invocation_tokens=start, **settings)
+    return peft.get_peft_model(model, config).eval()
+
+
+def with_own_cache(_):
+    if transformers_version() < (4, 54):
+        pytest.skip("needs MiniMax, and a transformers that says whose cache is its own")
+    sizes = {"intermediate_size": 8, "num_key_value_heads": 2, "num_local_experts": 2, "block_size": 4}
+    return transformers.MiniMaxForCausalLM(transformers.MiniMaxConfig(**TOKENS, **SMALL, **sizes)).to(DEVICE).eval()
+
+
+@pytest.mark.parametrize(
+    "change",
+    [
+        Wrapper,
+        lambda model: Subclass(model.config).to(DEVICE).eval(),
+        with_replaced_step,
+        with_activated_lora,
+        with_own_cache,
+    ],
+)
+def test_a_model_that_generates_in_its_own_way(change):
+    model, options = change(build("llama")), {"max_new_tokens": 4, "eos_token_id": [1, 5, 9, 20]}
+    assert run(model, TEXTS[:6], **options).predictions == alone(model, TEXTS[:6], **options)
 
 
 @pytest.mark.cpu_only

@@ -8,6 +8,7 @@ import subprocess
 import sys
 
 import pytest
+import transformers
 
 from safeops import InputError, UnsupportedError
 from safeops.evaluation import _describe, _folder, _identity, evaluate
@@ -153,6 +154,12 @@ def test_a_callable_counts_with_all_that_it_reads(program):
         return _describe.describe(names["f"])
 
     assert described(4) == described(4) != described(5)
+
+
+def test_a_processor_that_prepares_itself_resumes_its_own_folder(tmp_path):
+    processors = transformers.LogitsProcessorList([transformers.NoBadWordsLogitsProcessor([[5]], 1)])
+    first, second = (run(tmp_path, texts=TEXTS[:2], logits_processor=processors) for _ in range(2))
+    assert first == second
 
 
 @pytest.mark.parametrize("cut", [0, 1, 40, 300, -1])

@@ -271,9 +271,9 @@ def test_images_are_not_kept(is_stream, tmp_path):
             return 24
 
         def __getitem__(self, row):
-            image = torch.from_numpy(noise(row, 3, 8, 8))
-            made.append(weakref.ref(image.untyped_storage()))
-            return {"pixel_values": image, "labels": [4, 1]}
+            image = noise(row, 3, 8, 8)
+            made.append(weakref.ref(image))  # The tensor's storage holds it.
+            return {"pixel_values": torch.from_numpy(image), "labels": [4, 1]}
 
     model.encoder.register_forward_pre_hook(lambda *_: most.append(sum(own() is not None for own in made)))
     gc.collect()

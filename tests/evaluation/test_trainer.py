@@ -288,3 +288,16 @@ def test_fsdp1_is_refused_before_training(tmp_path, monkeypatch):
     monkeypatch.setattr(transformers.Trainer, "__init__", as_under_fsdp1)
     with pytest.raises(UnsupportedError, match="FSDP1"):
         plain_trainer(tmp_path, [])
+
+
+def test_a_stock_model_with_another_loss_gives_the_trainers_figure(tmp_path):
+    """BART's decoder does not shift its labels."""
+    model = transformers.BartForCausalLM(build("bart").config)
+    arguments = transformers.TrainingArguments(
+        str(tmp_path), report_to=[], disable_tqdm=True, prediction_loss_only=True
+    )
+    ours, stock = (
+        cls(model, arguments, transformers.DataCollatorForSeq2Seq(WORDS), eval_dataset=rows("gpt2")).evaluate()
+        for cls in (GenerationTrainer, transformers.Trainer)
+    )
+    assert ours["eval_loss"] == pytest.approx(stock["eval_loss"])

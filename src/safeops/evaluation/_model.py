@@ -3,10 +3,12 @@
 import contextlib
 import functools
 import inspect
+import itertools
 from collections.abc import Collection, Iterator
 from typing import Any
 
 import torch
+import transformers
 from torch import nn
 
 from safeops._core import torch_private
@@ -16,12 +18,7 @@ from safeops.errors import InputError, UnsupportedError
 
 # Families whose own preparation of a decoding step, in older releases, does only what ours does.
 _PLAIN_STEPS = ("bart", "gpt2", "gpt_neox", "llama", "mistral", "mt5", "phi3", "qwen2", "t5")
-_STEP_METHODS = (
-    "prepare_inputs_for_generation",
-    "_update_model_kwargs_for_generation",
-    "_prepare_position_ids_for_generation",
-    "_prepare_decoder_input_ids_for_generation",
-)
+_GENERATION_METHODS = [name for name, own in vars(transformers.GenerationMixin).items() if inspect.isfunction(own)]
 
 UNSERVED_SHARDING = (
     "The model is sharded by FSDP1 or tensor parallelism, whose ranks cannot decode different rows.\n"
@@ -52,13 +49,19 @@ def _parameters(cls: type) -> set[str]:
         if "forward" in vars(owner):
             own = list(inspect.signature(vars(owner)["forward"]).parameters.values())[1:]
             names |= {p.name for p in own if p.kind not in (p.VAR_POSITIONAL, p.VAR_KEYWORD)}
-            if _is_stock(owner) or not any(p.kind is p.VAR_KEYWORD for p in own):
+            if is_stock(owner) or not any(p.kind is p.VAR_KEYWORD for p in own):
                 break
     return names
 
 
-def _is_stock(cls: type) -> bool:
+def is_stock(cls: type) -> bool:
     return cls.__module__.startswith("transformers.")
+
+
+def _changes_generate(wrapper: nn.Module) -> bool:
+    """PEFT's generate() hands the call on."""
+    cls = type(wrapper)
+    return "generate" in vars(wrapper) or (hasattr(cls, "generate") and cls.__module__ != "peft.peft_model")
 
 
 class Model:
@@ -79,10 +82,11 @@ class Model:
         self.is_seq2seq = bool(getattr(config, "is_encoder_decoder", False))
         self.parameters = _parameters(type(self.core))
         self.cache_name = "cache" if "cache" in self.parameters else "past_key_values"
-        self.is_stock = _is_stock(next(cls for cls in type(self.core).__mro__ if "forward" in vars(cls)))
+        self.is_stock = is_stock(next(cls for cls in type(self.core).__mro__ if "forward" in vars(cls)))
         """Whether the `forward` is transformers' own."""
         self.is_compiled = any(map(torch_private.is_compiled, model.modules()))
-        self.has_own_generate = not self._inherits("generate")
+        around = itertools.takewhile(lambda module: module is not self.core, model.modules())
+        self.has_own_generate = any(map(_changes_generate, around)) or not self._inherits("generate")
         self.vocabulary: int | None = getattr(getattr(config, "decoder", None) or self.config, "vocab_size", None)
         names = (f"{kind}_token_{word}" for kind in ("image", "video", "audio") for word in ("id", "index"))
         self.placeholders = [token for name in names if isinstance(token := getattr(config, name, None), int)]
@@ -103,8 +107,7 @@ class Model:
 
     def _inherits(self, method: str) -> bool:
         own = getattr(type(self.core), method, None)
-        is_replaced = method == "generate" and method in vars(self.core)  # PEFT puts the others there.
-        return not is_replaced and (own is None or own.__qualname__.startswith("GenerationMixin."))
+        return method not in vars(self.core) and own in (None, getattr(transformers.GenerationMixin, method))
 
     def pads_beside(self, media: Collection[str]) -> bool:
         """Whether text may be padded beside these. Older releases make room for an image inside the model."""
@@ -115,18 +118,21 @@ class Model:
         """Whether a padded row gives what it gives alone."""
         takes_positions = self.is_seq2seq or "position_ids" in self.parameters
         is_recurrent = getattr(self.core, "_is_stateful", False)
-        return takes_positions and not (is_recurrent or self.scales_by_length or self.adds_prompt)
+        has_usual_cache = getattr(self.core, "_supports_default_dynamic_cache", lambda: False)
+        has_own_cache = transformers_version() >= (4, 54) and not has_usual_cache()
+        return takes_positions and not (is_recurrent or has_own_cache or self.scales_by_length or self.adds_prompt)
 
     @functools.cached_property
     def has_plain_steps(self) -> bool:
         """Whether generate() does nothing for this model beyond feeding back tokens and a cache."""
-        is_generic = all(map(self._inherits, _STEP_METHODS))
-        is_known = (
-            self.config is self.core.config and self.config.model_type in _PLAIN_STEPS and _is_stock(type(self.core))
-        )
-        is_plain = (
-            (is_generic or is_known) and not self.has_own_generate and not hasattr(self.core.base_model, "rope_deltas")
-        )
+        core = self.core
+        is_known = self.config is core.config and self.config.model_type in _PLAIN_STEPS and is_stock(type(core))
+        is_known = is_known and vars(core).keys().isdisjoint(_GENERATION_METHODS)
+        is_plain = (is_known or all(map(self._inherits, _GENERATION_METHODS))) and not self.has_own_generate
+        # Qwen-VL's positions, and the point where an activated LoRA starts, are worked out once from the prompt.
+        adapters = getattr(self.module, "peft_config", {}).values()
+        is_plain &= not any(getattr(own, "alora_invocation_tokens", None) for own in adapters)
+        is_plain &= not hasattr(core.base_model, "rope_deltas")
         return self.ignores_padding and is_plain and self.cache_name in self.parameters
 
     def check_ids(self, row: int, ids: Array, *, is_target: bool = False) -> None:

@@ -1,10 +1,13 @@
 """Teacher-forced loss, summed for each row so that no batching can change it."""
 
+import math
 from collections.abc import Sequence
+from typing import Any
 
 import torch
 import torch.nn.functional as F
 
+from safeops._core.backends import compute_dtype
 from safeops.evaluation._model import Model
 from safeops.evaluation._rows import IGNORE, Row, collate
 
@@ -14,11 +17,14 @@ def token_budget(model: Model) -> int:
     return max((2**25 if model.device.type == "cpu" else 2**28) // (model.vocabulary or 2**15), 1)
 
 
+def _arguments(model: Model, rows: Sequence[Row], pad: int) -> dict[str, Any]:
+    has_cache = "use_cache" in model.parameters or hasattr(model.config, "use_cache")
+    return collate(rows, model, pad) | ({"use_cache": False} if has_cache else {})
+
+
 def losses(model: Model, rows: Sequence[Row], pad: int, smoothing: float) -> list[tuple[float, int]]:
     """Each row's summed loss and its number of targets. A decoder-only row's labels lie beside its ids."""
-    arguments = collate(rows, model, pad)
-    if "use_cache" in model.parameters or hasattr(model.config, "use_cache"):
-        arguments["use_cache"] = False
+    arguments = _arguments(model, rows, pad)
     targets = arguments.pop("labels")
     if not model.is_seq2seq:
         targets = F.pad(targets[:, 1:], (0, 1), value=IGNORE)
@@ -33,3 +39,16 @@ def losses(model: Model, rows: Sequence[Row], pad: int, smoothing: float) -> lis
         for row, own in zip(logits, targets.to(logits.device), strict=True)
     ]
     return list(zip(torch.stack(sums).tolist(), (targets != IGNORE).sum(1).tolist(), strict=True))
+
+
+def differs_from_models(model: Model, rows: Sequence[Row], pad: int) -> bool:
+    """Whether the model's own loss is another, on the shortest row. Some add terms, and some do not shift labels."""
+    with_targets = [row for row in rows if (row.tokens["labels"][1:] != IGNORE).any()]
+    if not with_targets:
+        return False
+    row = min(with_targets, key=lambda row: row.length + len(row.tokens["labels"]))
+    with model.evaluating():
+        [(total, count)] = losses(model, [row], pad, 0.0)
+        own = float(model.module(**_arguments(model, [row], pad), return_dict=True)["loss"])
+    rounding = max(4 * torch.finfo(compute_dtype(model.device, model.core.dtype)).eps, 1e-4)
+    return not (math.isnan(total) or math.isclose(own, total / count, rel_tol=rounding, abs_tol=rounding))

@@ -12,7 +12,7 @@ from transformers.trainer_utils import EvalLoopOutput, denumpify_detensorize
 
 from safeops._core.checks import Array, require_count
 from safeops.errors import InputError, UnsupportedError
-from safeops.evaluation import _argmax, _metrics, _texts
+from safeops.evaluation import _argmax, _metrics, _teacher, _texts
 from safeops.evaluation._data import Data
 from safeops.evaluation._decoders import DECODERS
 from safeops.evaluation._model import UNSERVED_SHARDING, Model
@@ -163,11 +163,17 @@ class GenerationTrainer(Trainer):
         stock = Trainer.compute_loss, Trainer.prediction_step, Seq2SeqTrainer.prediction_step
         return any(getattr(own, "__func__", None) not in stock for own in (self.compute_loss, self.prediction_step))
 
-    def _has_own_loss(self, model: Model) -> bool:
+    def _has_own_loss(self, runner: Runner) -> bool:
         """Whether the loss may be anything but cross-entropy, which only the Trainer's own loop can follow."""
+        model, pad_id = runner.options.model, runner.options.pad
         in_model = not model.is_stock or "_loss_function" in vars(model.core)
         in_model = in_model or getattr(model.config, "output_router_logits", False)
-        return bool(in_model or self._overrides_loss() or getattr(self, "compute_loss_func", None))
+        if in_model or self._overrides_loss() or getattr(self, "compute_loss_func", None):
+            return True
+        if self.args.label_smoothing_factor:  # The Trainer then computes the loss from the logits.
+            return False
+        with self.accelerator.autocast():
+            return any(runner.ranks.each(lambda: _teacher.differs_from_models(model, runner.data.scored, pad_id)))
 
     def _read(self, dataset: Any, options: Options, generates: bool) -> Data:
         if generates and self._num_dropped:
@@ -211,7 +217,7 @@ class GenerationTrainer(Trainer):
             seed=args.seed,
             progress=not args.disable_tqdm,
         )
-        if data.scored and self._has_own_loss(options.model):
+        if data.scored and self._has_own_loss(runner):
             stock = super().evaluation_loop(dataloader, description, True, ignore_keys, metric_key_prefix)
             metrics["loss"] = (stock.metrics or {})[f"{prefix}loss"]
         elif data.scored and args.label_smoothing_factor:

@@ -101,9 +101,7 @@ def all_layers_join(model: Model) -> bool:
     """Whether the model will make a cache with no window or other state, so that a prefill may come in parts."""
     if not (_is_served(model) and model.is_stock) or transformers_version() < (5, 0):
         return False
-    makes_its_own = not model.core._supports_default_dynamic_cache()
-    layers = transformers.DynamicCache(config=model.config).layers
-    return not makes_its_own and all(type(layer) is _DynamicLayer for layer in layers)
+    return all(type(layer) is _DynamicLayer for layer in transformers.DynamicCache(config=model.config).layers)
 
 
 def joined(caches: Sequence[Any]) -> Any:

@@ -1,6 +1,7 @@
 """The model's own generate(), on the largest batches in which no row changes another."""
 
 import contextlib
+import copy
 import sys
 from collections.abc import Hashable, Sequence
 from typing import Any
@@ -12,6 +13,7 @@ from torch import Tensor
 from safeops._core.calls import transformers_version
 from safeops._core.seeding import seeded
 from safeops.evaluation._decoders.protocol import Outcome, Output
+from safeops.evaluation._model import is_stock
 from safeops.evaluation._options import BEAM, LIMITS_AND_TOKENS, MECHANICS, Options
 from safeops.evaluation._rows import Row, collate
 from safeops.evaluation._stops import Stops
@@ -108,9 +110,10 @@ class Generate:
     def _arguments(self, limit: int, watch: _Watch) -> dict[str, Any]:
         options, model = self.options, self.options.model
         arguments = {**options.given, "pad_token_id": options.pad}
-        arguments["logits_processor"] = transformers.LogitsProcessorList(
-            [watch, *(arguments.get("logits_processor") or ())]
-        )
+        # Some of transformers' processors note things on themselves, and a folder would take them for other options.
+        given = arguments.get("logits_processor") or ()
+        processors = (copy.copy(own) if is_stock(type(own)) else own for own in given)
+        arguments["logits_processor"] = transformers.LogitsProcessorList([watch, *processors])
         if not (model.has_own_generate and "max_length" in options.active and "max_new_tokens" not in options.active):
             arguments["max_new_tokens"] = limit
             if "max_length" in options.active:

@@ -1,6 +1,6 @@
 """Linear layers on an AMD CPU, where MKL takes up to twice as long as oneDNN with weights that are packed once.
 
-The model is not touched. Our loop runs a view of it: new modules around the same tensors and hooks.
+The model is not touched. Our loop runs a view of it: new modules around the same tensors.
 """
 
 import functools
@@ -58,25 +58,25 @@ class _Linear:
             raise MemoryError(str(error)) from error
 
 
+def _has_hooks(module: nn.Module | None) -> bool:
+    return any(torch_private.hooks(module))
+
+
 def _view(module: Any, room: list[int], seen: dict[int, Any]) -> Any:
+    # Such a forward is bound to the original. A hook may compute a weight, or know its module by identity.
+    if "forward" in vars(module) or _has_hooks(module):
+        return module
     if id(module) not in seen:
         seen[id(module)] = module
         if type(module) in (nn.Linear, Conv1D):
             weight = module.weight
-            # A pre-hook may compute the weight, and small weights gain nothing.
-            is_plain = type(weight) is nn.Parameter and not torch_private.forward_pre_hooks(module)
-            if (
-                is_plain
-                and "forward" not in vars(module)
-                and weight.is_cpu
-                and weight.dtype == torch.float32
-                and weight.numel() >= 2**16
-            ):
+            is_plain = type(weight) is nn.Parameter and weight.is_cpu and weight.dtype == torch.float32
+            if is_plain and weight.numel() >= 2**16:  # Small weights gain nothing.
                 seen[id(module)] = view = torch_private.with_children(module, {})
                 view.forward = _Linear(
                     weight.detach().T if type(module) is Conv1D else weight.detach(), module.bias, room
                 )
-        elif "forward" not in vars(module):  # Such a forward is bound to the original.
+        else:
             before = torch_private.children(module)
             after = {name: None if child is None else _view(child, room, seen) for name, child in before.items()}
             if any(after[name] is not child for name, child in before.items()):
@@ -87,6 +87,7 @@ def _view(module: Any, room: list[int], seen: dict[int, Any]) -> Any:
 def fast_view(model: Model) -> Any:
     """A module that computes what the model's does, until its weights change."""
     in_float32 = compute_dtype(torch.device("cpu"), torch.float32) == torch.float32
-    if model.is_compiled or model.is_sharded or not (model.device.type == "cpu" and in_float32 and _gains()):
+    gains = model.device.type == "cpu" and in_float32 and _gains()
+    if not gains or model.is_compiled or model.is_sharded or _has_hooks(None):
         return model.module
     return _view(model.module, [_PACKED_BYTES], {})
