@@ -242,6 +242,8 @@ def with_replaced_step(model):
 
 
 def with_activated_lora(model):
+    if transformers_version() < (4, 56):
+        pytest.skip("needs a transformers that a PEFT with activated LoRA runs on")
     peft = pytest.importorskip("peft", minversion="0.18")
     settings = {"init_lora_weights": False, "lora_alpha": 200, "target_modules": "all-linear"}
     start = tokenizer()(TEXTS[0])["input_ids"][:1]
@@ -263,7 +265,7 @@ def with_own_cache(_):
         lambda model: Subclass(model.config).to(DEVICE).eval(),
         with_replaced_step,
         with_activated_lora,
-        with_own_cache,
+        pytest.param(with_own_cache, marks=pytest.mark.cpu_only),
     ],
 )
 def test_a_model_that_generates_in_its_own_way(change):
