@@ -174,7 +174,7 @@ def test_cells_stay_text(tmp_path):
         ("a.csv", "text,fixed text,note\nhello, wrld,Hello world,\nteh,the,\n", "line 2 has 4 cells"),
         ("a.csv", "text,fixed text\na,b\nc,d,e\nf,g,h\ni,j,k\n", "line 3 has 3 cells"),
         ("a.csv", "id,text,fixed text,source\n1,a,b,,\n2,c,d,,\ne,f,web,\n3,g,h,,\n", "4 cells but other rows have 5"),
-        ("a.csv", "id,text,fixed text,note\n1,a,b,\n2,c,d\nhelo,hello,rare\n", "line 4 has 3 cells"),
+        ("a.csv", "id,text,fixed text,note\n1,a,b,\n2,c,d\nhelo,hello,rare\n", "line 3 has 3 cells"),
         ("a.csv", "text,fixed text,source\nteh,the,web\nhelo,web\n", "line 3 has 2 cells"),
         ("a.csv", ("\ufeff" + CLEAN) * 2, "line 6 repeats the header"),
         ("a.csv", CLEAN + "Fixed text,Text\nb,a\n", "line 6 repeats the header"),

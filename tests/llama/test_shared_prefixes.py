@@ -1,7 +1,6 @@
 """Rows that begin alike: the same results from fewer tokens, and every reason to stand aside."""
 
 import copy
-import importlib
 
 import pytest
 import torch
@@ -126,13 +125,11 @@ def test_the_balancing_loss_counts_every_copy():
 
 
 def neftune(model):
-    for name in ("transformers.integrations.neftune", "transformers.trainer_utils"):
-        if importlib.util.find_spec(name) and (
-            hook := getattr(importlib.import_module(name), "neftune_post_forward_hook", None)
-        ):
-            model.model.embed_tokens.neftune_noise_alpha = 5
-            return model.model.embed_tokens.register_forward_hook(hook)
-    pytest.skip("this transformers has no NEFTune")
+    module = pytest.importorskip(f"transformers.{'integrations.neftune' if VERSION >= (5, 17) else 'trainer_utils'}")
+    if not hasattr(module, "neftune_post_forward_hook"):
+        pytest.skip("this transformers keeps NEFTune elsewhere, or has none")
+    model.model.embed_tokens.neftune_noise_alpha = 5
+    model.model.embed_tokens.register_forward_hook(module.neftune_post_forward_hook)
 
 
 def with_dropout_module(model):
