@@ -1,7 +1,7 @@
 """The examples and the docstrings' examples keep working."""
 
 import doctest
-import importlib
+import importlib.util
 import pkgutil
 import re
 
@@ -67,6 +67,7 @@ def test_the_spelling_corrector_learns():
 
 def test_docstring_examples():
     names = [module.name for module in pkgutil.walk_packages(safeops.__path__, "safeops.")]
+    names = [name for name in names if "pyg" not in name or importlib.util.find_spec("torch_geometric")]
     results = [doctest.testmod(importlib.import_module(name)) for name in names]
     assert sum(result.failed for result in results) == 0
     assert sum(result.attempted for result in results) > 20

@@ -2,6 +2,7 @@
 
 import ast
 import re
+import sys
 
 import pytest
 
@@ -47,3 +48,13 @@ def test_the_patch_names_families_and_versions_only_where_they_are_declared():
     files = [path for path in (SOURCE / "llama").glob("*.py") if path.name != "_families.py"]
     found = [path.name for path in files if re.search(r"(?i)llama|mistral|qwen|gemma|phi3|llava|version", code(path))]
     assert found == []
+
+
+def test_a_plain_install_has_every_package_that_a_file_imports_at_its_top():
+    required = re.search(r"(?s)\ndependencies = (.*?)\n]", (ROOT / "pyproject.toml").read_text())[1]
+    known = {*re.findall(r'"(\w+)', required), *sys.stdlib_module_names, "safeops", "safeops_kernels"}
+    known |= {"llvmlite", "triton", "torch_geometric"}  # Numba's own, and two that only their users load.
+    tops = [node for path in (*FILES, *(ROOT / "kernels").rglob("*.py")) for node in ast.parse(path.read_text()).body]
+    names = {node.module for node in tops if isinstance(node, ast.ImportFrom)}
+    names |= {alias.name for node in tops if isinstance(node, ast.Import) for alias in node.names}
+    assert {name.partition(".")[0] for name in names} - known == set()
