@@ -11,6 +11,7 @@ from hypothesis import strategies as st
 from torch.utils.flop_counter import FlopCounterMode
 
 from safeops import InputError, UnsupportedError
+from safeops._core import torch_private
 from safeops.loss import _softmax, _strips, _tiles, linear_cross_entropy
 from tests.support import DEVICE, allocations, assert_near, host_syncs, randn, tensor
 from tools import simcuda
@@ -63,8 +64,10 @@ def small_tiles(elements, strip_bytes=0):
 
 def matmuls(call, tokens, weight):
     """The matmul work of `call`, in products of `tokens` rows with the weight."""
-    # torch has no formula for the in-place product.
+    # torch has no formula for the in-place product, nor for oneDNN's.
     mapping = {torch.ops.aten.addmm_: lambda total, a, b, **_: 2 * a[0] * a[1] * b[1]}
+    if torch_private.has_onednn_linear():
+        mapping[torch.ops.mkldnn._linear_pointwise] = lambda x, weight, *_, **__: 2 * x[0] * x[1] * weight[0]
     with FlopCounterMode(display=False, custom_mapping=mapping) as counter:
         call()
     return counter.get_total_flops() / (2 * tokens * weight.numel())

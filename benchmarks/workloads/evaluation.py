@@ -59,7 +59,7 @@ def trainer(rows, generates=True):
     if not generates:
         return lambda: transformers.Trainer(model, arguments, collator, compute_metrics=lambda _: {}).evaluate(data)
     # Without labels it skips its loss pass, as the other sides do.
-    data = [tokenizer(text) for text in inputs]
+    data, collator = [tokenizer(text) for text in inputs], transformers.DataCollatorWithPadding(tokenizer)
     runner = transformers.Seq2SeqTrainer(model, arguments, collator, processing_class=tokenizer)
     return lambda: tokenizer.batch_decode(
         runner.predict(data, max_new_tokens=LIMIT).predictions.clip(min=0), skip_special_tokens=True

@@ -187,7 +187,7 @@ def test_packed_weights_leave_the_model_as_it_is_even_while_it_runs(family, size
     if DEVICE.type != "cpu" or not matmul.torch_private.has_onednn_linear():
         pytest.skip("needs oneDNN")
     model, packed, pack = build(family, **sizes), [], matmul.torch_private.onednn_pack
-    monkeypatch.setattr(matmul, "_gains", lambda: True)
+    monkeypatch.setattr(matmul.backends, "prefers_onednn", lambda: True)
     monkeypatch.setattr(matmul.torch_private, "onednn_pack", lambda weight: packed.append(id(weight)) or pack(weight))
 
     def state():
@@ -205,7 +205,7 @@ def test_packed_weights_leave_the_model_as_it_is_even_while_it_runs(family, size
 @pytest.mark.cpu_only
 @pytest.mark.parametrize("is_global", [False, True])
 def test_a_hook_gets_its_own_module_beside_packed_weights(is_global, monkeypatch):
-    monkeypatch.setattr(matmul, "_gains", matmul.torch_private.has_onednn_linear)
+    monkeypatch.setattr(matmul.backends, "prefers_onednn", matmul.torch_private.has_onednn_linear)
     model = build("llama", hidden_size=256, num_hidden_layers=1)
     steered = model.model.layers[0].self_attn.o_proj
     register = torch.nn.modules.module.register_module_forward_hook if is_global else steered.register_forward_hook
@@ -276,7 +276,7 @@ def test_a_model_that_generates_in_its_own_way(change):
 @pytest.mark.cpu_only
 @pytest.mark.parametrize("wrapper", ["patch", "lora"])
 def test_packed_weights_under_the_patch_and_under_adapters(wrapper, monkeypatch):
-    monkeypatch.setattr(matmul, "_gains", matmul.torch_private.has_onednn_linear)
+    monkeypatch.setattr(matmul.backends, "prefers_onednn", matmul.torch_private.has_onednn_linear)
     model, texts = build("llama", hidden_size=256, num_hidden_layers=1), [" ".join([own] * 5) for own in TEXTS]
     if wrapper == "lora":
         peft = pytest.importorskip("peft")

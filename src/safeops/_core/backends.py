@@ -5,6 +5,7 @@ import functools
 import importlib.util
 import inspect
 import os
+import platform
 import shutil
 import sysconfig
 from collections.abc import Callable
@@ -145,3 +146,11 @@ def without_autocast(device: torch.device) -> contextlib.AbstractContextManager[
 def is_compiling() -> bool:
     """Whether `torch.compile` is tracing, on a torch whose graphs can hold our operators."""
     return HAS_CUSTOM_OPS and torch.compiler.is_compiling()
+
+
+@functools.cache
+def prefers_onednn() -> bool:
+    """On an AMD CPU, MKL's float32 matmuls take up to twice as long as oneDNN's."""
+    info = Path("/proc/cpuinfo")
+    vendor = info.read_text() if info.exists() else platform.processor()
+    return "AuthenticAMD" in vendor and torch.backends.mkl.is_available() and torch_private.has_onednn_linear()

@@ -9,6 +9,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from safeops._core import backends, torch_private
 from safeops.loss._softmax import Objective, row_tiles, spans
 from safeops_kernels._launch import add_product, allocate, has_wide_product
 
@@ -76,19 +77,26 @@ def run(
     scale = sums.new_ones(())
     if x.dtype == torch.float16:  # A GradScaler's factor comes too late to keep small gradients from underflow.
         scale = 2**14 / objective.mass().abs().amax().clamp(min=2**-60)
-    buffer = allocate(x, rows, len(weight))
+    by_onednn = x.is_cpu and x.dtype == torch.float32 and weight.is_contiguous() and backends.prefers_onednn()
+    buffer = None if by_onednn else allocate(x, rows, len(weight))
     for strip in spans(len(x), rows):
         own = x[strip]
-        tile = buffer[: len(own)]
-        torch.mm(own, weight.T, out=tile) if bias is None else torch.addmm(bias, own, weight.T, out=tile)
+        if buffer is None:
+            tile = torch_private.onednn_linear(own, weight, None if bias is None else bias.contiguous())
+        else:
+            tile = buffer[: len(own)]
+            torch.mm(own, weight.T, out=tile) if bias is None else torch.addmm(bias, own, weight.T, out=tile)
         objective.finish(tile, sums, strip, scale)
-        if x_grad is not None:
+        if x_grad is not None and by_onednn:
+            x_grad[strip] = torch_private.onednn_linear(tile, weight.T, None)
+        elif x_grad is not None:
             add_product(x_grad[strip], tile, weight, overwrite=True)
         if weight_grad is not None:
             add_product(weight_grad, tile.T, own, overwrite=strip.start == 0)
         if bias_grad is not None:
             for part in row_tiles(tile):  # A CPU would copy the whole strip to sum it in float32.
                 bias_grad += tile[part].sum(0, dtype=sums.dtype)
+        del tile  # Before oneDNN makes the next.
     gradients = Gradients((x_grad, weight_grad, bias_grad), scale)
     if needs.weight:
         _WAITING[weight.device, weight.shape] = gradients

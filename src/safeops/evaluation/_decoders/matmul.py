@@ -3,9 +3,6 @@
 The model is not touched. Our loop runs a view of it: new modules around the same tensors.
 """
 
-import functools
-import platform
-from pathlib import Path
 from typing import Any
 
 import torch
@@ -13,19 +10,12 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from transformers.pytorch_utils import Conv1D
 
-from safeops._core import torch_private
+from safeops._core import backends, torch_private
 from safeops._core.backends import compute_dtype
 from safeops.evaluation._model import Model
 
 _PACKED_BYTES = 2**30
 """Packing copies a weight. A larger model's other layers are read as they lie."""
-
-
-@functools.cache
-def _gains() -> bool:
-    info = Path("/proc/cpuinfo")
-    vendor = info.read_text() if info.exists() else platform.processor()
-    return "AuthenticAMD" in vendor and torch.backends.mkl.is_available() and torch_private.has_onednn_linear()
 
 
 class _Linear:
@@ -87,7 +77,7 @@ def _view(module: Any, room: list[int], seen: dict[int, Any]) -> Any:
 def fast_view(model: Model) -> Any:
     """A module that computes what the model's does, until its weights change."""
     in_float32 = compute_dtype(torch.device("cpu"), torch.float32) == torch.float32
-    gains = model.device.type == "cpu" and in_float32 and _gains()
+    gains = model.device.type == "cpu" and in_float32 and backends.prefers_onednn()
     if not gains or model.is_compiled or model.is_sharded or _has_hooks(None):
         return model.module
     return _view(model.module, [_PACKED_BYTES], {})
