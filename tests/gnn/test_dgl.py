@@ -40,7 +40,9 @@ def assert_same_call(layers, graph, *shapes):
 
 
 @pytest.mark.parametrize(
-    "options", [{}, {"residual": True}, {"share_weights": True, "activation": torch.tanh}], ids=str
+    "options",
+    [{}, {"residual": True}, {"share_weights": True, "activation": torch.tanh}],
+    ids=lambda options: ",".join(options),
 )
 @pytest.mark.parametrize("in_feats", [6, (6, 6)])
 def test_blocks_pairs_and_middle_axes(dgl, backend, in_feats, options):
