@@ -101,8 +101,9 @@ def test_each_part_works_uninstalled_and_without_the_packages_of_single_features
     assert re.search(r"train-half-padded +stock SDPA +agrees", logs["headline"])
     assert list((tmp_path / "out").rglob("*.json")) == []
 
-    # Sweeps are left out, and the evaluator's workload needs a download.
+    # Left out: sweeps, what needs a download or TRL, and the search for prefixes, which runs on the host.
     from benchmarks.workloads import WORKLOADS
 
     ran = set(re.findall(r"^(\S+) +safeops ", logs["headline"] + logs["other-benchmarks"], re.MULTILINE))
-    assert ran == WORKLOADS.keys() - {"eval-t5", *fnmatch.filter(WORKLOADS, "sweep-*")}
+    left_out = ("sweep-*", "eval-*", "prefix-trl-dpo", "prefix-none", "find-prefixes-*")
+    assert ran == WORKLOADS.keys() - {name for pattern in left_out for name in fnmatch.filter(WORKLOADS, pattern)}

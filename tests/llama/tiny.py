@@ -24,6 +24,8 @@ IMAGE_TYPES = {
 IMAGE_TYPES |= {
     name: f"{name.title()}ForConditionalGeneration" for name in ("llava", "mistral3") if name in CONFIG_MAPPING
 }
+if VERSION < (4, 53):  # They hold a whole causal LM there, which test_families.py covers.
+    IMAGE_TYPES = {}
 # Types that hold the base model of another family.
 HOLDERS = {"fuyu": "persimmon", "got_ocr2": "qwen2", "moss_transcribe_diarize": "qwen3", "llava": "llama"}
 HOLDERS |= {"mistral3": "mistral"}

@@ -9,7 +9,6 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from safeops.errors import UnsupportedError
-from safeops.llama._families import projection_of
 from safeops.llama._patch import patch_flash_attn, patch_info, unpatch
 
 LENGTHS = (40, 23, 9)
@@ -45,7 +44,7 @@ def compare_with_rows_alone(model: Any) -> list[Comparison]:
     text = getattr(model.config, "text_config", model.config)
     if getattr(text, "output_router_logits", False):
         text.output_router_logits = False  # The balancing loss is a mean over the batch, which no row has alone.
-    generator, vocabulary = torch.Generator().manual_seed(0), projection_of(model).out_features
+    generator, vocabulary = torch.Generator().manual_seed(0), model.get_output_embeddings().out_features
     # Special tokens sit at either end of a vocabulary.
     rows = [torch.randint(vocabulary // 8, vocabulary * 3 // 4, (n,), generator=generator) for n in LENGTHS]
     rows = [row.to(model.device) for row in rows]
