@@ -6,7 +6,7 @@ import os
 import numpy as np
 import torch
 
-from benchmarks.workloads.setting import CUDA, DEVICE, QUICK, SMOKE, NotRun, Workload, data_file, peer
+from benchmarks.workloads.setting import CUDA, DEVICE, QUICK, SMOKE, NotRun, Workload, compiled, data_file, peer
 from safeops.gnn import GATv2, Graph, TemporalGATEncoder
 
 
@@ -36,11 +36,29 @@ def repeated(graph, copies):
     return (graph.edge_index[:, None] + graph.num_nodes * torch.arange(copies)[:, None]).flatten(1).to(DEVICE)
 
 
-def dgl_layer(ours, graph, copies):
+def load_dgl():
     if CUDA:
         raise NotRun("DGL 1.1.3 is a CPU build")
     os.environ["DGLBACKEND"] = "pytorch"
-    dgl, (_, heads, size) = peer("dgl"), ours.attn.shape
+    return peer("dgl")
+
+
+class OnDGL(torch.nn.Module):
+    """DGL's layer with the weights and the call of one of PyG's."""
+
+    def __init__(self, conv):
+        super().__init__()
+        with torch.random.fork_rng():  # The inputs are drawn next.
+            self.layer = load_dgl().nn.GATv2Conv(conv.in_channels, conv.out_channels, conv.heads)
+        self.layer.fc_src, self.layer.fc_dst, self.layer.attn = conv.lin_l, conv.lin_r, conv.att
+
+    def forward(self, x, edge_index):
+        graph = load_dgl().graph(tuple(edge_index), num_nodes=len(x))
+        return self.layer(graph.remove_self_loop().add_self_loop(), x).flatten(1)
+
+
+def dgl_layer(ours, graph, copies):
+    dgl, (_, heads, size) = load_dgl(), ours.attn.shape
     layer, g = dgl.nn.GATv2Conv(size, size, heads), dgl.graph(tuple(repeated(graph, copies)))
     layer.load_state_dict(ours.state_dict())
     g.create_formats_()
@@ -126,9 +144,9 @@ def layer(make_graph, snapshots, width, size, edge_dim=None):
 def drop_in(graphs, nodes, edges, features):
     """PyG's layer and ours, with four heads of 32, on a batch of `graphs` graphs that neither has seen before."""
 
-    def build(module):
+    def build(module, wrap=lambda conv: conv):
         torch.manual_seed(0)
-        conv = peer(module).GATv2Conv(features, 32, heads=4).to(DEVICE)
+        conv = wrap(peer(module).GATv2Conv(features, 32, heads=4).to(DEVICE))
         starts = nodes * torch.arange(graphs).repeat_interleave(edges)
         edge_index = (torch.randint(nodes, (2, graphs * edges)) + starts).to(DEVICE)
         x = torch.randn(graphs * nodes, features, device=DEVICE, requires_grad=True)
@@ -139,7 +157,9 @@ def drop_in(graphs, nodes, edges, features):
 
         return step
 
-    return Workload({"safeops": lambda: build("safeops.gnn.pyg"), "PyG": lambda: build("torch_geometric.nn")})
+    pyg = functools.partial(build, "torch_geometric.nn")
+    sides = {"safeops": lambda: build("safeops.gnn.pyg"), "PyG": pyg, "DGL": lambda: pyg(OnDGL)}
+    return Workload(sides | {"PyG, compiled": lambda: compiled(pyg, dynamic=True)})
 
 
 def changing(nodes, steps, edges):

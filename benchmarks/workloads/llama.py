@@ -5,7 +5,7 @@ import functools
 import torch
 import transformers
 
-from benchmarks.workloads.setting import CUDA, DEVICE, QUICK, SMOKE, NotRun, Workload, peer, ragged_mask
+from benchmarks.workloads.setting import CUDA, DEVICE, QUICK, SMOKE, NotRun, Workload, chunked_loss, peer, ragged_mask
 from safeops._core.calls import transformers_version
 from safeops.llama import patch_flash_attn
 
@@ -56,7 +56,8 @@ def random_model(model_type, **changes):
 def training_step(rows, length, padding, fused_loss=False, sweep=None, make_model=llama):
     """Forward and backward with labels."""
 
-    def build(flatten=False, attention="sdpa", **patch):
+    def build(flatten=False, attention="sdpa", chunk=False, **patch):
+        head_loss = chunked_loss() if chunk else None
         if attention != "sdpa":
             peer("flash_attn", needs_cuda=True)
         model = make_model(attn_implementation=attention).train()
@@ -70,20 +71,28 @@ def training_step(rows, length, padding, fused_loss=False, sweep=None, make_mode
         if patch:
             patch_flash_attn(model, **patch)
 
+        def loss():
+            if not chunk:
+                return model(**batch, use_cache=False).loss
+            hidden = model.model(batch["input_ids"], position_ids=batch["position_ids"], use_cache=False)[0]
+            return head_loss(hidden[0, :-1], model.lm_head.weight, batch["labels"][0, 1:])
+
         def step():
-            output = model(**batch, use_cache=False)
-            output.loss.backward()
+            value = loss()
+            value.backward()
             grad = model.model.layers[0].self_attn.v_proj.weight.grad
             model.zero_grad()
-            return output.loss.detach(), grad
+            return value.detach(), grad
 
         return step
 
     sides = {"safeops": functools.partial(build, fused_loss=fused_loss), STOCK: build}
     if IS_OLD:
         return Workload(sides, sweep)
-    if padding and not fused_loss:
+    if padding:
         sides["flattening + SDPA"] = functools.partial(build, flatten=True)
+    if fused_loss:
+        sides["flattening + chunked loss"] = functools.partial(build, flatten=True, chunk=True)
     if not sweep:
         sides["stock flash-attn"] = functools.partial(build, attention="flash_attention_2")
     if padding and not (fused_loss or sweep):

@@ -8,7 +8,18 @@ import torch.nn.functional as F
 import transformers
 from transformers.models.llama import modeling_llama
 
-from benchmarks.workloads.setting import CUDA, DEVICE, QUICK, SMOKE, NotRun, Workload, by_size, peer, ragged_mask
+from benchmarks.workloads.setting import (
+    CUDA,
+    DEVICE,
+    QUICK,
+    SMOKE,
+    Workload,
+    by_size,
+    chunked_loss,
+    compiled,
+    peer,
+    ragged_mask,
+)
 from safeops.attention import varlen_attention
 from safeops.attention.internal import Plan
 from safeops.loss import linear_cross_entropy
@@ -45,8 +56,8 @@ def rotary(backward):
     return Workload({side: functools.partial(build, side) for side in names}, bytes_moved=moved)
 
 
-def loss(classes, tokens=2048, dtype=torch.float32, sweep=None):
-    """Tokens x 512 with smoothing 0.1, forward and backward. Memory includes the gradients."""
+def loss(classes, tokens=2048, dtype=torch.float32, smoothing=0.0, sweep=None):
+    """Tokens x 512, forward and backward. Memory includes the gradients."""
 
     def build(choose):
         function = choose()
@@ -57,7 +68,7 @@ def loss(classes, tokens=2048, dtype=torch.float32, sweep=None):
         target = torch.randint(size, (count,), device=DEVICE)
 
         def step():
-            value = function(x, weight, target, label_smoothing=0.1)
+            value = function(x, weight, target, label_smoothing=smoothing)
             return value.detach(), *torch.autograd.grad(value, (x, weight))
 
         return step
@@ -65,18 +76,18 @@ def loss(classes, tokens=2048, dtype=torch.float32, sweep=None):
     def plain(x, weight, target, **options):
         return F.cross_entropy(F.linear(x, weight).float(), target, **options)
 
-    def torchs_own():
-        if not hasattr(F, "linear_cross_entropy"):
-            raise NotRun("needs torch 2.13")
-        return F.linear_cross_entropy
-
     def liger():
         return peer("liger_kernel.transformers.functional", needs_cuda=True).liger_fused_linear_cross_entropy
 
     functions = {"safeops": lambda: linear_cross_entropy, "plain": lambda: plain}
+    if not smoothing:
+        functions["F.linear_cross_entropy"] = chunked_loss
     if not sweep:
-        functions |= {"F.linear_cross_entropy": torchs_own, "Liger": liger}
-    return Workload({side: functools.partial(build, choose) for side, choose in functions.items()}, sweep)
+        functions["Liger"] = liger
+    sides = {side: functools.partial(build, choose) for side, choose in functions.items()}
+    if not sweep:
+        sides["plain, compiled"] = lambda: compiled(lambda wrap: build(lambda: wrap(plain)))
+    return Workload(sides, sweep)
 
 
 def rows(direction):
@@ -162,7 +173,7 @@ WORKLOADS = {
     "loss-100k": loss(100_000, 256 if QUICK else 2048),
 }
 if not QUICK:
-    WORKLOADS["loss-500k"] = loss(500_000)
+    WORKLOADS["loss-500k"] = loss(500_000, smoothing=0.1)
     # Most CPUs have no bfloat16 matmul, and emulate it slowly.
     WORKLOADS["loss-bf16"] = loss(32_000, 8192, torch.bfloat16) if CUDA else loss(8000, 256, torch.bfloat16)
     for classes in (1000, 8000, 32_000, 128_000):

@@ -32,10 +32,18 @@ def stepper(model, loss):
     return step
 
 
+def through_the_cache(model, batch, size, prompt):
+    """Stock's loss with each prompt run once: what a user could write by hand, knowing where the prompts end."""
+    ids, mask, labels = (batch[name] for name in ("input_ids", "attention_mask", "labels"))
+    cache = model.model(ids[::size, : prompt - 1], use_cache=True).past_key_values
+    cache.batch_repeat_interleave(size)
+    return model(ids[:, prompt - 1 :], mask, past_key_values=cache, labels=labels[:, prompt - 1 :]).loss
+
+
 def training_step(groups, size, prompt):
     """Forward and backward, with labels on the completions."""
 
-    def build(flatten=False, **patch):
+    def build(flatten=False, by_hand=False, **patch):
         model = llama(attn_implementation="sdpa").train()
         pairs = rows(model.config.vocab_size, groups, size, prompt)
         features = [{"input_ids": start + rest, "labels": [-100] * len(start) + rest} for start, rest in pairs]
@@ -46,6 +54,8 @@ def training_step(groups, size, prompt):
             ids, labels = (pad([torch.tensor(row[name]) for row in features]) for name in ("input_ids", "labels"))
             batch = {"input_ids": ids.clamp(min=0), "attention_mask": (ids >= 0).long(), "labels": labels}
         batch = {name: x.to(DEVICE) for name, x in batch.items()}
+        if by_hand:
+            return stepper(model, lambda: through_the_cache(model, batch, size, prompt // SCALE))
         if patch:
             patch_flash_attn(model, fused_loss=True, **patch)
         return stepper(model, lambda: model(**batch, use_cache=False).loss)
@@ -54,6 +64,7 @@ def training_step(groups, size, prompt):
     sides["safeops, sharing off"] = functools.partial(build, share_prefixes=False)
     if size > 1:
         sides |= {STOCK: build, "flattening + SDPA": functools.partial(build, flatten=True)}
+        sides["stock, prompts cached"] = functools.partial(build, by_hand=True)
     return Workload(sides)
 
 

@@ -1,5 +1,6 @@
 """What the workloads share."""
 
+import functools
 import importlib
 import os
 from collections.abc import Callable
@@ -42,6 +43,22 @@ def peer(module, needs_cuda=False):
         return importlib.import_module(module)
     except ImportError as error:
         raise NotRun(f"{module.partition('.')[0]} does not import") from error
+
+
+def chunked_loss():
+    """torch's own `linear_cross_entropy`, which chunks only if asked, and never under label smoothing."""
+    if not hasattr(torch.nn, "LinearCrossEntropyOptions"):
+        raise NotRun("needs torch 2.13")
+    return functools.partial(torch.nn.functional.linear_cross_entropy, options=torch.nn.LinearCrossEntropyOptions())
+
+
+def compiled(build, **options):
+    """A side under `torch.compile`. `build` is given the wrapper, and the first step runs before any is measured."""
+    if SMOKE or QUICK:
+        raise NotRun("compiling takes too long at this size")
+    step = build(functools.partial(torch.compile, **options))
+    step()
+    return step
 
 
 def data_file(name):
