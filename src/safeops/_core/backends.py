@@ -149,8 +149,12 @@ def is_compiling() -> bool:
 
 
 @functools.cache
+def has_amd_cpu() -> bool:
+    info = Path("/proc/cpuinfo")
+    return "AuthenticAMD" in (info.read_text() if info.exists() else platform.processor())
+
+
+@functools.cache
 def prefers_onednn() -> bool:
     """On an AMD CPU, MKL's float32 matmuls take up to twice as long as oneDNN's."""
-    info = Path("/proc/cpuinfo")
-    vendor = info.read_text() if info.exists() else platform.processor()
-    return "AuthenticAMD" in vendor and torch.backends.mkl.is_available() and torch_private.has_onednn_linear()
+    return has_amd_cpu() and torch.backends.mkl.is_available() and torch_private.has_onednn_linear()

@@ -11,8 +11,9 @@ State = tuple[Tensor, Tensor]
 
 @backends.while_tracing
 def _cpu_suits_kernel() -> bool:
-    """The kernel's matmul is shaped for AVX2, and was measured there alone."""
-    return torch.backends.cpu.get_cpu_capability() == "AVX2"
+    """Where the kernel was measured to be faster: with AVX2, for which it is shaped, and with AMD's AVX-512."""
+    capability = torch.backends.cpu.get_cpu_capability()
+    return capability == "AVX2" or (capability == "AVX512" and backends.has_amd_cpu())
 
 
 def _weights(lstm: nn.LSTM, layer: int) -> list[Tensor]:
