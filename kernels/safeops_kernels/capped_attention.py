@@ -1,8 +1,8 @@
 """Attention with a soft cap on its scores, a tile at a time, so that no score reaches memory.
 
 Each query sees one range of the keys, and ranges never move back. That covers sequences, causality and windows.
-Every gradient has one writer, so the backward repeats bit for bit. A tile may span sequences, so a value that is
-not finite can reach the sequences beside its own.
+Every gradient has one writer, so the backward repeats bit for bit. No tile spans two sequences, since a weight of 0
+would not keep one's NaN out of the other.
 """
 
 from typing import Any
@@ -28,25 +28,25 @@ def _place(
 
 
 @triton.jit  # type: ignore[untyped-decorator]
-def _own_tile(ranges: tl.tensor, count: tl.tensor, HEADS: tl.constexpr, ROWS: tl.constexpr) -> Any:
-    """This program's head, first row and rows, the range that each row meets, and that of all together."""
+def _own_tile(tiles: tl.tensor, ranges: tl.tensor, HEADS: tl.constexpr, ROWS: tl.constexpr) -> Any:
+    """This program's head, its first row, end and rows, the range that each row meets, and that of all together."""
     program = tl.program_id(0)
-    first = program // HEADS * ROWS
+    first, count = tl.load(tiles + program // HEADS), tl.load(tiles + program // HEADS + 1)
     rows = first.to(tl.int64) + tl.arange(0, ROWS)
     low = tl.load(ranges + 2 * rows, mask=rows < count, other=0)
     high = tl.load(ranges + 2 * rows + 1, mask=rows < count, other=0)
     start = tl.load(ranges + 2 * first.to(tl.int64))
-    return program % HEADS, first, rows, low[:, None], high[:, None], start, tl.max(high)
+    return program % HEADS, first, count, rows, low[:, None], high[:, None], start, tl.max(high)
 
 
-@triton.jit(do_not_specialize=["count"])  # type: ignore[untyped-decorator]
+@triton.jit  # type: ignore[untyped-decorator]
 def _capped_forward(
     q: tl.tensor, k: tl.tensor, v: tl.tensor, sinks: tl.tensor, out: tl.tensor, log_sum_exp: tl.tensor,
-    ranges: tl.tensor, count: tl.tensor, scale: tl.tensor, cap: tl.tensor,
+    tiles: tl.tensor, ranges: tl.tensor, scale: tl.tensor, cap: tl.tensor,
     H: tl.constexpr, GROUP: tl.constexpr, D: tl.constexpr, WIDTH: tl.constexpr, ROWS: tl.constexpr, STEP: tl.constexpr,
     HAS_SINKS: tl.constexpr,
 ) -> None:
-    head, first, rows, low, high, start, end = _own_tile(ranges, count, H, ROWS)
+    head, first, count, rows, low, high, start, end = _own_tile(tiles, ranges, H, ROWS)
     base, own, is_own = _place(first, count, head, H, D, WIDTH, ROWS)
     queries = tl.load(q + base + own, mask=is_own, other=0.0)
     peak, total = tl.full((ROWS,), -1e30, tl.float32), tl.zeros((ROWS,), tl.float32)
@@ -81,13 +81,13 @@ def _through_softmax(
     return weights, weights * (grad_weights - mean) * (1 - squashed * squashed) * scale
 
 
-@triton.jit(do_not_specialize=["count"])  # type: ignore[untyped-decorator]
+@triton.jit  # type: ignore[untyped-decorator]
 def _capped_grad_q(
     q: tl.tensor, k: tl.tensor, v: tl.tensor, grad: tl.tensor, log_sum_exp: tl.tensor, means: tl.tensor,
-    out: tl.tensor, grad_q: tl.tensor, ranges: tl.tensor, count: tl.tensor, scale: tl.tensor, cap: tl.tensor,
+    out: tl.tensor, grad_q: tl.tensor, tiles: tl.tensor, ranges: tl.tensor, scale: tl.tensor, cap: tl.tensor,
     H: tl.constexpr, GROUP: tl.constexpr, D: tl.constexpr, WIDTH: tl.constexpr, ROWS: tl.constexpr, STEP: tl.constexpr,
 ) -> None:
-    head, first, rows, low, high, start, end = _own_tile(ranges, count, H, ROWS)
+    head, first, count, rows, low, high, start, end = _own_tile(tiles, ranges, H, ROWS)
     base, own, is_own = _place(first, count, head, H, D, WIDTH, ROWS)
     queries = tl.load(q + base + own, mask=is_own, other=0.0)
     grads = tl.load(grad + base + own, mask=is_own, other=0.0)
@@ -108,15 +108,15 @@ def _capped_grad_q(
     tl.store(grad_q + base + own, result, mask=is_own)
 
 
-@triton.jit(do_not_specialize=["count"])  # type: ignore[untyped-decorator]
+@triton.jit  # type: ignore[untyped-decorator]
 def _capped_grad_kv(
     q: tl.tensor, k: tl.tensor, v: tl.tensor, grad: tl.tensor, log_sum_exp: tl.tensor, means: tl.tensor,
-    grad_own: tl.tensor, ranges: tl.tensor, count: tl.tensor, scale: tl.tensor, cap: tl.tensor,
+    grad_own: tl.tensor, tiles: tl.tensor, ranges: tl.tensor, scale: tl.tensor, cap: tl.tensor,
     H: tl.constexpr, GROUP: tl.constexpr, D: tl.constexpr, WIDTH: tl.constexpr, ROWS: tl.constexpr, STEP: tl.constexpr,
     OF_KEYS: tl.constexpr,
 ) -> None:
     """The keys' gradient or the values'. The registers do not hold both."""
-    shared, first, _, low, high, start, end = _own_tile(ranges, count, H // GROUP, ROWS)
+    shared, first, count, _, low, high, start, end = _own_tile(tiles, ranges, H // GROUP, ROWS)
     base, own, is_own = _place(first, count, shared, H // GROUP, D, WIDTH, ROWS)
     keys = tl.load(k + base + own, mask=is_own, other=0.0)
     values = tl.load(v + base + own, mask=is_own, other=0.0)
@@ -141,65 +141,77 @@ def _capped_grad_kv(
 # fmt: on
 
 
-def _run(kernel: Any, own: Tensor, q: Tensor, k: Tensor, *args: object, **options: object) -> None:
-    """One program for each head and tile of rows in `own`. Larger tiles spill registers in the backward."""
+def tile_rows(size: int) -> int:
+    """The most rows in a tile, for heads of this size. More would spill registers in the backward."""
+    return 32 if size <= 128 else 16
+
+
+def _run(kernel: Any, programs: int, q: Tensor, k: Tensor, *args: object, **options: object) -> None:
     heads, size = q.shape[1:]
-    rows, step = 32 if size <= 128 else 16, 32
-    programs = triton.cdiv(len(own), rows) * own.shape[1]
     shapes = {
         "H": heads,
         "GROUP": heads // k.shape[1],
         "D": size,
         "WIDTH": triton.next_power_of_2(max(size, 16)),
-        "ROWS": rows,
-        "STEP": step,
+        "ROWS": tile_rows(size),
+        "STEP": 32,
     }
     _launch.launch(kernel, programs, q.device, q, k, *args, **shapes, **options)
 
 
 @torch.library.custom_op("safeops::capped_attention", mutates_args=())
 def capped_attention(
-    q: Tensor, k: Tensor, v: Tensor, sinks: Tensor | None, keys_of: Tensor, queries_of: Tensor, scale: float, cap: float
+    q: Tensor, k: Tensor, v: Tensor, sinks: Tensor | None, tables: list[Tensor], scale: float, cap: float
 ) -> tuple[Tensor, Tensor]:
     """The output for [T, H, D] half-precision tensors, and its [T, H] log-sum-exp, which has no gradient.
 
-    `keys_of` has the first key and the end of each query's keys, and `queries_of` the reverse. Both are dense int32.
+    The four `tables` are dense int32: the bounds of the tiles of queries; the first key and the end of each query's
+    keys; and the same two for the keys.
     """
     q, k, v = (x.contiguous() for x in (q, k, v))
     out, log_sum_exp = _launch.allocate(q, *q.shape), _launch.allocate(q, *q.shape[:2], dtype=torch.float32)
-    tensors = v, q if sinks is None else sinks.contiguous(), out, log_sum_exp, keys_of
-    _run(_capped_forward, q, q, k, *tensors, len(q), scale, cap, HAS_SINKS=sinks is not None)
+    tensors = v, q if sinks is None else sinks.contiguous(), out, log_sum_exp, *tables[:2]
+    _run(_capped_forward, (len(tables[0]) - 1) * q.shape[1], q, k, *tensors, scale, cap, HAS_SINKS=sinks is not None)
     return out, log_sum_exp
 
 
 @torch.library.custom_op("safeops::capped_attention_backward", mutates_args=())
 def _gradients(
-    tensors: list[Tensor], keys_of: Tensor, queries_of: Tensor, scale: float, cap: float
+    tensors: list[Tensor], tables: list[Tensor], scale: float, cap: float
 ) -> tuple[Tensor, Tensor, Tensor, Tensor]:
     """Those of q, k and v, and each output's product with its own gradient."""
     q, k, v, out, log_sum_exp, grad = (x.contiguous() for x in tensors)
     grad_q, grad_k, grad_v, means = (_launch.allocate(x, *x.shape) for x in (q, k, v, log_sum_exp))
     both = q, k, v, grad, log_sum_exp, means
-    _run(_capped_grad_q, q, *both, out, grad_q, keys_of, len(q), scale, cap)
+    _run(_capped_grad_q, (len(tables[0]) - 1) * q.shape[1], *both, out, grad_q, *tables[:2], scale, cap)
     for own in (grad_k, grad_v):
-        _run(_capped_grad_kv, k, *both, own, queries_of, len(k), scale, cap, OF_KEYS=own is grad_k)
+        _run(
+            _capped_grad_kv,
+            (len(tables[2]) - 1) * k.shape[1],
+            *both,
+            own,
+            *tables[2:],
+            scale,
+            cap,
+            OF_KEYS=own is grad_k,
+        )
     return grad_q, grad_k, grad_v, means
 
 
 def _save(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tensor]) -> None:
-    ctx.save_for_backward(*inputs[:6], *output)
-    ctx.settings = inputs[6:]
+    ctx.save_for_backward(*inputs[:4], *output, *inputs[4])
+    ctx.settings = inputs[5:]
     ctx.mark_non_differentiable(output[1])
     ctx.set_materialize_grads(False)
 
 
-def _backward(ctx: Any, grad: Tensor | None, unused: None) -> tuple[Tensor | None, ...]:
+def _backward(ctx: Any, grad: Tensor | None, unused: None) -> tuple[Any, ...]:
     if grad is None:
-        return (None,) * 8
-    q, k, v, sinks, keys_of, queries_of, out, log_sum_exp = ctx.saved_tensors
-    *grads, means = _gradients([q, k, v, out, log_sum_exp, grad], keys_of, queries_of, *ctx.settings)
+        return *[None] * 4, [None] * 4, None, None
+    q, k, v, sinks, out, log_sum_exp, *tables = ctx.saved_tensors
+    *grads, means = _gradients([q, k, v, out, log_sum_exp, grad], tables, *ctx.settings)
     grad_sinks = -((sinks - log_sum_exp).exp() * means).sum(0) if ctx.needs_input_grad[3] else None
-    return *grads, grad_sinks, *[None] * 4
+    return *grads, grad_sinks, [None] * 4, None, None
 
 
 capped_attention.register_fake(lambda q, *rest: (q.new_empty(q.shape), q.new_empty(q.shape[:2], dtype=torch.float32)))

@@ -70,8 +70,8 @@ def cases():
 
     def capped(size, sinks):
         q, k = (torch.empty(10, count, size, dtype=half, requires_grad=True) for count in (16, 8))
-        ranges = torch.zeros(10, 2, dtype=torch.int32)
-        return lambda: capped_attention(q, k, k, sinks, ranges, ranges, 0.1, 50.0)[0].sum().backward()
+        tables = [torch.tensor([0, 10], dtype=torch.int32), torch.zeros(10, 2, dtype=torch.int32)] * 2
+        return lambda: capped_attention(q, k, k, sinks, tables, 0.1, 50.0)[0].sum().backward()
 
     return {
         "capped attention 128": capped(128, torch.empty(16)),

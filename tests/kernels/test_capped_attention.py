@@ -59,10 +59,24 @@ def test_a_window_counts_holes(causal):
     assert_matches(varlen_attention(*qkv, layout, backend="sdpa", **options), expected, qkv, TOLERANCE)
 
 
+@pytest.mark.filterwarnings("ignore::RuntimeWarning")  # The interpreter's NumPy meets the NaN.
+@pytest.mark.parametrize("spoiled", range(4), ids=["q", "k", "v", "gradient"])
+def test_nan_stays_in_its_own_sequence(spoiled):
+    def results(*tensors):
+        qkv = [x.detach().requires_grad_() for x in tensors[:3]]
+        out = varlen_attention(*qkv, layout_of([3, 2, 4]), softcap=1.5, backend="sdpa")
+        return [torch.cat((x[:3], x[5:])) for x in (out, *torch.autograd.grad(out, qkv, tensors[3]))]
+
+    tensors = [x.detach() for x in (*inputs(9, 9, 2, 1, size=16, dtype=HALF), randn(9, 2, 16).to(HALF))]
+    expected = results(*tensors)
+    tensors[spoiled][3:5] = torch.nan
+    torch.testing.assert_close(results(*tensors), expected, rtol=0, atol=0)
+
+
 @pytest.mark.slow
 def test_opcheck():
     from safeops_kernels.capped_attention import capped_attention
 
-    ranges = tensor([[0, 3]] * 3, torch.int32)
-    arguments = (*inputs(3, 3, 2, 1, size=16, dtype=HALF), randn(2, grad=True), ranges, ranges, 0.25, 2.0)
+    tables = [tensor([0, 3], torch.int32), tensor([[0, 3]] * 3, torch.int32)] * 2
+    arguments = (*inputs(3, 3, 2, 1, size=16, dtype=HALF), randn(2, grad=True), tables, 0.25, 2.0)
     assert set(torch.library.opcheck(capped_attention, arguments).values()) == {"SUCCESS"}

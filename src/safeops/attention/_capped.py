@@ -12,8 +12,8 @@ from safeops.attention import _dense, _fused
 from safeops.attention._request import Request
 from safeops.padding import SequenceLayout
 
-_Ranges = dict[tuple[object, ...], tuple[Tensor, Tensor]]
-_KNOWN: weakref.WeakKeyDictionary[SequenceLayout, weakref.WeakKeyDictionary[SequenceLayout, _Ranges]]
+_Tables = dict[tuple[object, ...], list[Tensor]]
+_KNOWN: weakref.WeakKeyDictionary[SequenceLayout, weakref.WeakKeyDictionary[SequenceLayout, _Tables]]
 _KNOWN = weakref.WeakKeyDictionary()
 
 
@@ -21,10 +21,8 @@ def serves(request: Request) -> bool:
     """Only with tensor cores, which Triton uses from Ampere on. Elsewhere cuBLAS makes the scores faster."""
     if not request.softcap or request.dropout or request.head_size > 256:
         return False
-    if request.dtype not in (torch.float16, torch.bfloat16) or (_fused.gpu_capability(request.device) or (0, 0)) < (
-        8,
-        0,
-    ):
+    capability = _fused.gpu_capability(request.device) or (0, 0)
+    if request.dtype not in (torch.float16, torch.bfloat16) or capability < (8, 0):
         return False
     return backends.use_kernel("auto", request.device, request.dtype)
 
@@ -38,15 +36,17 @@ def attend(
     keys: SequenceLayout,
     request: Request,
 ) -> Tensor:
-    from safeops_kernels.capped_attention import capped_attention
+    from safeops_kernels.capped_attention import capped_attention, tile_rows
 
     known = _KNOWN.setdefault(queries, weakref.WeakKeyDictionary()).setdefault(keys, {})
-    if (key := (q.device, request.causal, request.window)) not in known:
+    rows = tile_rows(request.head_size)
+    if (key := (q.device, request.causal, request.window, rows)) not in known:
         keys_of = _keys_of(queries, keys, request)
         queries_of = [np.searchsorted(bound, np.arange(len(k)), side="right") for bound in keys_of[::-1]]
-        known[key] = _upload(keys_of, q.device), _upload(queries_of, q.device)
+        tables = _tiles(queries, rows), np.stack(keys_of, 1), _tiles(keys, rows), np.stack(queries_of, 1)
+        known[key] = [upload(table.astype(np.int32), q.device) for table in tables]
     wide = (_dense.widen(x, request.head_size) for x in (q, k, v))
-    out, _ = capped_attention(*wide, sinks, *known[key], _dense.scale_of(q, request), request.softcap)
+    out, _ = capped_attention(*wide, sinks, known[key], _dense.scale_of(q, request), request.softcap)
     return _dense.narrow(out, v.shape[2])
 
 
@@ -61,5 +61,7 @@ def _keys_of(queries: SequenceLayout, keys: SequenceLayout, request: Request) ->
     return [low, own + 1 if request.causal else high]
 
 
-def _upload(bounds: list[Array], device: torch.device) -> Tensor:
-    return upload(np.stack(bounds, 1).astype(np.int32), device)
+def _tiles(layout: SequenceLayout, rows: int) -> Array:
+    """Where each tile starts, and where the last one ends. Every sequence starts a new one."""
+    within = np.arange(layout.num_tokens) - np.repeat(layout._offsets[:-1], layout.lengths)
+    return np.append(np.flatnonzero(within % rows == 0), layout.num_tokens)
