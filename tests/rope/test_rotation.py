@@ -27,6 +27,16 @@ def test_as_transformers_rotates(interleaved, rotary, form):
     torch.testing.assert_close(*[(*out, *torch.autograd.grad(out, (q, k, cos, sin), grads)) for out in results])
 
 
+@pytest.mark.parametrize("interleaved", [False, True])
+def test_angles_made_for_the_other_pairing_are_refused(interleaved):
+    q = randn(1, 2, 3, 8)
+    cos, sin = RotaryEmbedding(8, interleaved=interleaved)(q, tensor([[0, 1, 2]]))
+    with pytest.raises(InputError, match=f"interleaved={interleaved}, but this call has"):
+        apply_rotary_pos_emb(q, q, cos, sin, interleaved=not interleaved)
+    rotated, _ = apply_rotary_pos_emb(q, q, cos, sin, interleaved=interleaved)
+    assert_near(rotated.norm(dim=-1), q.norm(dim=-1))
+
+
 @pytest.fixture
 def table():
     q = randn(2, 4, 3, 8)

@@ -12,6 +12,7 @@ from safeops.errors import InputError
 from safeops.padding.internal import require_position_ids
 from safeops.rope._config import read_config
 from safeops.rope._positions import OnInvalid, PositionCheck, require_id_rows
+from safeops.rope._rotation import note_pairing
 from safeops.rope._scaling import Frequencies
 
 
@@ -94,7 +95,9 @@ class RotaryEmbedding(nn.Module):
         if self._frequencies.depends_on_length and ids.numel():
             counted = ids.long() if mask is None else ids.long() * _real(mask.to(x.device))[:, -ids.shape[1] :]
             lengths = counted.amax(1, keepdim=True) + 1
-        return self._angles(ids, lengths, x.dtype)
+        cos, sin = self._angles(ids, lengths, x.dtype)
+        note_pairing(cos, self.interleaved)
+        return cos, sin
 
     def _angles(self, ids: Tensor, lengths: Tensor | None, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
         # A product and not a matmul, which autocast and TF32 would round.

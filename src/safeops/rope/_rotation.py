@@ -11,6 +11,7 @@ from safeops.padding.internal import require_position_ids
 from safeops.rope._positions import OnInvalid, PositionCheck
 
 _KERNEL_DTYPES = (torch.float16, torch.bfloat16, torch.float32)
+_PAIRING = "_safeops_interleaved"
 
 
 def apply_rotary_pos_emb(
@@ -46,6 +47,7 @@ def apply_rotary_pos_emb(
         unsqueeze_dim = position_ids
         position_ids = None
     _check_tensors(q, k, cos, sin, unsqueeze_dim)
+    _check_pairing(cos, interleaved)
     packed = q.ndim == 3
     heads_first = not packed and unsqueeze_dim in (1, -3)
     q_rows, k_rows = (x[None] if packed else x.transpose(1, 2) if heads_first else x for x in (q, k))
@@ -76,6 +78,21 @@ def apply_rotary_pos_emb(
     if packed:
         return q_rows.squeeze(0), k_rows.squeeze(0)
     return (q_rows.transpose(1, 2), k_rows.transpose(1, 2)) if heads_first else (q_rows, k_rows)
+
+
+def note_pairing(cos: Tensor, interleaved: bool) -> None:
+    """The values would show their pairing only at a host sync for each layer."""
+    if not backends.is_compiling():
+        setattr(cos, _PAIRING, interleaved)
+
+
+def _check_pairing(cos: Tensor, interleaved: bool) -> None:
+    # Refused and not followed: a cast or a checkpoint drops the note, and the rotation must not change with that.
+    if not backends.is_compiling() and getattr(cos, _PAIRING, interleaved) != interleaved:
+        raise InputError(
+            f"cos comes from a RotaryEmbedding with interleaved={not interleaved}, but this call has "
+            f"interleaved={interleaved}, so it would pair the wrong channels.\nPass interleaved=rope.interleaved."
+        )
 
 
 def _check_tensors(q: Tensor, k: Tensor, cos: Tensor, sin: Tensor, unsqueeze_dim: int) -> None:
