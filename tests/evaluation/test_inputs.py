@@ -213,6 +213,16 @@ def test_a_collators_decoder_ids_reach_the_loss_and_not_the_prompt(tmp_path):
     assert out.metrics["test_loss"] == loss(model, forced)
 
 
+def test_a_decoder_prompt_as_long_as_the_labels_is_not_dropped():
+    model, row = build("t5", pad_token_id=0), {"input_ids": IDS[0], "decoder_input_ids": [0, 7], "labels": [9, 1]}
+    with pytest.raises(InputError, match="begin the labels with that prompt"):
+        run(model, [row])
+    expected = generated(model, [{"input_ids": IDS[0], "decoder_input_ids": [0, 7]}], max_new_tokens=4)
+    assert run(model, [row | {"labels": [7, 9, 1]}]).predictions == expected
+    unshifted = row | {"decoder_input_ids": row["labels"]}
+    assert run(model, [unshifted]).predictions == run(model, [{"input_ids": IDS[0]}]).predictions
+
+
 @pytest.mark.parametrize("patched", [False, True])
 @pytest.mark.parametrize("marks", ["position_ids", "cu_seq_lens", "mask"])
 def test_packed_rows_give_each_documents_own_loss(patched, marks, tmp_path):
