@@ -1,5 +1,6 @@
 """A patched causal model against the stock one, which is run on each row alone."""
 
+import functools
 from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any, NamedTuple
@@ -20,7 +21,7 @@ _GRADIENT_ELEMENTS = 2**26
 class Comparison:
     name: str
     error: float = 0.0
-    """The largest over the logits, the loss and each gradient, as a share of that result's norm."""
+    """The largest over the logits, the loss and each gradient, as a share of that result's size."""
     worst: str = ""
     """Which result that was."""
     path: str | None = None
@@ -35,6 +36,8 @@ class _Results(NamedTuple):
     logits: Tensor | None
     loss: Tensor
     gradients: dict[str, Tensor]
+    norm: float = torch.inf
+    """Errors are those of the worst entry. In half precision, whose rounding has outliers, they are Euclidean."""
 
 
 def compare_with_rows_alone(model: Any) -> list[Comparison]:
@@ -78,7 +81,7 @@ def _results(model: Any, logits: Tensor | None, loss: Any) -> _Results:
     """The gradients are those of the smallest parameters, so that a large model needs no second copy."""
     chosen, elements = {}, 0
     if torch.finfo(model.dtype).bits < 32:  # Rounding may pick another expert, whose gradient then differs wholly.
-        return _Results(None if logits is None else logits.detach(), loss.detach(), {})
+        return _Results(None if logits is None else logits.detach(), loss.detach(), {}, norm=2)
     for name, parameter in sorted(model.named_parameters(), key=lambda item: item[1].numel()):
         if parameter.requires_grad and (elements := elements + parameter.numel()) <= _GRADIENT_ELEMENTS:
             chosen[name] = parameter
@@ -94,12 +97,13 @@ def _compare(name: str, model: Any, batch: dict[str, Any], expected: _Results) -
         return Comparison(name=name, is_refused=True, reason=str(error).partition("\n")[0])
     info = patch_info(model)
     actual = _results(model, None if info.fused_loss else output.logits[batch["labels"] >= 0], output.loss)
-    errors = {"the loss": _error(actual.loss, expected.loss)}
+    off_by = functools.partial(_error, norm=expected.norm)
+    errors = {"the loss": off_by(actual.loss, expected.loss)}
     if actual.logits is not None and expected.logits is not None:
-        errors["the logits"] = _error(actual.logits, expected.logits)
+        errors["the logits"] = off_by(actual.logits, expected.logits)
     # Where the true gradient is 0, both sides hold only rounding noise.
-    floor = max((float(x.norm()) for x in expected.gradients.values()), default=0) / 100
-    errors |= {key: _error(actual.gradients[key], x, floor) for key, x in expected.gradients.items() if x.numel()}
+    floor = max((float(x.abs().max()) for x in expected.gradients.values() if x.numel()), default=0) / 100
+    errors |= {key: off_by(actual.gradients[key], x, floor) for key, x in expected.gradients.items() if x.numel()}
     worst = max(errors, key=errors.__getitem__)
     return Comparison(
         name=name,
@@ -112,6 +116,6 @@ def _compare(name: str, model: Any, batch: dict[str, Any], expected: _Results) -
     )
 
 
-def _error(actual: Tensor, expected: Tensor, floor: float = 1e-12) -> float:
-    difference = (actual.float() - expected.float()).norm().nan_to_num(torch.inf)
-    return float(difference) / max(float(expected.norm()), floor)
+def _error(actual: Tensor, expected: Tensor, floor: float = 1e-12, *, norm: float) -> float:
+    difference = (actual.float() - expected.float()).norm(norm).nan_to_num(torch.inf)
+    return float(difference) / max(float(expected.norm(norm)), floor)
