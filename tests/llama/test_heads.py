@@ -134,11 +134,32 @@ def test_the_loss_function_after_a_direct_call_of_the_base_model():
 
 
 @modern
-def test_a_loss_function_set_after_patching_replaces_the_rule():
-    patched, batch, scores = pair()[1], Batch(LEFT), randn(2)
-    patched.loss_function = lambda logits, labels, vocab_size: (logits.sum((1, 2)) * labels).sum()
-    out = patched(batch.ids, batch.mask, labels=scores)
-    assert_near(out.loss, (alone(build(), batch)[0].sum((1, 2)) * scores).sum())
+@pytest.mark.parametrize("grid", [LEFT, PACKED])
+@pytest.mark.parametrize("kind", ["set before", "set after", "around ours"])
+def test_a_loss_function_of_ones_own_follows_the_rule_whenever_it_is_set(grid, kind):
+    def own(logits, labels, vocab_size):
+        return F.cross_entropy(logits[:, :-1].mT, labels[:, 1:])
+
+    model, batch = build(), Batch(grid)
+    if kind == "set before":
+        model.loss_function = own
+    ours = patch_flash_attn(model).loss_function
+    if kind != "set before":
+        model.loss_function = own if kind == "set after" else lambda **arguments: ours(**arguments)
+    expected = alone(build(), batch)[1]
+    assert_near(model(batch.ids, batch.segments, labels=batch.labels).loss, expected)
+    logits = model.lm_head(model.model(batch.ids, batch.segments)[0])
+    assert_near(model.loss_function(logits, batch.labels, 61), expected)
+
+
+@modern
+@pytest.mark.parametrize("scores", [[0.5, -2.0], [3, -1], [[3], [-1]]], ids=str)
+@pytest.mark.parametrize("is_set_first", [False, True])
+def test_labels_that_are_not_tokens_reach_a_loss_function_of_ones_own_as_they_are(scores, is_set_first):
+    model, batch, scores = build() if is_set_first else pair()[1], Batch(LEFT), tensor(scores)
+    model.loss_function = lambda logits, labels, vocab_size: (logits.sum((1, 2)) * labels.flatten()).sum()
+    out = (patch_flash_attn(model) if is_set_first else model)(batch.ids, batch.mask, labels=scores)
+    assert_near(out.loss, (alone(build(), batch)[0].sum((1, 2)) * scores.flatten()).sum())
 
 
 def test_a_head_that_is_given_another_patched_base_model():

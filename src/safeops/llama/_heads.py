@@ -31,7 +31,7 @@ def is_stock(mark: Mark, head: nn.Module, forward: Callable[..., Any], owner: ty
         return False
     if mark.role != "causal_lm":
         return True
-    return declared(mark, head, owner) is not None and projection_of(head) is not None and mark.rules_loss_of(head)
+    return declared(mark, head, owner) is not None and projection_of(head) is not None
 
 
 def declared(mark: Mark, head: nn.Module, owner: type | None) -> Head | None:
@@ -42,6 +42,8 @@ def begin(call: Call) -> Arguments:
     """Hold back a stock head's labels, since we make its loss. Any other head gets labels under the loss rule."""
     arguments = call.arguments
     _loss_rule.forget_direct_calls(call.patch)
+    if call.role == "causal_lm" and arguments.get("labels") is not None and not _loss_rule.has_stock_loss(call.module):
+        call.is_stock &= _loss_rule.holds_ids(arguments["labels"])  # Others mean what the user's function says.
     if not call.is_stock:
         arguments.update(_labels.for_head(call) if call.role == "causal_lm" else {})
         return dict(arguments)

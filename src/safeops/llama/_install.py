@@ -92,7 +92,7 @@ def _wrap_call(owner: Any, stock: Function | None) -> Function:
 def _wrap_loss_function(stock: Any) -> property:
     def loss_function(model: nn.Module) -> Any:
         function, mark = stock.fget(model), mark_of(model)
-        if mark is None or not mark.rules_loss_of(model) or isinstance(function, _loss_rule.RuledLoss):
+        if mark is None or mark.role != "causal_lm" or isinstance(function, _loss_rule.RuledLoss):
             return function
         return _loss_rule.RuledLoss(mark.patch, None if ERA.is_stock_loss(function) else function)
 

@@ -9,17 +9,17 @@ import numpy as np
 import torch.nn.functional as F
 from torch import Tensor
 
-from safeops._core.checks import INTEGERS, upload
+from safeops._core.checks import upload
 from safeops._hf import origin
 from safeops.errors import UnsupportedError
 from safeops.llama import _inputs
-from safeops.llama._loss_rule import ignore_index_of
+from safeops.llama._loss_rule import holds_ids, ignore_index_of
 from safeops.llama._record import MARK, Arguments, Batch, Call, mark_of
 
 
 def _label_tensors(arguments: Mapping[str, Any]) -> dict[str, Tensor]:
     found = {name: arguments.get(name) for name in ("labels", "shift_labels")}
-    return {name: x for name, x in found.items() if isinstance(x, Tensor) and x.ndim == 2 and x.dtype in INTEGERS}
+    return {name: x for name, x in found.items() if holds_ids(x) and x.ndim == 2}
 
 
 def _dropped(

@@ -1,15 +1,16 @@
 """The loss rule: no token is predicted from padding or from another document."""
 
+import math
 import weakref
 from collections.abc import Callable, Mapping, Sequence
 from contextvars import ContextVar
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeGuard
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from safeops._core.checks import Array, fetch, first, place, require_integers, upload
+from safeops._core.checks import INTEGERS, Array, fetch, first, place, require_integers, upload
 from safeops._core.torch_private import never_compiled
 from safeops._hf import ERA
 from safeops.errors import InputError, UnsupportedError
@@ -38,6 +39,15 @@ def ignore_index_of(arguments: Mapping[str, Any]) -> int:
     return int(arguments.get("ignore_index", -100))
 
 
+def holds_ids(labels: object) -> TypeGuard[Tensor]:
+    return isinstance(labels, Tensor) and labels.dtype in INTEGERS
+
+
+def _fit(name: str, shape: tuple[int, ...], positions: tuple[int, ...]) -> bool:
+    """Whether labels of this shape have an entry for each position. `shift_labels` may be flat."""
+    return shape == positions or (name != "labels" and math.prod(shape) == math.prod(positions))
+
+
 def _refuse(name: str, labels: Array, bad: Array, problem: str) -> None:
     """`bad` has an entry for each row of logits."""
     if bad.any():
@@ -51,7 +61,7 @@ def _targets(
 ) -> Array:
     """For each row of logits, the id that it should predict, or `ignore`. `kept` are those rows' flat positions."""
     shift = int(name == "labels")
-    if labels.shape != shape and (shift or labels.size != np.prod(shape)):
+    if not _fit(name, labels.shape, shape):
         raise InputError(
             f"{name} has shape {labels.shape} but there are logits for {shape} positions.\n"
             "Pass one label for each; with logits_to_keep, cut the labels to the kept positions."
@@ -127,7 +137,11 @@ class RuledLoss:
         if num_items_in_batch is not None:
             kwargs["num_items_in_batch"] = num_items_in_batch
         name, ignore, shape = label_name(kwargs), ignore_index_of(kwargs), tuple(logits.shape[:-1])
-        given = require_integers(name, kwargs.get(name, labels))
+        given = kwargs.get(name, labels)
+        if self.function is not None and not (holds_ids(given) and _fit(name, given.shape, shape)):
+            # Not a token for each position, so the rule has nothing to say: a score for each row, for example.
+            return self.function(logits=logits, labels=labels, vocab_size=vocab_size, **kwargs)
+        given = require_integers(name, given)
         values = fetch({name: given})[name]
         targets = _agreed_targets(name, values, shape, _sources(self.patch, shape), ignore)
         if self.function is None:

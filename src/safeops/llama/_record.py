@@ -111,11 +111,6 @@ class Mark:
         self.patch, self.role = patch, role
         # Not a class that FSDP or a parametrization made for this one module, which no pickle could name.
         self.cls = next(cls for cls in type(module).__mro__ if not cls.__module__.startswith("torch."))
-        self._loss_function = vars(module).get("_loss_function")
-
-    def rules_loss_of(self, head: nn.Module) -> bool:
-        """A loss function that is set after patching replaces the loss rule."""
-        return self.role == "causal_lm" and vars(head).get("_loss_function") is self._loss_function
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         vars(self).update(state)
