@@ -14,7 +14,7 @@ nav:
       - Graphs over time: graphs.md
       - Evaluation: evaluation.md
       - Large vocabularies: large-vocabulary.md
-  - Models that the patch serves: models.md
+  - Models that the patch supports: models.md
   - Any device-side assert: guard.md
   - Metrics: metrics.md
   - Commands:

@@ -1,11 +1,10 @@
-"""Every Python block in the README and the docs runs, given the names that it takes for granted."""
+"""Every Python block in the README and the docs runs. A page's first is complete; later ones are given a model."""
 
 import contextlib
 import re
 
 import pytest
 import torch
-import transformers
 
 from safeops import MaskError
 from safeops.llama import patch_flash_attn, patch_info, unpatch
@@ -21,26 +20,18 @@ BLOCKS = {
 }
 
 
-def evaluation_names(folder):
-    pytest.importorskip("accelerate")
-    tokenizer, texts = generators.tokenizer(pad=True), generators.sentences(3)
+def evaluation_names():
     model = generators.build("t5", pad_token_id=0)
     model.generation_config.max_new_tokens = 4
-    return {
-        **{"model": model, "tokenizer": tokenizer, "inputs": texts, "references": texts},
-        "args": transformers.TrainingArguments(folder, report_to=[]),
-        "data": [tokenizer(text, text_target=text) for text in texts],
-        "collator": transformers.DataCollatorForSeq2Seq(tokenizer),
-    }
+    return {"model": model, "tokenizer": generators.tokenizer(pad=True)}
 
 
 def llama_names():
     batch = Batch(LEFT).inputs()
-    names = {"patch_flash_attn": patch_flash_attn, "LlamaForCausalLM": transformers.LlamaForCausalLM}
-    return {"model": patch_flash_attn(build()), "batch": batch, **batch, **names}
+    return {"model": patch_flash_attn(build()), "patch_flash_attn": patch_flash_attn, **batch}
 
 
-@pytest.mark.parametrize("name", BLOCKS)
+@pytest.mark.parametrize("name", [pytest.param(name, marks=[pytest.mark.hub] * ("google-t5/" in block)) for name, block in BLOCKS.items()])
 def test_it_runs(name, tmp_path, monkeypatch, request):
     block = BLOCKS[name]
     if "torch_geometric" in block:
@@ -49,14 +40,14 @@ def test_it_runs(name, tmp_path, monkeypatch, request):
         pytest.importorskip("trl")
     monkeypatch.chdir(tmp_path)
     request.addfinalizer(unpatch)
-    names = evaluation_names(tmp_path) if "safeops.evaluation" in block else llama_names()
+    names = {} if name.endswith("-0") else evaluation_names() if "safeops.evaluation" in block else llama_names()
     shows_an_error = "[:, 1:]" in block
     with pytest.raises(MaskError, match="cached tokens included") if shows_an_error else contextlib.nullcontext():
         exec(block, names)
     if "trainer" in names:
-        assert "eval_bleu" in names["trainer"].evaluate()
+        assert names["trainer"].evaluate()["eval_bleu"] == pytest.approx(100)
     if "train_on_worker" in names:
-        names["model"].save_pretrained("saved")
+        build().save_pretrained("saved")
         names["train_on_worker"]({"name": "saved"})
         assert patch_info(build()).patched
     torch.compiler.reset()
