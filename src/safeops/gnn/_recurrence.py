@@ -11,7 +11,7 @@ State = tuple[Tensor, Tensor]
 
 @backends.while_tracing
 def _cpu_suits_kernel() -> bool:
-    """Where the kernel was measured to be faster: with AVX2, for which it is shaped, and with AMD's AVX-512."""
+    """The CPUs on which the kernel was measured. It is shaped for AVX2."""
     capability = torch.backends.cpu.get_cpu_capability()
     return capability == "AVX2" or (capability == "AVX512" and backends.has_amd_cpu())
 
