@@ -11,7 +11,7 @@ HEADLINES = {
     "gnn-river-64": "Temporal GAT, river gauges",
     "eval-t5": "Evaluating t5-small",
 }
-"""The jobs in the plot, each against its slowest and its fastest alternative."""
+"""The jobs in the plot, each against the usual way, which is its first other side, and against the fastest."""
 
 
 def describe(machine):
@@ -70,9 +70,9 @@ def plot(results, folder):
             if result["sweep"]:
                 axis, value = result["sweep"]
                 sweeps.setdefault(axis, {}).setdefault(side, {})[value] = speed(result, side)
-        others = sorted((side for side in result["sides"] if "safeops" not in side), key=lambda x: -speed(result, x))
+        others = [side for side in result["sides"] if "safeops" not in side]
         if name in HEADLINES or not (result["sweep"] or HEADLINES.keys() & results["workloads"].keys()):
-            for side in others[:1] + others[-1:]:
+            for side in others[:1] + sorted(others, key=lambda x: speed(result, x))[:1]:
                 single[f"{HEADLINES.get(name, name)}, against {side}"] = speed(result, side)
     if single:
         _plot_bars(single, title).savefig(folder / "speed.png", dpi=100)

@@ -31,7 +31,9 @@ def llama_names():
     return {"model": patch_flash_attn(build()), "patch_flash_attn": patch_flash_attn, **batch}
 
 
-@pytest.mark.parametrize("name", [pytest.param(name, marks=[pytest.mark.hub] * ("google-t5/" in block)) for name, block in BLOCKS.items()])
+@pytest.mark.parametrize(
+    "name", [pytest.param(name, marks=[pytest.mark.hub] * ("google-t5/" in block)) for name, block in BLOCKS.items()]
+)
 def test_it_runs(name, tmp_path, monkeypatch, request):
     block = BLOCKS[name]
     if "torch_geometric" in block:
