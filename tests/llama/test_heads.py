@@ -153,6 +153,20 @@ def test_a_loss_function_of_ones_own_follows_the_rule_whenever_it_is_set(grid, k
 
 
 @modern
+@pytest.mark.parametrize("grid", [LEFT, PACKED])
+def test_a_loss_function_of_ones_own_keeps_labels_that_are_shifted_already(grid):
+    patched, batch = pair()[1], Batch(grid)
+    shifted = torch.full_like(batch.ids, -100)
+    for row, columns in batch.documents:
+        shifted[row, columns[:-1]] = batch.ids[row, columns[1:]]
+    patched.loss_function = lambda logits, labels, vocab_size=None: F.cross_entropy(logits.mT, labels)
+    expected = alone(build(), batch)[1]
+    assert_near(patched(batch.ids, batch.segments, labels=shifted).loss, expected)
+    patched.loss_function = lambda logits, labels: F.cross_entropy(logits.mT, labels)
+    assert_near(patched.loss_function(patched.lm_head(patched.model(batch.ids, batch.segments)[0]), shifted), expected)
+
+
+@modern
 @pytest.mark.parametrize("scores", [[0.5, -2.0], [3, -1], [[3], [-1]]], ids=str)
 @pytest.mark.parametrize("is_set_first", [False, True])
 def test_labels_that_are_not_tokens_reach_a_loss_function_of_ones_own_as_they_are(scores, is_set_first):

@@ -68,9 +68,9 @@ def replace_mask(call: Call, plan: ModelPlan, inputs: Inputs, arguments: Argumen
 
 
 def _share_prefixes(call: Call, plan: ModelPlan, inputs: Inputs, positions: Array, width: int) -> str | None:
-    if (reason := _sharing.why_not(call, inputs)) or inputs.ids is None:
+    if (reason := _sharing.why_not(call, inputs)) or inputs.batch.ids is None:
         return reason
-    return plan.share_prefixes(inputs.ids, positions, width, lambda: _sharing.why_not_in_model(call))
+    return plan.share_prefixes(inputs.batch.ids, positions, width, lambda: _sharing.why_not_in_model(call))
 
 
 def _unpad(plan: ModelPlan, x: Tensor) -> Tensor:

@@ -34,8 +34,6 @@ class Inputs:
     batch: Batch
     mask: Mask
     device: torch.device
-    ids: Array | None
-    """[B, S] checked token ids, if they will certainly index a table."""
     positions: Array | None
     """[B, S] checked ids, if the caller gave any."""
     position_axes: Array | None
@@ -170,10 +168,9 @@ def read(call: Call) -> Inputs:
     if vocabulary is not None and "input_ids" in host:
         bad_ids = check_token_ids("input_ids", host["input_ids"], vocabulary, "the embedding", real)
     return Inputs(
-        batch=Batch(real=real, splits=splits, past=cached),
+        batch=Batch(real=real, splits=splits, past=cached, ids=host.get("input_ids")),
         mask=mask,
         device=tokens.device,
-        ids=host.get("input_ids"),
         positions=positions,
         position_axes=checked if checked is not None and checked.ndim == 3 else None,
         positions_were_mended=trusted is not None,

@@ -134,16 +134,18 @@ class RuledLoss:
         num_items_in_batch: Tensor | int | None = None,
         **kwargs: Any,
     ) -> Tensor:
-        if num_items_in_batch is not None:
-            kwargs["num_items_in_batch"] = num_items_in_batch
+        optional = {"vocab_size": vocab_size, "num_items_in_batch": num_items_in_batch}
+        kwargs |= {name: value for name, value in optional.items() if value is not None}
         name, ignore, shape = label_name(kwargs), ignore_index_of(kwargs), tuple(logits.shape[:-1])
         given = kwargs.get(name, labels)
         if self.function is not None and not (holds_ids(given) and _fit(name, given.shape, shape)):
             # Not a token for each position, so the rule has nothing to say: a score for each row, for example.
-            return self.function(logits=logits, labels=labels, vocab_size=vocab_size, **kwargs)
+            return self.function(logits=logits, labels=labels, **kwargs)
         given = require_integers(name, given)
-        values = fetch({name: given})[name]
-        targets = _agreed_targets(name, values, shape, _sources(self.patch, shape), ignore)
+        values, sources = fetch({name: given})[name], _sources(self.patch, shape)
+        if self.function is not None and name == "labels" and _differ_from_tokens(values, sources, ignore):
+            return self.function(logits=logits, labels=labels, **kwargs)  # It may not shift them as the rule assumes.
+        targets = _agreed_targets(name, values, shape, sources, ignore)
         if self.function is None:
             return cross_entropy(logits, _in_range(name, values, targets, logits.shape[-1], ignore), kwargs)
         _in_range(name, values, targets, logits.shape[-1], ignore)
@@ -151,7 +153,16 @@ class RuledLoss:
             labels = upload(np.concatenate((values[..., :1], targets[..., :-1]), -1), given.device)
         else:
             kwargs[name] = upload(targets, given.device).view_as(given)
-        return self.function(logits=logits, labels=labels, vocab_size=vocab_size, **kwargs)
+        return self.function(logits=logits, labels=labels, **kwargs)
+
+
+def _differ_from_tokens(labels: Array, sources: Sequence[tuple[Batch, Array]], ignore: int) -> bool:
+    """Whether, in every batch that they may belong to, some real token has a label other than its own id."""
+    return bool(sources) and all(
+        batch.ids is not None
+        and (batch.real.ravel()[kept] & (labels != ignore) & (labels != batch.ids.ravel()[kept])).any()
+        for batch, kept in sources
+    )
 
 
 def note_direct_call(patch: Patch, batch: Batch, hidden: object) -> None:

@@ -132,6 +132,8 @@ class Batch:
     """[B, S] bool: those that begin a further document in their row."""
     past: int = 0
     """The cached tokens before them."""
+    ids: Array | None = None
+    """[B, S] checked token ids, if they will certainly index a table."""
 
     @property
     def predicts(self) -> Array:

@@ -19,7 +19,7 @@ def why_not(call: Call, inputs: Inputs) -> str | None:
     """What the call itself rules out."""
     if not call.patch.settings.share_prefixes:
         return "share_prefixes is off"
-    if inputs.ids is None or inputs.position_axes is not None:
+    if inputs.batch.ids is None or inputs.position_axes is not None:
         return "the input is not plain token ids"
     if _rotary.depends_on_length(call.patch.family, call.module):
         return "the rotary scaling follows each sequence's length"
