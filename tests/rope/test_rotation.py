@@ -37,6 +37,16 @@ def test_angles_made_for_the_other_pairing_are_refused(interleaved):
     assert_near(rotated.norm(dim=-1), q.norm(dim=-1))
 
 
+def test_a_whole_head_is_refused_where_a_separate_part_rotates():
+    config = {"model_type": "deepseek_v2", "qk_rope_head_dim": 8, "rope_theta": 1e4}
+    rope, q = RotaryEmbedding.from_config(config), randn(1, 2, 3, 24)
+    angles = rope(q, tensor([[0, 1, 2]]))
+    with pytest.raises(InputError, match="q has 24 channels, but this model rotates a separate part of 8"):
+        apply_rotary_pos_emb(q, q, *angles, interleaved=rope.interleaved)
+    rotated, _ = apply_rotary_pos_emb(q[..., 16:], q[..., 16:], *angles, interleaved=rope.interleaved)
+    assert_near(rotated.norm(dim=-1), q[..., 16:].norm(dim=-1))
+
+
 @pytest.fixture
 def table():
     q = randn(2, 4, 3, 8)

@@ -50,6 +50,10 @@ def read_config(source: object, layer_type: str | None, overrides: Mapping[str, 
     return first
 
 
+def rotates_a_separate_part(source: object) -> bool:
+    return _read(source, "model_type") in types.LATENT
+
+
 def _known_type(source: object, overrides: Mapping[str, Any]) -> str | None:
     name: str | None = _read(source, "model_type") or None
     if name is None or name in types.SERVED:

@@ -10,9 +10,9 @@ from torch import Tensor, nn
 from safeops._core.checks import require_count, require_tensor
 from safeops.errors import InputError
 from safeops.padding.internal import require_position_ids
-from safeops.rope._config import read_config
+from safeops.rope._config import read_config, rotates_a_separate_part
 from safeops.rope._positions import OnInvalid, PositionCheck, require_id_rows
-from safeops.rope._rotation import note_pairing
+from safeops.rope._rotation import note_channels
 from safeops.rope._scaling import Frequencies
 
 
@@ -34,6 +34,9 @@ class RotaryEmbedding(nn.Module):
         >>> cos.shape
         torch.Size([1, 3, 8])
     """
+
+    _is_for_separate_part = False
+    """As in DeepSeek, whose rotating channels are not a head's first."""
 
     def __init__(
         self,
@@ -61,7 +64,9 @@ class RotaryEmbedding(nn.Module):
 
         `max_position_embeddings` sets no limit: the angles past it are well defined.
         """
-        return cls(**read_config(config, layer_type, overrides))
+        rope = cls(**read_config(config, layer_type, overrides))
+        rope._is_for_separate_part = rotates_a_separate_part(config)
+        return rope
 
     @property
     def inv_freq(self) -> Tensor:
@@ -96,7 +101,7 @@ class RotaryEmbedding(nn.Module):
             counted = ids.long() if mask is None else ids.long() * _real(mask.to(x.device))[:, -ids.shape[1] :]
             lengths = counted.amax(1, keepdim=True) + 1
         cos, sin = self._angles(ids, lengths, x.dtype)
-        note_pairing(cos, self.interleaved)
+        note_channels(cos, self.interleaved, self._is_for_separate_part)
         return cos, sin
 
     def _angles(self, ids: Tensor, lengths: Tensor | None, dtype: torch.dtype) -> tuple[Tensor, Tensor]:

@@ -11,7 +11,7 @@ from safeops.padding.internal import require_position_ids
 from safeops.rope._positions import OnInvalid, PositionCheck
 
 _KERNEL_DTYPES = (torch.float16, torch.bfloat16, torch.float32)
-_PAIRING = "_safeops_interleaved"
+_NOTE = "_safeops_channels"
 
 
 def apply_rotary_pos_emb(
@@ -47,7 +47,7 @@ def apply_rotary_pos_emb(
         unsqueeze_dim = position_ids
         position_ids = None
     _check_tensors(q, k, cos, sin, unsqueeze_dim)
-    _check_pairing(cos, interleaved)
+    _check_channels(q, cos, interleaved)
     packed = q.ndim == 3
     heads_first = not packed and unsqueeze_dim in (1, -3)
     q_rows, k_rows = (x[None] if packed else x.transpose(1, 2) if heads_first else x for x in (q, k))
@@ -80,18 +80,26 @@ def apply_rotary_pos_emb(
     return (q_rows.transpose(1, 2), k_rows.transpose(1, 2)) if heads_first else (q_rows, k_rows)
 
 
-def note_pairing(cos: Tensor, interleaved: bool) -> None:
-    """The values would show their pairing only at a host sync for each layer."""
+def note_channels(cos: Tensor, interleaved: bool, is_for_separate_part: bool) -> None:
+    """Record which channels these angles are for. Their values do not say."""
     if not backends.is_compiling():
-        setattr(cos, _PAIRING, interleaved)
+        setattr(cos, _NOTE, (interleaved, is_for_separate_part))
 
 
-def _check_pairing(cos: Tensor, interleaved: bool) -> None:
-    # Refused and not followed: a cast or a checkpoint drops the note, and the rotation must not change with that.
-    if not backends.is_compiling() and getattr(cos, _PAIRING, interleaved) != interleaved:
+def _check_channels(q: Tensor, cos: Tensor, interleaved: bool) -> None:
+    """The note only ever refuses: a cast or a checkpoint drops it, and the rotation must not change with that."""
+    if backends.is_compiling() or not hasattr(cos, _NOTE):
+        return
+    made_interleaved, is_for_separate_part = getattr(cos, _NOTE)
+    if made_interleaved != interleaved:
         raise InputError(
-            f"cos comes from a RotaryEmbedding with interleaved={not interleaved}, but this call has "
+            f"cos comes from a RotaryEmbedding with interleaved={made_interleaved}, but this call has "
             f"interleaved={interleaved}, so it would pair the wrong channels.\nPass interleaved=rope.interleaved."
+        )
+    if is_for_separate_part and q.shape[-1] != cos.shape[-1]:
+        raise InputError(
+            f"q has {q.shape[-1]} channels, but this model rotates a separate part of {cos.shape[-1]}.\n"
+            "Split that part (qk_rope_head_dim) off q and k, and pass only it."
         )
 
 
