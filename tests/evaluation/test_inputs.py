@@ -215,12 +215,14 @@ def test_a_collators_decoder_ids_reach_the_loss_and_not_the_prompt(tmp_path):
 
 def test_a_decoder_prompt_as_long_as_the_labels_is_not_dropped():
     model, row = build("t5", pad_token_id=0), {"input_ids": IDS[0], "decoder_input_ids": [0, 7], "labels": [9, 1]}
-    with pytest.raises(InputError, match="begin the labels with that prompt"):
-        run(model, [row])
+    for ambiguous in (row, row | {"decoder_input_ids": [7], "labels": [9]}):
+        with pytest.raises(InputError, match="begin the labels with that prompt"):
+            run(model, [ambiguous])
     expected = generated(model, [{"input_ids": IDS[0], "decoder_input_ids": [0, 7]}], max_new_tokens=4)
     assert run(model, [row | {"labels": [7, 9, 1]}]).predictions == expected
     unshifted = row | {"decoder_input_ids": row["labels"]}
-    assert run(model, [unshifted]).predictions == run(model, [{"input_ids": IDS[0]}]).predictions
+    for forced in (unshifted, row | {"decoder_input_ids": [0], "labels": [9]}):
+        assert run(model, [forced]).predictions == run(model, [{"input_ids": IDS[0]}]).predictions
 
 
 @pytest.mark.parametrize("patched", [False, True])

@@ -61,16 +61,18 @@ def prompt_of(options: Options, row: Row, is_teacher_forced: bool) -> Row:
                 "Pass one entry for each token, or evaluate only the loss."
             )
     if is_teacher_forced and _has_decoder_ids(row):
-        _require_made_from_labels(row)
+        _require_made_from_labels(options, row)
     is_default = np.array_equal(row.tokens.get("position_ids", ()), np.arange(row.length))
     row = replace(row, second_document=None).without("labels", *PACKING, *["position_ids"] * is_default)
     return row.without(*DECODER_INPUTS) if is_teacher_forced else _unpad_decoder_prompt(row)
 
 
-def _require_made_from_labels(row: Row) -> None:
+def _require_made_from_labels(options: Options, row: Row) -> None:
     """Equal lengths alone would also fit a prompt, which must not be dropped."""
     ids, labels = row.tokens["decoder_input_ids"], row.tokens["labels"]
-    if not any(((own == given) | (own == IGNORE)).all() for own, given in ((labels[:-1], ids[1:]), (labels, ids))):
+    # A single label leaves nothing of itself in its shifted form, which is then the start token.
+    shifted = (labels[:-1], ids[1:]) if len(ids) != 1 else (options.decoder_prompt(row.without(*DECODER_INPUTS)), ids)
+    if not any(((own == given) | (own == IGNORE)).all() for own, given in (shifted, (labels, ids))):
         raise InputError(
             f"Row {row.number} has decoder_input_ids that are as long as its labels but not made from them, so they "
             "may be a prompt.\nIf they are, begin the labels with that prompt too. Otherwise leave them out."
