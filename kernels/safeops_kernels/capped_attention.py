@@ -154,7 +154,7 @@ def _run(kernel: Any, programs: int, q: Tensor, k: Tensor, *args: object, **opti
         "D": size,
         "WIDTH": triton.next_power_of_2(max(size, 16)),
         "ROWS": tile_rows(size),
-        "STEP": 32,
+        "STEP": tile_rows(size) if kernel is _capped_grad_q else 32,
     }
     _launch.launch(kernel, programs, q.device, q, k, *args, **shapes, **options)
 

@@ -32,6 +32,13 @@ if backends.HAS_CUSTOM_OPS:
 
     _checked_edges.register_fake(lambda edges, sources, targets: edges.new_empty(edges.shape))
 
+    def _for_each_graph(info: Any, axes: Any, edges: Tensor, sources: int, targets: int) -> tuple[Tensor, int]:
+        """torch's own loop warns, and from torch 2.14 that turns our error into a SystemError."""
+        return torch.stack([_checked_edges(own, sources, targets) for own in edges.unbind(axes[0])]), 0
+
+    if hasattr(_checked_edges, "register_vmap"):  # From torch 2.5.
+        _checked_edges.register_vmap(_for_each_graph)
+
 
 def _width(layer: Any) -> int | None:
     """None for a lazy layer, or a wrapped one that does not say."""
