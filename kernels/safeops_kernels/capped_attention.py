@@ -154,7 +154,7 @@ def _run(kernel: Any, programs: int, q: Tensor, k: Tensor, *args: object, **opti
         "D": size,
         "WIDTH": triton.next_power_of_2(max(size, 16)),
         "ROWS": tile_rows(size),
-        "STEP": tile_rows(size) if kernel is _capped_grad_q else 32,
+        "STEP": 32 if kernel is _capped_forward else tile_rows(size),
     }
     _launch.launch(kernel, programs, q.device, q, k, *args, **shapes, **options)
 

@@ -53,6 +53,7 @@ def has_stock_forward(module: nn.Module) -> bool:
     return is_upstream_method(type(module).forward) and (replaced is None or is_upstream(replaced))
 
 
+@torch_private.never_compiled
 def reaches_our_forward(module: nn.Module) -> bool:
     """Whether `module.forward` is sure to run our wrapper, which nothing has replaced or bypassed."""
     replaced = module.__dict__.get("forward")
