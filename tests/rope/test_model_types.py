@@ -34,6 +34,12 @@ MODULES = {
 sweep = pytest.mark.skipif(VERSION < (4, 57), reason="needs rotary modules that take a config")
 
 
+def skip_if_changed_later(name):
+    """`from_config` follows the newest code."""
+    if VERSION < (5, 27) and name in ("gpt_neox_japanese", "hy_v4", "minimax_m2"):
+        pytest.skip("a later transformers changed how this type rotates")
+
+
 def make_config(name, **settings):
     if name not in INSTALLED:
         pytest.skip("not in this transformers")
@@ -89,7 +95,7 @@ def own_rotation(config, layer_type):
     if "position_ids" not in takes:
         pytest.skip("the module takes no position ids here")
     angles = module(torch.zeros(1), IDS, *([layer_type] if "layer_type" in takes else []))
-    width = 2 * len(getattr(module, f"{layer_type}_inv_freq" if "layer_type" in takes else "inv_freq"))
+    width = 2 * len(getattr(module, f"{layer_type}_inv_freq" if layer_type and "layer_type" in takes else "inv_freq"))
     if name == "llama4_text":
         return width, lambda x: code.apply_rotary_emb(*[x.transpose(1, 2)] * 2, angles)[0].transpose(1, 2)
     if name == "deepseek_v2":
@@ -119,6 +125,7 @@ def layer_types(config):
 
 
 def assert_matches(config):
+    skip_if_changed_later(config.model_type)
     for layer_type in layer_types(config):
         expected = own_rotation(config, layer_type)
         if layer_type and config.rope_parameters[layer_type]["rope_type"] == "proportional":
@@ -170,6 +177,7 @@ def test_a_dict_that_leaves_a_setting_out_gives_the_types_default_or_raises(name
 def test_every_type_with_rope_settings_is_served_or_refused_for_a_reason():
     configs = (CONFIG_MAPPING[name] for name in INSTALLED)
     rotary = {config.model_type for config in configs if hasattr(config, "rope_parameters")}
+    rotary.discard("fuyu")  # Some releases repeat there the settings of its text_config.
     assert len(rotary) > 100
     assert rotary - _model_types.SERVED - REFUSED == set()
 
