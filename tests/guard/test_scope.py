@@ -4,6 +4,7 @@ import contextlib
 import copy
 import pickle
 import threading
+import weakref
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -108,6 +109,48 @@ def test_training_with_dropout_and_autocast_gives_the_same_bits(whole, reentrant
         with pytest.raises(InputError, match="there are 50 classes"):
             step(IDS + 50)
         torch.testing.assert_close(step(), expected, rtol=0, atol=0)
+
+
+@pytest.mark.cpu_only
+def test_a_garbage_collection_during_a_check_spares_tensors_that_autograd_holds():
+    """In a process of its own, since torch 2.1 would go on to use freed memory."""
+    program = """
+import gc, torch
+from safeops.guard import guard_indices
+from safeops.guard import _operators
+
+check, x = _operators._check, torch.ones(3, requires_grad=True)
+_operators._check = lambda *args: (gc.collect(), check(*args))
+gc.disable()
+cycle = [x + 1]
+cycle[0].name_of_mine, y = "kept", cycle[0].sin()
+cycle.append(cycle)
+del cycle
+with guard_indices():
+    x.detach().take(torch.tensor([0]))
+print(y.grad_fn._saved_self.name_of_mine)
+"""
+    assert run_python("-c", program).strip() == "kept"
+
+
+def test_the_guard_keeps_no_activation_alive():
+    class Model(nn.Module):
+        def forward(self, index):
+            x = torch.ones(3)
+            first = weakref.ref(x)
+            x = x[index]
+            return first()
+
+    class Reader(nn.Module):
+        def forward(self, index):
+            names = locals()
+            torch.ones(3)[index]
+            return names["index"]
+
+    model, reader, index = Model(), Reader(), torch.tensor([0])
+    with guard_indices(model), guard_indices(reader):
+        assert model(index) is None
+        assert reader(index) is index
 
 
 def test_sampling_gives_the_same_tokens():

@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import gc
 import importlib
 import inspect
 import operator
@@ -232,6 +233,26 @@ def tensors_in(arguments: Iterable[object]) -> list[Tensor]:
     """The tensors among an operator's arguments, and in its lists."""
     parts = (part for each in arguments for part in (each if isinstance(each, list | tuple) else (each,)))
     return [part for part in parts if isinstance(part, Tensor)]
+
+
+@functools.cache
+def protect_tensors_from_collection() -> None:
+    """On torch 2.1, make a garbage collection inside a Python kernel collect nothing.
+
+    There torch hides which Python object a tensor has. It would free one that autograd still holds, and use it later.
+    """
+    if torch.__version__ >= "2.2":
+        return
+    with torch.inference_mode(False):
+        base = torch.empty(1, device="cpu")
+        view = base[:]
+
+    def pause(phase: str, info: object) -> None:
+        with without_torch_function():
+            if view._base is not base:  # Only inside such a kernel.
+                (gc.freeze if phase == "start" else gc.unfreeze)()
+
+    gc.callbacks.append(pause)
 
 
 def unregister(library: torch.library.Library) -> None:

@@ -54,6 +54,7 @@ def called_by_torch(function: _Function) -> _Function:
 
 def install(is_wanted: Callable[[], bool]) -> torch.library.Library:
     """Check each call for which `is_wanted()`, for as long as the result is registered."""
+    torch_private.protect_tensors_from_collection()
     library = torch.library.Library("aten", "IMPL")
     for name, rule in RULES.items():
         for overload in Overload.all_of(name):

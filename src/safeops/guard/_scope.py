@@ -5,9 +5,10 @@ it, and the end of a call that Ctrl-C interrupts.
 """
 
 import inspect
+import sys
 import threading
 import weakref
-from types import CodeType
+from types import CodeType, FrameType
 from typing import Any
 
 import torch
@@ -24,8 +25,7 @@ _library: torch.library.Library | None = None
 _everywhere: set["Scope"] = set()
 _of_models: "weakref.WeakSet[Scope]" = weakref.WeakSet()
 _entry_points: set[CodeType] = set()
-"""The `forward` and `generate` of guarded models' classes. Reading a frame's variables prolongs their lives, so no
-other frames are read."""
+"""The `forward` and `generate` of guarded models' classes. No other function's variables are read."""
 
 
 class Scope:
@@ -73,11 +73,21 @@ def _is_guarded(module: object) -> bool:
     return any(scope in _of_models for scope in getattr(module, "__dict__", {}).get(_MARK, ()) if scope)
 
 
+def _self_of(frame: FrameType) -> object:
+    """Before Python 3.13, reading a frame's variables leaves it a copy of them, which would keep activations alive."""
+    variables = frame.f_locals
+    found = variables.get("self")
+    # Three references are the frame's and ours. A further one is the function's own `locals()`.
+    if type(variables) is dict and sys.getrefcount(variables) == 3 and frame.f_trace is None:
+        variables.clear()
+    return found
+
+
 def _covers_caller() -> bool:
     if _everywhere or not _of_models:
         return bool(_everywhere)
     return any(
-        _is_guarded(frame.f_locals.get("self"))
+        _is_guarded(_self_of(frame))
         for frame in stack()
         if frame.f_code is torch_private.MODULE_CALL or frame.f_code in _entry_points
     )
