@@ -12,7 +12,7 @@ from safeops.llama._family import Head
 from safeops.llama.internal import compare_with_rows_alone
 from tests.llama import table
 from tests.llama.models import UNCOMPILED, Batch
-from tests.llama.tiny import CAUSAL_LM_TYPES, meta_model, served_types, stray_window, tiny_model
+from tests.llama.tiny import CAUSAL_LM_TYPES, VERSION, meta_model, served_types, stray_window, tiny_model
 from tests.support import ROOT, assert_near
 from tests.versions import VERSION, since
 
@@ -29,13 +29,14 @@ def each_of(names):
 @each_of(SERVED)
 def test_each_row_is_as_if_alone(name):
     found, is_recurrent = compare_with_rows_alone(tiny_model(name)), SERVED[name].recurrent is not None
+    has_own_loss = name == "got_ocr2" and VERSION < (4, 52)
     assert len(found) == 9
     for each in found:
         assert each.is_refused == (is_recurrent and "packed" in each.name), each
         if not each.is_refused:
             assert each.error < 1e-4, each
             assert each.path == ("per_layer" if is_recurrent or "cache" in each.name else "whole_stack"), each
-            assert each.why_unfused is None, each
+            assert each.why_unfused is None or has_own_loss, each
 
 
 @each_of(SERVED)

@@ -120,6 +120,8 @@ def tiny_settings(default, **changes):
         settings["num_key_value_heads"] = settings["num_attention_heads"]
     if "sliding_attention" in (getattr(default, "layer_types", None) or ()) and "use_sliding_window" not in settings:
         settings |= _settings(default, _SLIDING)
+    if VERSION < (4, 53) and "use_sliding_window" in settings:  # Stock eager slides in every layer, asked or not.
+        settings["max_window_layers"] = 0
     return settings | copy.deepcopy(SPECIAL.get(default.model_type, {})) | changes
 
 

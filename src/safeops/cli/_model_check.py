@@ -24,7 +24,8 @@ def check_model(name: str, device: str | None, dtype: str) -> list[dict[str, str
     with one_line(f"Cannot load {name!r}"):
         config = transformers.AutoConfig.from_pretrained(name, trust_remote_code=False)
     text = getattr(config, "text_config", None) or config
-    if (getattr(text, "sliding_window", None) or 0) > _WINDOW:
+    # Before transformers 4.53, Qwen's eager mask would apply a window that is switched off.
+    if (getattr(text, "sliding_window", None) or 0) > _WINDOW and getattr(text, "use_sliding_window", True):
         text.sliding_window = _WINDOW  # So that the rows outgrow it. No weight depends on it.
     try:
         cls = _causal_class(config)
