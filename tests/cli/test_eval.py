@@ -14,6 +14,7 @@ from safeops.cli._eval import _stop_string
 from safeops.cli._printing import printable
 from safeops.evaluation import evaluate
 from tests.evaluation.models import alone, build, sentences, tokenizer
+from tests.versions import since
 
 TEMPLATE = (
     "{% for m in messages %}{{ raise_exception('No tools') if m.role == 'tool' else m.content }} w1 {% endfor %}"
@@ -160,7 +161,7 @@ def chat_model(command):
         ("--chat", "{} w1 w2"),
         ("--chat-template-kwargs {}", "{} w1 w2"),
         ("--system 'w5 w6' --prefix 'w7 '", "w5 w6 w1 w7 {} w1 w2"),
-        ("""--chat-template-kwargs '{"ending": "w9"}'""", "{} w1 w9"),
+        pytest.param("""--chat-template-kwargs '{"ending": "w9"}'""", "{} w1 w9", marks=since(4, 39)),
     ],
 )
 def test_chat(command, chat_model, flags, prompt):

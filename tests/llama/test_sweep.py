@@ -12,7 +12,7 @@ from safeops.llama._family import Head
 from safeops.llama.internal import compare_with_rows_alone
 from tests.llama import table
 from tests.llama.models import UNCOMPILED, Batch
-from tests.llama.tiny import CAUSAL_LM_TYPES, VERSION, meta_model, served_types, stray_window, tiny_model
+from tests.llama.tiny import CAUSAL_LM_TYPES, meta_model, served_types, stray_window, tiny_model
 from tests.support import ROOT, assert_near
 from tests.versions import VERSION, since
 
