@@ -146,7 +146,12 @@ def tile_rows(size: int) -> int:
     return 32 if size <= 128 else 16
 
 
-def _run(kernel: Any, programs: int, q: Tensor, k: Tensor, *args: object, **options: object) -> None:
+def _run(
+    kernel: Any, own: Tensor, tables: list[Tensor], tensors: tuple[Tensor, ...], *numbers: float, **options: object
+) -> None:
+    """One program for each head and tile of `own`, whose two `tables` these are. `tensors` begin with q and k."""
+    q, k = tensors[:2]
+    programs = (len(tables[0]) - 1) * own.shape[1]
     heads, size = q.shape[1:]
     shapes = {
         "H": heads,
@@ -156,7 +161,7 @@ def _run(kernel: Any, programs: int, q: Tensor, k: Tensor, *args: object, **opti
         "ROWS": tile_rows(size),
         "STEP": 32 if kernel is _capped_forward else tile_rows(size),
     }
-    _launch.launch(kernel, programs, q.device, q, k, *args, **shapes, **options)
+    _launch.launch(kernel, programs, q.device, *tensors, *tables, *numbers, **shapes, **options)
 
 
 @torch.library.custom_op("safeops::capped_attention", mutates_args=())
@@ -170,8 +175,8 @@ def capped_attention(
     """
     q, k, v = (x.contiguous() for x in (q, k, v))
     out, log_sum_exp = _launch.allocate(q, *q.shape), _launch.allocate(q, *q.shape[:2], dtype=torch.float32)
-    tensors = v, q if sinks is None else sinks.contiguous(), out, log_sum_exp, *tables[:2]
-    _run(_capped_forward, (len(tables[0]) - 1) * q.shape[1], q, k, *tensors, scale, cap, HAS_SINKS=sinks is not None)
+    tensors = q, k, v, q if sinks is None else sinks.contiguous(), out, log_sum_exp
+    _run(_capped_forward, q, tables[:2], tensors, scale, cap, HAS_SINKS=sinks is not None)
     return out, log_sum_exp
 
 
@@ -183,18 +188,9 @@ def _gradients(
     q, k, v, out, log_sum_exp, grad = (x.contiguous() for x in tensors)
     grad_q, grad_k, grad_v, means = (_launch.allocate(x, *x.shape) for x in (q, k, v, log_sum_exp))
     both = q, k, v, grad, log_sum_exp, means
-    _run(_capped_grad_q, (len(tables[0]) - 1) * q.shape[1], *both, out, grad_q, *tables[:2], scale, cap)
+    _run(_capped_grad_q, q, tables[:2], (*both, out, grad_q), scale, cap)
     for own in (grad_k, grad_v):
-        _run(
-            _capped_grad_kv,
-            (len(tables[2]) - 1) * k.shape[1],
-            *both,
-            own,
-            *tables[2:],
-            scale,
-            cap,
-            OF_KEYS=own is grad_k,
-        )
+        _run(_capped_grad_kv, k, tables[2:], (*both, own), scale, cap, OF_KEYS=own is grad_k)
     return grad_q, grad_k, grad_v, means
 
 
