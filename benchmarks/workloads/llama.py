@@ -53,6 +53,17 @@ def random_model(model_type, **changes):
     return build
 
 
+def stepper(model, loss):
+    def step():
+        value = loss()
+        value.backward()
+        grad = model.model.layers[0].self_attn.v_proj.weight.grad
+        model.zero_grad()
+        return value.detach(), grad
+
+    return step
+
+
 def training_step(rows, length, padding, fused_loss=False, sweep=None, make_model=llama):
     """Forward and backward with labels."""
 
@@ -77,14 +88,7 @@ def training_step(rows, length, padding, fused_loss=False, sweep=None, make_mode
             hidden = model.model(batch["input_ids"], position_ids=batch["position_ids"], use_cache=False)[0]
             return head_loss(hidden[0, :-1], model.lm_head.weight, batch["labels"][0, 1:])
 
-        def step():
-            value = loss()
-            value.backward()
-            grad = model.model.layers[0].self_attn.v_proj.weight.grad
-            model.zero_grad()
-            return value.detach(), grad
-
-        return step
+        return stepper(model, loss)
 
     sides = {"safeops": functools.partial(build, fused_loss=fused_loss), STOCK: build}
     if IS_OLD:

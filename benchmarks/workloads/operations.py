@@ -82,10 +82,9 @@ def loss(classes, tokens=2048, dtype=torch.float32, smoothing=0.0, sweep=None):
     functions = {"safeops": lambda: linear_cross_entropy, "plain": lambda: plain}
     if not smoothing:
         functions["F.linear_cross_entropy"] = chunked_loss
-    if not sweep:
-        functions["Liger"] = liger
     sides = {side: functools.partial(build, choose) for side, choose in functions.items()}
     if not sweep:
+        sides["Liger"] = functools.partial(build, liger)
         sides["plain, compiled"] = lambda: compiled(lambda wrap: build(lambda: wrap(plain)))
     return Workload(sides, sweep)
 

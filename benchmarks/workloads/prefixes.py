@@ -6,7 +6,7 @@ import tempfile
 import torch
 import transformers
 
-from benchmarks.workloads.llama import STOCK, llama
+from benchmarks.workloads.llama import STOCK, llama, stepper
 from benchmarks.workloads.setting import DEVICE, Workload, by_size, peer
 from safeops.llama import patch_flash_attn
 
@@ -19,17 +19,6 @@ def rows(vocabulary, groups, size, prompt):
     prompts = [draw((prompt // SCALE,)).tolist() for _ in range(groups)]
     lengths = torch.linspace(64, 128, groups * size).round().long() // SCALE
     return [(prompts[row // size], draw((length,)).tolist()) for row, length in enumerate(lengths.tolist())]
-
-
-def stepper(model, loss):
-    def step():
-        value = loss()
-        value.backward()
-        grad = model.model.layers[0].self_attn.v_proj.weight.grad
-        model.zero_grad()
-        return value.detach(), grad
-
-    return step
 
 
 def through_the_cache(model, batch, size, prompt):
