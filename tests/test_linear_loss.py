@@ -121,7 +121,7 @@ def test_opcheck(launches):
 
     for op in (accumulate, gradient, gradient_):
         args = (randn(2, 9), tensor([3, 20]), randn(9), randn(2, 4), 2, 5.0)
-        assert set(torch.library.opcheck(op, args).values()) == {"SUCCESS"}
+        assert set(torch.library.opcheck(op.registered, args).values()) == {"SUCCESS"}
 
 
 def test_kernel_offsets_past_int32(launches):

@@ -68,6 +68,21 @@ def test_dispatch_modes_are_noticed():
     assert not of_kernels.has_dispatch_mode()
 
 
+def test_whatever_intercepts_operators_is_noticed():
+    seen = []
+
+    def function(x):
+        seen.append(of_kernels.is_intercepted())
+        return 2 * x
+
+    function(torch.ones(1))
+    with allocations():
+        function(torch.ones(1))
+    torch.vmap(function)(torch.ones(1))
+    torch.jit.trace(function, torch.ones(1), check_trace=False)
+    assert seen == [False, True, True, True]
+
+
 @can_compile
 def test_an_operator_can_use_autograd():
     @torch.library.custom_op("safeops_test::slope", mutates_args=())

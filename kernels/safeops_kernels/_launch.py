@@ -22,8 +22,18 @@ def launch(kernel: Any, programs: int, device: torch.device, *args: object, **co
     if programs == 0:
         return
     # Triton launches on the current device, whichever device the tensors are on.
-    with torch.cuda.device(device) if device.type == "cuda" else contextlib.nullcontext():
+    is_elsewhere = device.type == "cuda" and device.index != torch.cuda.current_device()
+    with torch.cuda.device(device) if is_elsewhere else contextlib.nullcontext():
         kernel[(programs,)](*args, **constants, num_warps=THREADS // (64 if torch.version.hip else 32))
+
+
+def ceil_div(count: int, size: int) -> int:
+    """Triton's own, and its `next_power_of_2`, take microseconds on the host."""
+    return -(-count // size)
+
+
+def next_power_of_2(size: int) -> int:
+    return 1 << max(size - 1, 0).bit_length()
 
 
 def _is_large_host_memory(x: Tensor) -> bool:
@@ -55,7 +65,7 @@ def bits(tensor: Tensor) -> Tensor:
 def copy_tile(width: int, element_size: int) -> tuple[int, int]:
     """Rows and columns of a 16 KiB tile: eight 128-bit loads in flight for each thread."""
     elements = 16384 // element_size
-    columns = min(1 << max(width - 1, 0).bit_length(), elements // 8)
+    columns = min(next_power_of_2(width), elements // 8)
     return min(elements // columns, 256), columns
 
 

@@ -11,3 +11,8 @@ def has_storage(x: Tensor) -> bool:
 
 def has_dispatch_mode() -> bool:
     return torch._C._len_torch_dispatch_stack() > 0
+
+
+def is_intercepted() -> bool:
+    """Whether a mode, a transform or a tracer is waiting to see each operator."""
+    return has_dispatch_mode() or torch._C._are_functorch_transforms_active() or torch._C._is_tracing()

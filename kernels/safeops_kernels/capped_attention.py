@@ -13,6 +13,7 @@ import triton.language as tl
 from torch import Tensor
 
 from safeops_kernels import _launch
+from safeops_kernels._operator import operator
 from safeops_kernels.softmax_tile import _tanh
 
 
@@ -157,14 +158,14 @@ def _run(
         "H": heads,
         "GROUP": heads // k.shape[1],
         "D": size,
-        "WIDTH": triton.next_power_of_2(max(size, 16)),
+        "WIDTH": _launch.next_power_of_2(max(size, 16)),
         "ROWS": tile_rows(size),
         "STEP": 32 if kernel is _capped_forward else tile_rows(size),
     }
     _launch.launch(kernel, programs, q.device, *tensors, *tables, *numbers, **shapes, **options)
 
 
-@torch.library.custom_op("safeops::capped_attention", mutates_args=())
+@operator("safeops::capped_attention")
 def capped_attention(
     q: Tensor, k: Tensor, v: Tensor, sinks: Tensor | None, tables: list[Tensor], scale: float, cap: float
 ) -> tuple[Tensor, Tensor]:
@@ -180,7 +181,7 @@ def capped_attention(
     return out, log_sum_exp
 
 
-@torch.library.custom_op("safeops::capped_attention_backward", mutates_args=())
+@operator("safeops::capped_attention_backward")
 def _gradients(
     tensors: list[Tensor], tables: list[Tensor], scale: float, cap: float
 ) -> tuple[Tensor, Tensor, Tensor, Tensor]:

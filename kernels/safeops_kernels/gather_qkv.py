@@ -2,12 +2,12 @@
 
 from typing import Any
 
-import torch
 import triton
 import triton.language as tl
 from torch import Tensor
 
 from safeops_kernels import _launch
+from safeops_kernels._operator import operator
 
 
 @triton.jit  # type: ignore[untyped-decorator]
@@ -65,7 +65,7 @@ def _gather_qkv(
 # fmt: on
 
 
-@torch.library.custom_op("safeops::gather_qkv", mutates_args=())
+@operator("safeops::gather_qkv")
 def gather_qkv(
     q: Tensor, k: Tensor, v: Tensor, q_index: Tensor, q_inverse: Tensor, k_index: Tensor, k_inverse: Tensor
 ) -> tuple[Tensor, Tensor, Tensor]:
@@ -81,11 +81,11 @@ def gather_qkv(
     tiles = []
     for source, index in ((q, q_index), (k, k_index)):
         batch, length, heads, _ = source.shape
-        tiles.append(triton.cdiv(len(index), rows) * triton.cdiv(heads * head_size, columns))
+        tiles.append(_launch.ceil_div(len(index), rows) * _launch.ceil_div(heads * head_size, columns))
         args += [index, batch * length, len(index), max(length, 1), tiles[-1]]
     _launch.launch(
         _gather_qkv,
-        sum(tiles) + triton.cdiv(len(k_index), rows) * triton.cdiv(k_heads * v.shape[3], columns),
+        sum(tiles) + _launch.ceil_div(len(k_index), rows) * _launch.ceil_div(k_heads * v.shape[3], columns),
         q.device,
         *args,
         Q_HEADS=q_heads,

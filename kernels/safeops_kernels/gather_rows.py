@@ -2,12 +2,12 @@
 
 from typing import Any
 
-import torch
 import triton
 import triton.language as tl
 from torch import Tensor
 
 from safeops_kernels import _launch
+from safeops_kernels._operator import operator
 
 
 @triton.jit(do_not_specialize=["source_rows", "out_rows"])  # type: ignore[untyped-decorator]
@@ -33,7 +33,7 @@ def _gather_rows(
     tl.store(out + row[:, None] * width + column[None, :], values, mask=(row < out_rows)[:, None] & inside)
 
 
-@torch.library.custom_op("safeops::gather_rows", mutates_args=())
+@operator("safeops::gather_rows")
 def gather_rows(source: Tensor, index: Tensor, inverse: Tensor) -> Tensor:
     """`source[index]` for [N, C] rows, with zeros where `index` is -1.
 
@@ -45,7 +45,7 @@ def gather_rows(source: Tensor, index: Tensor, inverse: Tensor) -> Tensor:
     rows, columns = _launch.copy_tile(width, source.element_size())
     _launch.launch(
         _gather_rows,
-        triton.cdiv(len(index), rows) * triton.cdiv(width, columns),
+        _launch.ceil_div(len(index), rows) * _launch.ceil_div(width, columns),
         source.device,
         *(_launch.bits(source), index, _launch.bits(out), len(source), len(index), width, source.stride(0)),
         ROWS=rows,

@@ -8,6 +8,7 @@ import triton.language as tl
 from torch import Tensor
 
 from safeops_kernels import _launch
+from safeops_kernels._operator import operator
 
 
 @triton.jit  # type: ignore[untyped-decorator]
@@ -81,22 +82,22 @@ def _rotate(
 # fmt: on
 
 
-@torch.library.custom_op("safeops::rotate", mutates_args=())
+@operator("safeops::rotate")
 def rotate(
     q: Tensor, k: Tensor, cos: Tensor, sin: Tensor, dtype: torch.dtype, interleaved: bool, transposed: bool
 ) -> tuple[Tensor, Tensor]:
     """Rotate the first R channels of strided [B, S, H, D] views by [B or 1, S, R] angles, into `dtype`."""
     batch, length, _, head_size = q.shape
     rotary = cos.shape[-1]
-    pairs = triton.next_power_of_2(rotary // 2)
-    tail = triton.next_power_of_2(max(head_size - rotary, 1))
+    pairs = _launch.next_power_of_2(rotary // 2)
+    tail = _launch.next_power_of_2(max(head_size - rotary, 1))
     # Eight pairs a thread: the six fp32 operands then stay in registers.
     rows = max(min(1024 // max(pairs, tail // 2), 128), 1)
     outputs, tiles = [], []
     args: list[object] = []
     for x in map(_launch.unit_stride, (q, k)):
         outputs.append(_launch.allocate(x, *x.shape, dtype=dtype))
-        tiles.append(triton.cdiv(batch * length * x.shape[2], rows))
+        tiles.append(_launch.ceil_div(batch * length * x.shape[2], rows))
         args += [x, outputs[-1], *x.stride()[:3]]
     for angles in map(_launch.unit_stride, (cos, sin)):
         args += [angles, angles.stride(0) if len(angles) > 1 else 0, angles.stride(1)]

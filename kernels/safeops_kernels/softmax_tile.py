@@ -2,12 +2,12 @@
 
 from typing import Any
 
-import torch
 import triton
 import triton.language as tl
 from torch import Tensor
 
 from safeops_kernels import _launch
+from safeops_kernels._operator import operator
 
 
 @triton.jit  # type: ignore[untyped-decorator]
@@ -88,7 +88,7 @@ def _run(
     )
 
 
-@torch.library.custom_op("safeops::softmax_tile_sums", mutates_args=("sums",))
+@operator("safeops::softmax_tile_sums", mutates_args=("sums",))
 def accumulate(
     logits: Tensor, target: Tensor, smoothing: Tensor | None, sums: Tensor, first: int, softcap: float
 ) -> None:
@@ -96,7 +96,7 @@ def accumulate(
     _run(logits, None, target, smoothing, sums, first, softcap)
 
 
-@torch.library.custom_op("safeops::softmax_tile_gradient", mutates_args=())
+@operator("safeops::softmax_tile_gradient")
 def gradient(
     logits: Tensor, target: Tensor, smoothing: Tensor | None, factors: Tensor, first: int, softcap: float
 ) -> Tensor:
@@ -106,7 +106,7 @@ def gradient(
     return out
 
 
-@torch.library.custom_op("safeops::softmax_tile_gradient_", mutates_args=("logits",))
+@operator("safeops::softmax_tile_gradient_", mutates_args=("logits",))
 def gradient_(
     logits: Tensor, target: Tensor, smoothing: Tensor | None, factors: Tensor, first: int, softcap: float
 ) -> None:

@@ -79,4 +79,4 @@ def test_opcheck():
 
     tables = [tensor([0, 3], torch.int32), tensor([[0, 3]] * 3, torch.int32)] * 2
     arguments = (*inputs(3, 3, 2, 1, size=16, dtype=HALF), randn(2, grad=True), tables, 0.25, 2.0)
-    assert set(torch.library.opcheck(capped_attention, arguments).values()) == {"SUCCESS"}
+    assert set(torch.library.opcheck(capped_attention.registered, arguments).values()) == {"SUCCESS"}

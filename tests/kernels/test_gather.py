@@ -99,7 +99,7 @@ def test_opcheck():
         (gather_rows, (randn(6, 8, grad=True), *indices)),
         (gather_qkv, (*qkv, *indices, *indices)),
     ):
-        assert set(torch.library.opcheck(op, args).values()) == {"SUCCESS"}
+        assert set(torch.library.opcheck(op.registered, args).values()) == {"SUCCESS"}
 
 
 @pytest.mark.skipif(DEVICE.type == "cuda" and not simcuda.is_active(), reason="on a GPU, compute-sanitizer does this")
@@ -139,5 +139,6 @@ def test_launch_makes_the_tensors_device_current(monkeypatch):
             return lambda **options: seen.extend(current)
 
     monkeypatch.setattr(torch.cuda, "device", select)
+    monkeypatch.setattr(torch.cuda, "current_device", lambda: 0)
     _launch.launch(Kernel(), 1, torch.device("cuda", 2))
     assert seen == [torch.device("cuda", 2)]

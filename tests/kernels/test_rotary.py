@@ -69,4 +69,4 @@ def test_opcheck():
 
     q, k = (randn(2, heads, 3, 8).transpose(1, 2).requires_grad_() for heads in (4, 2))
     args = (q, k, randn(1, 3, 8), randn(1, 3, 8), torch.float32, False, False)
-    assert set(torch.library.opcheck(rotate, args).values()) == {"SUCCESS"}
+    assert set(torch.library.opcheck(rotate.registered, args).values()) == {"SUCCESS"}
