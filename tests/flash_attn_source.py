@@ -14,6 +14,7 @@ FOLDER = Path(__file__).parent.parent / "build" / "flash-attn"
 RELEASES = {
     "2": "flash-attn==2.8.3.post2",
     "4": "flash-attn-4==4.0.0b43",
+    "4.0.0b24": "flash-attn-4==4.0.0b24",
     "2.7.4": "flash-attn==2.7.4.post1",
     "2.6.3": "flash-attn==2.6.3",
 }
@@ -21,6 +22,7 @@ INTERFACES = {
     2: "2/flash_attn/flash_attn_interface.py",
     3: "2/hopper/flash_attn_interface.py",
     4: "4/flash_attn/cute/interface.py",
+    "4.0.0b24": "4.0.0b24/flash_attn/cute/interface.py",
     "3 at tag 2.7.4": "2.7.4/hopper/flash_attn_interface.py",
     "3 at tag 2.6.3": "2.6.3/hopper/flash_attn_interface.py",
     "2.6.3": "2.6.3/flash_attn/flash_attn_interface.py",

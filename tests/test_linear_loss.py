@@ -57,6 +57,7 @@ def small_tiles(elements, strip_bytes=0):
         mock.patch.object(_tiles, "tile_elements", return_value=elements),
         mock.patch.object(_softmax, "tile_elements", return_value=elements),
         mock.patch.object(_strips, "WORKING_BYTES", strip_bytes),
+        mock.patch.object(_strips, "_SHARE_OF_A_GPU", 0),
         mock.patch.object(_strips, "fewest_rows", return_value=1),
     ):
         yield

@@ -1,13 +1,29 @@
 """The patched model beside the stock one."""
 
+import contextlib
 import functools
+import importlib.util
+from unittest import mock
 
 import torch
 import transformers
+from transformers.models.llama import modeling_llama
 
-from benchmarks.workloads.setting import CUDA, DEVICE, QUICK, SMOKE, NotRun, Workload, chunked_loss, peer, ragged_mask
+from benchmarks.workloads.setting import (
+    CUDA,
+    DEVICE,
+    QUICK,
+    SIMULATED,
+    SMOKE,
+    NotRun,
+    Workload,
+    chunked_loss,
+    peer,
+    ragged_mask,
+)
 from safeops._core.calls import transformers_version
 from safeops.llama import patch_flash_attn
+from tools import torch_flash
 
 ONE_BILLION = {"hidden_size": 2048, "intermediate_size": 8192, "num_hidden_layers": 16, "vocab_size": 128256}
 SMOL = {"hidden_size": 576, "intermediate_size": 1536, "num_hidden_layers": 8, "vocab_size": 49152}
@@ -16,6 +32,8 @@ HEADS = {"num_attention_heads": 32, "num_key_value_heads": 8}
 IS_OLD = transformers_version() < (4, 38)
 STOCK = "stock eager" if IS_OLD else "stock SDPA"
 TINY = {"hidden_size": 256, "intermediate_size": 64, "num_hidden_layers": 1, "vocab_size": 128}
+DEEP = {"hidden_size": 64, "intermediate_size": 64, "num_hidden_layers": 2 if SMOKE else 32, "vocab_size": 128}
+DEEP |= {"num_attention_heads": 4, "num_key_value_heads": 2}
 
 
 def llama(**options):
@@ -53,6 +71,36 @@ def random_model(model_type, **changes):
     return build
 
 
+def deep_and_narrow(**options):
+    """A real depth with next to no arithmetic, so that the host sets the pace on any device."""
+    torch.manual_seed(0)
+    config = transformers.LlamaConfig(**DEEP)
+    with DEVICE:
+        return in_training_dtype(transformers.AutoModelForCausalLM.from_config(config, **{} if IS_OLD else options))
+
+
+def with_attention(make_model, attention):
+    """For "flash", flash-attn or else torch's copy of its kernel, under transformers' own flash code."""
+    if attention == "sdpa":
+        model = make_model(attn_implementation=attention)
+        assert IS_OLD or model.config._attn_implementation == attention
+        return model
+    if not CUDA or SIMULATED:
+        raise NotRun("needs a real GPU")
+    if importlib.util.find_spec("flash_attn"):
+        return make_model(attn_implementation="flash_attention_2")
+    with torch_flash.as_hub_kernel() as name:
+        return make_model(attn_implementation=name)
+
+
+def with_liger(model):
+    """Its norms, MLP and loss. Returns the context for its rotation, which it would give to every model for good."""
+    liger = peer("liger_kernel.transformers", needs_cuda=True)
+    with mock.patch.dict(vars(modeling_llama)):
+        liger.apply_liger_kernel_to_llama(model=model)
+    return functools.partial(mock.patch.object, modeling_llama, "apply_rotary_pos_emb", liger.liger_rotary_pos_emb)
+
+
 def stepper(model, loss):
     def step():
         value = loss()
@@ -64,27 +112,28 @@ def stepper(model, loss):
     return step
 
 
-def training_step(rows, length, padding, fused_loss=False, sweep=None, make_model=llama):
-    """Forward and backward with labels."""
+def training_step(rows, length, padding, fused_loss=False, sweep=None, make_model=llama, liger=False):
+    """Forward and backward with labels. With `liger`, every side has Liger's kernels."""
 
     def build(flatten=False, attention="sdpa", chunk=False, **patch):
         head_loss = chunked_loss() if chunk else None
-        if attention != "sdpa":
-            peer("flash_attn", needs_cuda=True)
-        model = make_model(attn_implementation=attention).train()
+        model = with_attention(make_model, attention).train()
+        context = with_liger(model) if liger else contextlib.nullcontext
         mask = ragged_mask(rows, 32 if SMOKE else length, padding)
-        assert IS_OLD or model.config._attn_implementation == attention
         ids = torch.randint(model.config.vocab_size, mask.shape, generator=torch.Generator().manual_seed(0)).to(DEVICE)
         batch = {"input_ids": ids, "attention_mask": mask, "labels": ids.masked_fill(mask == 0, -100)}
         if flatten:
             features = [{"input_ids": row[real.bool()].tolist()} for row, real in zip(ids, mask, strict=True)]
-            batch = {name: x.to(DEVICE) for name, x in transformers.DataCollatorWithFlattening()(features).items()}
+            options = {"return_flash_attn_kwargs": True} if attention == "flash" else {}
+            batch = transformers.DataCollatorWithFlattening(**options)(features)
+            batch = {name: x.to(DEVICE) if torch.is_tensor(x) else x for name, x in batch.items()}
         if patch:
             patch_flash_attn(model, **patch)
 
         def loss():
             if not chunk:
-                return model(**batch, use_cache=False).loss
+                with context():
+                    return model(**batch, use_cache=False).loss
             hidden = model.model(batch["input_ids"], position_ids=batch["position_ids"], use_cache=False)[0]
             return head_loss(hidden[0, :-1], model.lm_head.weight, batch["labels"][0, 1:])
 
@@ -98,37 +147,58 @@ def training_step(rows, length, padding, fused_loss=False, sweep=None, make_mode
     if fused_loss:
         sides["flattening + chunked loss"] = functools.partial(build, flatten=True, chunk=True)
     if not sweep:
-        sides["stock flash-attn"] = functools.partial(build, attention="flash_attention_2")
-    if padding and not (fused_loss or sweep):
-        sides["flattening + flash-attn"] = functools.partial(build, flatten=True, attention="flash_attention_2")
+        sides["stock flash"] = functools.partial(build, attention="flash")
+    if padding and not sweep:
+        sides["flattening + flash"] = functools.partial(build, flatten=True, attention="flash")
     return Workload(sides, sweep)
 
 
-def decode():
-    """32 greedy tokens after a prompt of 64, at batch 1."""
+def decode(rows, length, padding, make_model=llama, **options):
+    """32 tokens after left-padded prompts. Every run has the same lengths, so stock has its cuDNN plans ready."""
+    tokens = 3 if SMOKE else 32
+    options |= {"max_new_tokens": tokens, "eos_token_id": None, "pad_token_id": 0, "output_scores": True}
 
-    def build(patched):
-        model, ids = llama().eval(), torch.arange(10, 74, device=DEVICE)[None]
-        model = patch_flash_attn(model) if patched else model
-        options = {"max_new_tokens": 32, "min_new_tokens": 32, "pad_token_id": 0, "output_scores": True}
+    def same_token(ids, scores):
+        """Rounding would otherwise lead the sides to other texts."""
+        scores[:, 7].fill_(100)
+        return scores
+
+    def build(patched=False, attention="sdpa"):
+        if "cache_implementation" in options and SMOKE:
+            raise NotRun("compiling takes too long at this size")
+        model, mask = with_attention(make_model, attention).eval(), ragged_mask(rows, 32 if SMOKE else length, padding)
+        ids = torch.randint(3, 128, mask.shape, generator=torch.Generator().manual_seed(0)).to(DEVICE)
+        model, inputs = patch_flash_attn(model) if patched else model, {"attention_mask": mask.flip(1), **options}
 
         def step():
-            scores = model.generate(ids, attention_mask=ids > 0, return_dict_in_generate=True, **options).scores
-            return (scores[0].nan_to_num(neginf=0),)
+            out = model.generate(ids, logits_processor=[same_token], return_dict_in_generate=True, **inputs)
+            return (out.scores[-1][:, 8:],)
 
         return step
 
-    return Workload({"safeops": lambda: build(True), STOCK: lambda: build(False)})
+    sides = {"safeops": functools.partial(build, patched=True), STOCK: build}
+    if "cache_implementation" not in options:
+        sides["stock flash"] = functools.partial(build, attention="flash")
+    return Workload(sides)
 
 
 LENGTH = 64 if QUICK else 1024 if CUDA else 256
 WORKLOADS = {
     "train-half-padded": training_step(8, LENGTH, padding=0.5),
     "train-fused-loss": training_step(8, LENGTH, padding=0.5, fused_loss=True),
-    "decode": decode(),
+    "train-host-time": training_step(4, 16, padding=0.25, make_model=deep_and_narrow),
+    "train-host-time-unpadded": training_step(4, 16, padding=0, make_model=deep_and_narrow),
+    "decode": decode(1, 64, padding=0),
+    "decode-host-time": decode(4, 16, padding=0, make_model=deep_and_narrow),
+    "decode-host-time-padded": decode(4, 16, padding=0.25, make_model=deep_and_narrow),
 }
 if not QUICK:
     WORKLOADS["train-unpadded"] = training_step(8, LENGTH, padding=0)
+    WORKLOADS["decode-padded"] = decode(8, 2048 if CUDA else 64, padding=0.25)
+    if CUDA:
+        WORKLOADS["train-liger"] = training_step(8, LENGTH, padding=0.5, liger=True)
+        WORKLOADS["train-long-rows"] = training_step(2, 8192, padding=0.05)
+        WORKLOADS["decode-compiled"] = decode(4, 64, padding=0.25, cache_implementation="static")
     # Two experts of eight do the work of the dense model's one MLP.
     EXPERTS = {
         "num_experts": 8,

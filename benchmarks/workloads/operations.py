@@ -56,15 +56,15 @@ def rotary(backward):
     return Workload({side: functools.partial(build, side) for side in names}, bytes_moved=moved)
 
 
-def loss(classes, tokens=2048, dtype=torch.float32, smoothing=0.0, sweep=None):
-    """Tokens x 512, forward and backward. Memory includes the gradients."""
+def loss(classes, tokens=2048, dtype=torch.float32, smoothing=0.0, sweep=None, width=512):
+    """Forward and backward. Memory includes the gradients."""
 
     def build(choose):
         function = choose()
         torch.manual_seed(0)
         count, size = (16, 300) if SMOKE else (tokens, classes)
-        x = torch.randn(count, 512, device=DEVICE).to(dtype).requires_grad_()
-        weight = torch.randn(size, 512, device=DEVICE).mul_(0.05).to(dtype).requires_grad_()
+        x = torch.randn(count, width, device=DEVICE).to(dtype).requires_grad_()
+        weight = torch.randn(size, width, device=DEVICE).mul_(0.05).to(dtype).requires_grad_()
         target = torch.randint(size, (count,), device=DEVICE)
 
         def step():
@@ -175,5 +175,7 @@ if not QUICK:
     WORKLOADS["loss-500k"] = loss(500_000, smoothing=0.1)
     # Most CPUs have no bfloat16 matmul, and emulate it slowly.
     WORKLOADS["loss-bf16"] = loss(32_000, 8192, torch.bfloat16) if CUDA else loss(8000, 256, torch.bfloat16)
+    if CUDA:
+        WORKLOADS["loss-llama-3"] = loss(128_256, 32_768, torch.bfloat16, width=4096)
     for classes in (1000, 8000, 32_000, 128_000):
         WORKLOADS[f"sweep-vocabulary-{classes}"] = loss(classes, 1024, sweep=("vocabulary", classes))

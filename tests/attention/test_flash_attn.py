@@ -13,6 +13,7 @@ from tests import flash_attn_source
 from tests.attention.oracle import assert_matches, inputs, layout_of, oracle
 from tests.attention.test_gpu_backends import HALF, LENGTHS, OPTIONS, run
 from tests.support import assert_near, randn
+from tools import simcuda
 
 pytestmark = pytest.mark.simulated
 
@@ -41,15 +42,16 @@ def with_log_sum_exp(q, k, v, cu_seqlens_q, cu_seqlens_k, max_seqlen_q, max_seql
 def install(monkeypatch):
     """Makes these releases importable, and returns a list of their calls."""
 
-    def install(*releases, number="2.8.3", function=None):
+    def install(*releases, number="2.8.3", beta=43, function=None):
         calls = []
+        monkeypatch.setattr(_flash_attn, "_number_of_version_4", lambda: f"4.0.0b{beta}")
         for release in releases:
 
             def body(release=release, **given):
                 calls.append((release, given))
                 if given.get("return_attn_probs") or given.get("return_lse"):
                     return with_log_sum_exp(**given)
-                return (kernel(**given), None) if release == 4 else kernel(**given)
+                return (kernel(**given), None) if "return_lse" in given else kernel(**given)
 
             own = function or flash_attn_source.varlen_function(release, body)
             module = types.SimpleNamespace(flash_attn_varlen_func=own, __version__=number)
@@ -61,7 +63,7 @@ def install(monkeypatch):
     _flash_attn._installed.cache_clear()
 
 
-@pytest.mark.parametrize("release", [2, 3, 4, "2.6.3", "3 at tag 2.7.4"])
+@pytest.mark.parametrize("release", [2, 3, 4, "2.6.3", "3 at tag 2.7.4", "4.0.0b24"])
 @pytest.mark.parametrize("options", OPTIONS, ids=str)
 def test_calls_fit_the_signatures(release, options, install):
     calls = install(release)
@@ -70,7 +72,7 @@ def test_calls_fit_the_signatures(release, options, install):
     assert len(calls) == 1
 
 
-@pytest.mark.parametrize("release", [2, 4, "2.6.3"])
+@pytest.mark.parametrize("release", [2, 4, "2.6.3", "4.0.0b24"])
 def test_sinks_and_narrow_values(release, install):
     calls, (q_lengths, k_lengths) = install(release), LENGTHS["ragged"]
     qkv, sinks = inputs(15, 27, size=16, value_size=8, dtype=torch.bfloat16), randn(4, grad=True)
@@ -94,7 +96,7 @@ def test_dropout_goes_to_the_version_that_has_it(install):
         ((), {"dropout": 0.1}, "sdpa"),
         ((), {"softcap": 30.0}, "sdpa"),
         ((3, 4), {"dropout": 0.1}, "sdpa"),
-        ((4,), {"head_size": 256}, "varlen"),
+        ((4,), {"head_size": 256}, "flash_attn"),
         ((2,), {"dropout": 0.1, "softcap": 30.0}, "sdpa"),
         ((2,), {"has_sinks": True, "softcap": 30.0}, "flash_attn"),
         ((2,), {"has_sinks": True, "dropout": 0.1}, "sdpa"),
@@ -126,6 +128,20 @@ def test_an_old_release_is_passed_over_by_name(number, install):
     assert f"flash-attn {number} is too old" in patch_info(model).passed_over["flash_attn"]
     with pytest.raises(UnsupportedError, match=r"2\.6\.3 or later"):
         patch_flash_attn(model, backend="flash_attn")
+
+
+@pytest.mark.parametrize(("beta", "chosen"), [(4, "varlen"), (23, "varlen"), (24, "flash_attn")])
+def test_a_beta_of_version_4_whose_backward_would_assert_is_passed_over(beta, chosen, install):
+    install(4, number="0.0.0", beta=beta)
+    name, passed_over = _dispatch.choose("auto", HALF)
+    assert name == chosen
+    assert chosen == "flash_attn" or "4.0.0b24 or later" in passed_over["flash_attn"]
+
+
+def test_version_4_takes_wide_heads_only_on_hopper(install):
+    install(4)
+    with simcuda.capability(10, 0):
+        assert "up to 128" in _flash_attn.why_not(dataclasses.replace(HALF, head_size=256))
 
 
 def test_a_required_argument_that_is_unknown_passes_the_release_over(install):

@@ -5,7 +5,7 @@ import dataclasses
 import pytest
 import torch
 
-from safeops.attention import _dispatch, _varlen, varlen_attention
+from safeops.attention import _dispatch, varlen_attention
 from safeops.attention._request import Request
 from tests.attention.oracle import assert_matches, inputs, layout_of, oracle
 from tests.support import DEVICE, allocations, assert_near
@@ -82,19 +82,26 @@ def test_sequences_of_one_length_get_stocks_kernel_with_no_copy(capability, kern
     assert counted([6, 6, 6], window=3).events["op flash varlen"] == 1
 
 
+@pytest.mark.parametrize("options", [{}, {"causal": False}, {"window": 3, "scale": 0.3}], ids=str)
+def test_varlen_gives_the_bits_of_torchs_public_function(options):
+    skip_unless_it_runs("varlen")
+    from torch.nn.attention.varlen import varlen_attn
+
+    out, _, qkv = run("varlen", *LENGTHS["ragged"], **options)
+    layouts, request = [layout_of(own) for own in LENGTHS["ragged"]], dataclasses.replace(HALF, **options)
+    sizes = *(layout.cu_seqlens for layout in layouts), *(layout.max_seqlen for layout in layouts)
+    groups = {"enable_gqa": True} if torch.__version__ >= "2.12" else {}
+    expected = varlen_attn(*qkv, *sizes, scale=request.scale, window_size=request.window_size, **groups)
+    results = [(x, *torch.autograd.grad(x, qkv, qkv[0])) for x in (out, expected)]
+    assert all(map(torch.equal, *results))
+
+
 @pytest.mark.simulated
-def test_grouped_heads_are_not_copied_where_varlen_attn_has_no_option_for_them(monkeypatch):
-    real, heads = _varlen._function(), []
-
-    def as_in_torch_2_11(q, k, v, cu_seq_q, cu_seq_k, max_q, max_k, *, scale=None, window_size=(-1, -1)):
-        heads.append(k.shape[1])
-        return real(q, k, v, cu_seq_q, cu_seq_k, max_q, max_k, scale=scale, window_size=window_size, enable_gqa=True)
-
-    monkeypatch.setattr(_varlen, "_function", lambda: as_in_torch_2_11)
-    monkeypatch.setattr(_varlen, "_takes", _varlen._takes.__wrapped__)
-    out, expected, _ = run("varlen", *LENGTHS["ragged"])
-    assert_near(out, expected, 2**-8)
-    assert heads == [2]
+def test_varlen_is_one_launch_each_way_with_grouped_heads():
+    qkv, layout = inputs(7, 7, size=64, dtype=torch.bfloat16), layout_of([3, 4])
+    with simcuda.counting() as counts:
+        torch.autograd.grad(varlen_attention(*qkv, layout), qkv, qkv[0])
+    assert (counts.launches, counts.syncs) == (2, 0)
 
 
 @pytest.mark.simulated

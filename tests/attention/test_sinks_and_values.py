@@ -125,5 +125,5 @@ def test_every_way_through_a_plan(way, length, real):
 @compiles
 def test_the_operator():
     plan, (*qkv, sinks) = Plan(Mask(keys=REAL), REAL & False, DEVICE), layer_inputs(5)
-    arguments = (*qkv, plan.code, plan.code, "auto", True, None, 0.0, None, None, sinks)
+    arguments = (*qkv, plan.code, plan.code, "auto", True, None, 0.0, None, None, None, sinks)
     assert set(torch.library.opcheck(torch.ops.safeops.attention, arguments).values()) == {"SUCCESS"}

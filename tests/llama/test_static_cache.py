@@ -94,7 +94,7 @@ def test_fullgraph_is_dropped_for_patched_models_alone(make):
 
 
 @pytest.mark.parametrize("family", ["Llama", "Gemma2"])
-def test_a_token_costs_one_sync_more_than_stocks(family):
+def test_a_token_costs_no_more_syncs_than_stocks(family):
     def syncs(model, tokens):
         if not simcuda.is_active():
             with host_syncs() as seen:
@@ -108,7 +108,7 @@ def test_a_token_costs_one_sync_more_than_stocks(family):
     for model in models:
         syncs(model, 6)
     theirs, ours = (syncs(model, 6) - syncs(model, 3) for model in models)
-    assert ours <= theirs + 3
+    assert ours <= theirs
 
 
 def test_a_compiled_step_by_hand_takes_a_4d_mask_and_keeps_its_checks():

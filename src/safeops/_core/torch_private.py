@@ -67,6 +67,15 @@ def reshape_new(x: Tensor, shape: tuple[int, ...]) -> Tensor:
     return reshaped
 
 
+def flash_varlen(*inputs: Any, scale: float | None, window: tuple[int, int]) -> tuple[Tensor, Tensor]:
+    """`varlen_attn`'s kernel and its log-sum-exp, without the Python operators around it, which cost the host more."""
+    left, right = window
+    out, log_sum_exp, *_ = torch.ops.aten._flash_attention_forward.default(
+        *inputs, 0.0, window == (-1, 0), False, scale=scale, window_size_left=left, window_size_right=right
+    )
+    return out, log_sum_exp
+
+
 def has_onednn_linear() -> bool:
     return hasattr(torch.ops.mkldnn, "_linear_pointwise")
 

@@ -39,6 +39,10 @@ class AttentionClasses(MaskMethod):
     def foreign_attention(self, config: Any, modeling: ModuleType) -> None:
         return None
 
+    def flash_name(self, config: Any) -> str | None:
+        name = getattr(config, "_attn_implementation", None)
+        return name if name == "flash_attention_2" else None
+
     def is_generating(self, arguments: Mapping[str, Any]) -> bool:
         if transformers_version() >= (4, 45):
             return super().is_generating(arguments)

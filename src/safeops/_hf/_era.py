@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
-from safeops._core.calls import parameter_names
+from safeops._core.calls import parameter_names, transformers_version
 from safeops._hf import origin
 
 ATTENTION_NAME = "safeops"
@@ -38,6 +38,8 @@ class Era:
     """Whether a patched layer rotates through its modelling module's `apply_rotary_pos_emb`."""
     builds_masks_for_generate = True
     """Whether `generate()` asks the model's `create_masks_for_generate` for a static cache's masks."""
+    decoding_loops = ("_sample", "_beam_search") if transformers_version() >= (4, 46) else ()
+    """The loops of `generate()` whose keyword arguments reach the model."""
     pools_at_token_count = False
     """Whether a classifier takes the number of a row's real tokens for the last one's column."""
 
@@ -72,6 +74,20 @@ class Era:
                 importlib.import_module("transformers.integrations.flash_attention")._flash_attention_forward
             )
         return None if all(map(origin.is_upstream, filter(None, functions))) else str(name)
+
+    def flash_name(self, config: Any) -> str | None:
+        """The name of the config's attention, if that runs a flash kernel: an installed one, or one from the Hub."""
+        name, functions = config._attn_implementation, _attention_functions()
+        return str(name) if functions.get(name) is functions.get("flash_attention_2") else None
+
+    def flash_function(self, name: str) -> Callable[..., Any] | None:
+        """That kernel's varlen function. None where transformers cannot load it or, before 4.56, does not say."""
+        utilities = importlib.import_module("transformers.modeling_flash_attention_utils")
+        try:
+            functions = utilities.lazy_import_flash_attention(name)[0] if transformers_version() >= (4, 56) else ()
+        except (ImportError, ValueError):  # The model came from another machine.
+            return None
+        return functions[1] if functions else None
 
     def has_stock_mask(self, base: nn.Module) -> bool:
         for name in MASK_METHODS:

@@ -39,7 +39,7 @@ def attend(
 ) -> Tensor:
     """`Plan.attend` for a compiled layer, if the plan `is_compilable`. A prepared decode step needs no operator."""
     if plan.decode_step is not None:
-        causal, scale, dropout, window, softcap = options
+        causal, scale, dropout, window, softcap, _ = options
         request = make_request(
             q, None, None, causal=causal, scale=scale, dropout=dropout, window=window, softcap=softcap
         )
@@ -53,7 +53,7 @@ def attend(
 if backends.HAS_CUSTOM_OPS:
     _ARGUMENTS = (
         "Tensor q, Tensor k, Tensor v, Tensor code, Tensor seed, str backend, "
-        "bool causal, float? scale, float dropout, int? window, float? softcap, Tensor? sinks=None"
+        "bool causal, float? scale, float dropout, int? window, float? softcap, str? model_kernel, Tensor? sinks=None"
     )
     _SINKS = _ARGUMENTS.count(",")
     """Their place, which is the last. The dispatcher leaves them out if they are None."""

@@ -1,12 +1,18 @@
 """Attention on [B, H, S, D] tensors under an explicit mask."""
 
+import threading
+from typing import Any
+
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from safeops._core.backends import is_compiling
 from safeops.attention._request import Request
 
 _SDPA_TAKES_GROUPS = torch.__version__ >= "2.5"
+_HAS_CUDNN_SWITCH = hasattr(torch.backends.cuda, "enable_cudnn_sdp")
+_CUDNN_SWITCH = threading.Lock()
 
 
 def band(query_columns: Tensor, key_columns: Tensor, request: Request) -> Tensor:
@@ -49,7 +55,7 @@ def sdpa(
     """Fused attention. Every query must see a key; `causal` is for equal lengths and no mask."""
     # Only CUDA has fused kernels for values of another size.
     if sinks is None and (q.shape[3] == v.shape[3] or q.is_cuda):
-        return _sdpa(q, k, v, mask, request.dropout, causal, request.scale)
+        return _sdpa(q, k, v, mask, request, causal, request.scale)
     if q.shape[2] == 1:  # Its few scores cost less than a copy of the cache.
         return explicit(q, k, v, sinks, mask, request)[0]
     scale, size = scale_of(q, request), v.shape[3]
@@ -59,7 +65,7 @@ def sdpa(
     if skips_first:  # A query for the sink's key keeps the diagonal in place.
         q = F.pad(q, (0, 0, 1, 0))
     q, k, v = (widen(x, max(q.shape[3], size)) for x in (q, k, v))
-    out = narrow(_sdpa(q, k, v, mask, request.dropout, causal, scale), size)
+    out = narrow(_sdpa(q, k, v, mask, request, causal, scale), size)
     return out[:, :, 1:] if skips_first else out
 
 
@@ -83,21 +89,36 @@ def _with_sink_key(
 
 
 def _sdpa(
-    q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, dropout: float, causal: bool, scale: float | None
+    q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, request: Request, causal: bool, scale: float | None
 ) -> Tensor:
-    shape, options = q.shape, {}
+    shape, is_folded = q.shape, False
+    options: dict[str, Any] = {"attn_mask": mask, "dropout_p": request.dropout, "is_causal": causal, "scale": scale}
     if shape[1] != k.shape[1]:
-        if shape[2] == 1 and (mask is None or mask.shape[1] == 1):
+        if is_folded := shape[2] == 1 and (mask is None or mask.shape[1] == 1):
             # A decode step: heads that share keys become queries of one head, and no key is copied.
-            q, causal = q.reshape(shape[0], k.shape[1], -1, shape[3]), False
-        elif _takes_groups(q, k, v, mask, dropout, causal):
+            q = q.reshape(shape[0], k.shape[1], -1, shape[3])
+        elif _takes_groups(q, k, v, mask, request.dropout, causal):
             options["enable_gqa"] = True
         else:
             k, v = _spread(k, shape[1]), _spread(v, shape[1])
-    out = F.scaled_dot_product_attention(
-        q, k, v, attn_mask=mask, dropout_p=dropout, is_causal=causal, scale=scale, **options
-    )
-    return out.reshape(*shape[:3], v.shape[3])
+    if q.is_cuda and _HAS_CUDNN_SWITCH and not is_compiling():
+        # cuDNN takes tens of milliseconds to plan a new shape, which every bucket and every decode step has.
+        may_plan = shape[2] > 1 and (request.is_rectangular or request.is_padded_batch) and not request.model_kernel
+        out = _with_cudnn(may_plan, q, k, v, options)
+    else:
+        out = F.scaled_dot_product_attention(q, k, v, **options)
+    return out.reshape(*shape[:3], v.shape[3]) if is_folded else out
+
+
+def _with_cudnn(is_allowed: bool, q: Tensor, k: Tensor, v: Tensor, options: dict[str, Any]) -> Tensor:
+    flags = torch.backends.cuda
+    with _CUDNN_SWITCH:  # It is process-wide, and DataParallel's threads would restore each other's setting.
+        was_on = flags.cudnn_sdp_enabled()
+        flags.enable_cudnn_sdp(was_on and (is_allowed or not flags.mem_efficient_sdp_enabled()))
+        try:
+            return F.scaled_dot_product_attention(q, k, v, **options)
+        finally:
+            flags.enable_cudnn_sdp(was_on)
 
 
 def _grouped_matmul(x: Tensor, shared: Tensor) -> Tensor:

@@ -9,7 +9,7 @@ from torch import Tensor
 from safeops._core.backends import compute_dtype
 from safeops._core.checks import require_count, require_tensor
 from safeops._core.torch_private import never_compiled
-from safeops.attention import _flash_attn, _sdpa, _varlen
+from safeops.attention import _flash_attn, _replaced_sdpa, _sdpa, _varlen
 from safeops.attention._request import Request
 from safeops.errors import InputError, UnsupportedError
 from safeops.padding import SequenceLayout
@@ -49,9 +49,10 @@ def _candidates(backend: str) -> list[str]:
     return list(_BACKENDS) if backend == "auto" else [backend]
 
 
-def require_installed(backend: str) -> None:
+def require_installed(backend: str, has_model_kernel: bool = False) -> None:
     """Refuse a forced back end that no input could make runnable."""
-    if reason := _BACKENDS[_candidates(backend)[-1]].why_missing():
+    reason = _BACKENDS[_candidates(backend)[-1]].why_missing()
+    if reason and not (has_model_kernel and backend == "flash_attn"):
         raise refusal(backend, reason)
 
 
@@ -80,6 +81,7 @@ def make_request(
     softcap: float | None,
     value_size: int = 0,
     has_sinks: bool = False,
+    model_kernel: str | None = None,
 ) -> Request:
     """Options that change nothing are dropped here, so that they rule out no back end."""
     spans_holes = window is not None and keys is not None and window < keys.shape[1] and keys._has_holes
@@ -97,9 +99,12 @@ def make_request(
         window=window,
         softcap=softcap,
         has_sinks=has_sinks,
+        needs_grad=torch.is_grad_enabled(),
+        model_kernel=model_kernel,
         window_spans_holes=spans_holes,
         query_elements=q.numel() // q.shape[-1] * head_size,
         is_rectangular=is_plain and queries is not None and keys is not None and _is_rectangle(queries, keys, causal),
+        is_padded_batch=queries is None,
     )
 
 
@@ -119,7 +124,8 @@ def run(
     request: Request,
 ) -> Tensor:
     """Attention on checked input."""
-    q, k, v = (x.to(request.dtype) for x in (q, k, v))
+    if not q.dtype == k.dtype == v.dtype == request.dtype:
+        q, k, v = (x.to(request.dtype) for x in (q, k, v))
     if len(q) == 0 or len(k) == 0:
         # Nothing to compute, but every rank's backward must still reach every input.
         nothing = torch.stack([x[:0].sum().to(q.dtype) for x in (q, k, v, sinks) if x is not None]).sum()
@@ -174,6 +180,7 @@ def varlen_attention(
         torch.Size([8, 4, 16])
     """
     keys = layout if key_layout is None else key_layout
+    _replaced_sdpa.refuse_context_parallel("varlen_attention's sequences")
     _check_tensors(q, k, v)
     _check_sinks(q, sinks)
     _check_layouts(q, k, layout, keys, is_aligned=bool(causal) or window is not None)

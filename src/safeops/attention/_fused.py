@@ -43,8 +43,12 @@ def why_not(request: Request) -> str | None:
 
 
 def why_slower(request: Request) -> str | None:
-    """SDPA has FlashAttention 2's kernel too, and prefers cuDNN's where that is faster."""
-    return "on sequences of one length SDPA is at least as fast" if request.is_rectangular else None
+    """SDPA has FlashAttention 2's kernel too, and prefers cuDNN's where that is faster.
+
+    But cuDNN plans anew for each length, which a model that came with a flash kernel never waits for.
+    """
+    is_slower = request.is_rectangular and not request.model_kernel
+    return "on sequences of one length SDPA is at least as fast" if is_slower else None
 
 
 def run(

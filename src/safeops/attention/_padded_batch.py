@@ -16,14 +16,19 @@ class PaddedBatch:
 
     def __init__(self, mask: Mask, real: Array, splits: Array, needs_weights: bool) -> None:
         self.mask, self.real, self.splits, self.needs_weights = mask, real, splits, needs_weights
+        is_whole = mask.dense is None and mask.keys.shape == real.shape and bool(real.all())
+        self.is_plain = is_whole and not (needs_weights or splits.any())
+        """Whether every row is one whole sequence, which SDPA serves with no mask."""
         self._masks: dict[tuple[object, ...], tuple[Tensor | None, Tensor | None]] = {}
 
     def attend(
         self, q: Tensor, k: Tensor, v: Tensor, sinks: Tensor | None, request: Request
     ) -> tuple[Tensor, Tensor | None]:
         """[B, H, S, D] tensors to [B, S, H, D] and the weights, if wanted."""
+        if self.is_plain and k.shape[2] == q.shape[2] and not (request.window or request.softcap or request.has_sinks):
+            return _dense.sdpa(q, k, v, None, None, request, request.causal and q.shape[2] > 1).transpose(1, 2), None
         mask, sees_nothing = self._mask(k.shape[2], request)
-        if mask is not None and mask.is_floating_point():
+        if self.mask.dense is not None and mask is not None and mask.is_floating_point():
             # Not cached: a learned bias must join the graph anew in each checkpointed layer.
             lowest = torch.finfo(q.dtype).min
             mask = mask.to(q.dtype).clamp(min=lowest).masked_fill(~visible(mask), -torch.inf)
@@ -40,7 +45,7 @@ class PaddedBatch:
 
     def _mask(self, width: int, request: Request) -> tuple[Tensor | None, Tensor | None]:
         """The mask, and the queries that see nothing, which it lets see everything to keep softmax finite."""
-        key = (width, request.device, request.causal, request.window)
+        key = (width, request.device, request.dtype, request.causal, request.window)
         if key not in self._masks:
             if self.mask.dense is None:
                 mask, sees_nothing = self._build_mask(width, request)
@@ -69,6 +74,8 @@ class PaddedBatch:
         keys = np.pad(keys, ((0, 0), (0, width - seen))) if seen < width else keys
         sees_nothing = None if self.real.all() else upload(~self.real, device)[:, None, :, None]
         if length == 1 and (request.window is None or request.window >= seen):
+            if sees_nothing is None and not keys.all():
+                return _additive(keys, request), None
             return (None if keys.all() else upload(keys, device)[:, None, None]), sees_nothing
         columns = torch.arange(width, device=device)
         mask = _dense.band(columns[seen - length : seen], columns, request) & upload(keys, device)[:, None, None]
@@ -78,3 +85,11 @@ class PaddedBatch:
         length = self.splits.shape[1]
         document = upload(np.pad(self.splits.cumsum(1), ((0, 0), (0, width - length))), device)
         return document[:, None, :length, None] == document[:, None, None]
+
+
+def _additive(keys: Array, request: Request) -> Tensor:
+    """A decode step's mask as SDPA would remake it in every layer: 0 and -inf, in rows aligned to 16 entries."""
+    rows, width = keys.shape
+    aligned = np.zeros((rows, 1, 1, width + -width % 16), dtype=bool)
+    aligned[:, 0, 0, :width] = keys
+    return upload(aligned, request.device).to(request.dtype).log_()[..., :width]

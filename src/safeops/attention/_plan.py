@@ -12,7 +12,7 @@ from torch import Tensor
 from safeops._core.backends import compute_dtype
 from safeops._core.checks import Array
 from safeops._core.torch_private import leave_size_open, reshape_new
-from safeops.attention import _dispatch, _shared
+from safeops.attention import _dispatch, _replaced_sdpa, _shared
 from safeops.attention._decode_step import DecodeStep
 from safeops.attention._padded_batch import PaddedBatch
 from safeops.attention._request import Request
@@ -30,6 +30,7 @@ class LayerOptions(NamedTuple):
     dropout: float
     window: int | None
     softcap: float | None
+    model_kernel: str | None = None
 
 
 class Attended(NamedTuple):
@@ -59,7 +60,8 @@ class Plan:
         self._choices: dict[tuple[object, ...], tuple[Request, bool, str, dict[str, str]]] = {}
         self.decode_step: DecodeStep | None = None
         """What a compiled layer reads in place of this plan, if the cache is preallocated."""
-        self.is_compilable = mask.dense is None and not needs_weights
+        self._sdpa_replaced = None if is_unpadded else _replaced_sdpa.why_padded()
+        self.is_compilable = mask.dense is None and not (needs_weights or self._sdpa_replaced)
         self.code = self._encode()
 
     def _encode(self) -> Tensor:
@@ -172,7 +174,11 @@ class Plan:
 
     def why_dense(self, backend: str) -> str | None:
         """Why attention runs on the padded batch under an explicit mask, if it does."""
-        if self.needs_weights:
+        if not self._padded_batch.is_plain or self.real.shape[1] == 1:
+            _replaced_sdpa.refuse_context_parallel("padding, packed documents, a cache or attention weights")
+        if self._sdpa_replaced:
+            reason = self._sdpa_replaced
+        elif self.needs_weights:
             reason = "output_attentions needs the full weights"
         elif self.mask.dense is not None:
             reason = "the 4-D mask is not causal plus padding"
@@ -189,10 +195,12 @@ class Plan:
     ) -> Attended:
         """[B, H, S, D] tensors to [B, S, H, D], with the values' D. `sinks` has a logit for each query head."""
         # Layers that ask alike share one choice, which a decode step would otherwise spend its time on.
-        key = backend, options, q.shape, v.shape[3], sinks is None, q.device, compute_dtype(q.device, q.dtype)
-        if key not in self._choices:
-            self._choices[key] = self._choose(backend, q, v, sinks, options)
-        request, is_dense, name, passed_over = self._choices[key]
+        device = q.device
+        modes = compute_dtype(device, q.dtype), torch.is_grad_enabled()
+        key = backend, options, q.shape, v.shape[3], sinks is None, device, modes
+        if (choice := self._choices.get(key)) is None:
+            choice = self._choices[key] = self._choose(backend, q, v, sinks, options)
+        request, is_dense, name, passed_over = choice
         if not q.dtype == k.dtype == v.dtype == request.dtype:
             q, k, v = (x.to(request.dtype) for x in (q, k, v))
         if is_dense:
@@ -205,13 +213,18 @@ class Plan:
         why_dense = self.why_dense(backend)
         if self.mask.is_4d:  # As in stock attention, a 4-D mask has the last word.
             options = options._replace(causal=True, window=None)
-        layouts = (None, None) if why_dense else (self.queries, self._keys(self.mask.keys.shape[1]))
-        request = _dispatch.make_request(
-            q, *layouts, **options._asdict(), value_size=v.shape[3], has_sinks=sinks is not None
-        )
-        if why_dense:
-            return request, True, "sdpa", {"flash_attn": why_dense, "varlen": why_dense}
-        return request, False, *_dispatch.choose(backend, request)
+        needs_scores = options.softcap or sinks is not None
+        if needs_scores or options.window is not None:
+            _replaced_sdpa.refuse_context_parallel("a sliding window, a soft cap or sinks")
+        settings = {**options._asdict(), "value_size": v.shape[3], "has_sinks": sinks is not None}
+        # In a decode step SDPA has no kernel for those, but the one that the model came with may have.
+        if not why_dense or (needs_scores and options.model_kernel and self.is_decode_step(backend)):
+            request = _dispatch.make_request(q, self.queries, self._keys(self.mask.keys.shape[1]), **settings)
+            name, passed_over = _dispatch.choose(backend, request)
+            if not why_dense or name == "flash_attn":
+                return request, False, name, passed_over
+        request = _dispatch.make_request(q, None, None, **settings)
+        return request, True, "sdpa", {"flash_attn": why_dense, "varlen": why_dense}
 
     def _attend_unpadded(
         self, backend: str, q: Tensor, k: Tensor, v: Tensor, sinks: Tensor | None, request: Request

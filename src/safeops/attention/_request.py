@@ -22,10 +22,15 @@ class Request:
     window: int | None = None
     softcap: float | None = None
     has_sinks: bool = False
+    needs_grad: bool = True
+    model_kernel: str | None = None
+    """The name of the flash kernel that the model came with."""
     window_spans_holes: bool = False
     query_elements: int = 0
     is_rectangular: bool = False
     """Whether one SDPA call serves it with no mask and no padding, as in a stock model."""
+    is_padded_batch: bool = False
+    """Whether it runs on the batch as it came, under a mask."""
 
     @property
     def window_size(self) -> tuple[int, int]:

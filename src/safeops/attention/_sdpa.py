@@ -1,10 +1,7 @@
 """The back end that runs anywhere: one SDPA call for each bucket of sequences."""
 
-import contextlib
 import itertools
-import threading
 import weakref
-from collections.abc import Iterator
 
 import torch
 from torch import Tensor
@@ -21,7 +18,6 @@ BLOCK = 512
 # Every layer asks for the same buckets. Layouts never change, so their identity is a sound key.
 _KNOWN: weakref.WeakKeyDictionary[SequenceLayout, weakref.WeakKeyDictionary[SequenceLayout, dict[int | None, Buckets]]]
 _KNOWN = weakref.WeakKeyDictionary()
-_CUDNN_SWITCH = threading.Lock()
 
 
 def why_missing() -> None:
@@ -104,8 +100,7 @@ def _attend_bucket(
     # Outside CUDA, SDPA with dropout holds all the scores.
     holds_scores = request.softcap or (request.dropout and q.device.type != "cuda")
     if not (windowed or holds_scores or real is not None or (request.causal and 1 < length < width)):
-        with _cudnn_only_for_stock_shapes(request):
-            return _dense.sdpa(q, k, v, sinks, None, request, causal=request.causal and length > 1)
+        return _dense.sdpa(q, k, v, sinks, None, request, causal=request.causal and length > 1)
 
     columns = torch.arange(width, device=q.device)[None] if columns is None else columns.view(len(q), width)
     real = None if real is None else real.view(len(q), width)
@@ -153,21 +148,4 @@ def _attend_block(
         mask = mask if real is None else mask & (real[:, None, seen] >= real[:, own, None])
     elif real is not None:  # So does a sequence with no keys, whose values are all 0.
         mask = (real >= real.any(1, keepdim=True))[:, None]
-    with _cudnn_only_for_stock_shapes(request):
-        return _dense.attend(q, k, v, sinks, None if mask is None else mask[:, None], request)
-
-
-@contextlib.contextmanager
-def _cudnn_only_for_stock_shapes(request: Request) -> Iterator[None]:
-    """cuDNN takes tens of milliseconds to plan each new shape, and every batch has buckets of new shapes."""
-    flags = torch.backends.cuda
-    if request.device.type != "cuda" or not hasattr(flags, "enable_cudnn_sdp"):
-        yield
-        return
-    with _CUDNN_SWITCH:  # It is process-wide, and DataParallel's threads would restore each other's setting.
-        was_on = flags.cudnn_sdp_enabled()
-        flags.enable_cudnn_sdp(was_on and (request.is_rectangular or not flags.mem_efficient_sdp_enabled()))
-        try:
-            yield
-        finally:
-            flags.enable_cudnn_sdp(was_on)
+    return _dense.attend(q, k, v, sinks, None if mask is None else mask[:, None], request)

@@ -13,6 +13,8 @@ from torch.autograd.function import once_differentiable
 
 from safeops.errors import UnsupportedError
 
+_NO_SINKS = 'This attention kernel cannot be given sinks.\nPass backend="sdpa".'
+
 
 def attend(kernel: Callable[[], Any], sinks: Tensor) -> Tensor:
     """`kernel` first gives the [T, H, D] output and the [H, T] log-sum-exp, without sinks."""
@@ -23,7 +25,10 @@ def attend(kernel: Callable[[], Any], sinks: Tensor) -> Tensor:
         return len(saved) - 1
 
     with torch.autograd.graph.saved_tensors_hooks(pack, saved.pop):
-        out, log_sum_exp = kernel()[:2]
+        results = kernel()
+    if isinstance(results, Tensor):
+        raise UnsupportedError(_NO_SINKS)
+    out, log_sum_exp = results[:2]
     scaled: Tensor = _Scale.apply(out, sinks, log_sum_exp.detach(), saved)
     return scaled
 
@@ -37,7 +42,7 @@ class _Scale(torch.autograd.Function):
         scaled = torch.mul(out, share, out=torch.empty_like(out))
         kept = [scaled if x.data_ptr() == out.data_ptr() and x.shape == out.shape else x for x in saved.values()]
         if kept and not any(x is scaled for x in kept):
-            raise UnsupportedError('This attention kernel cannot be given sinks.\nPass backend="sdpa".')
+            raise UnsupportedError(_NO_SINKS)
         ctx.save_for_backward(share, scaled, *kept)
         ctx.kernel_saved = saved
         saved.clear()

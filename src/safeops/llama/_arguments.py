@@ -11,8 +11,7 @@ from safeops._core.checks import Array, as_index, upload
 from safeops._hf import ERA, caches
 from safeops.errors import InputError, UnsupportedError
 from safeops.llama import _outputs, _positions, _sharing
-from safeops.llama._inputs import Inputs
-from safeops.llama._record import Arguments, Call, ModelPlan
+from safeops.llama._record import Arguments, Call, Inputs, ModelPlan
 
 
 def keep_rows_whole(call: Call, inputs: Inputs, arguments: Arguments) -> None:
@@ -60,7 +59,10 @@ def replace_mask(call: Call, plan: ModelPlan, inputs: Inputs, arguments: Argumen
     elif plan.is_decode_step(call.patch.settings.backend) and caches.is_preallocated(cache := cache_of(arguments)):
         widths = caches.key_widths(cache, inputs.batch.past, 1, base.config.num_hidden_layers)
         plan.prepare_decode_step(max(widths), embeds.device)
-    call.position_ids, plan.positions, plan.document_lengths = upload(positions, embeds.device), positions, lengths
+    if inputs.positions_stay:
+        call.position_ids = arguments["position_ids"]
+    else:
+        call.position_ids, plan.positions, plan.document_lengths = upload(positions, embeds.device), positions, lengths
     arguments.update(ERA.in_place_of_mask(plan), input_ids=None, inputs_embeds=embeds, position_ids=call.position_ids)
     if family.recurrent:  # They take the padding of their new tokens as a 0/1 mask.
         padding = None if plan.real.all() else upload(plan.real.astype(np.int64), embeds.device)
@@ -102,7 +104,7 @@ def keep_mask(call: Call, plan: ModelPlan, inputs: Inputs, arguments: Arguments)
     plan.replaces_mask = False
     positions, plan.document_lengths = _positions.for_layers(call, inputs, is_unpadded=False, marks_documents=True)
     is_scaled = plan.document_lengths is not None and not plan.real.all()
-    is_scaled |= call.patch.family.absolute_positions
+    is_scaled |= call.patch.family.absolute_positions and not inputs.positions_stay
     if (plan.splits.any() or inputs.positions_were_mended or is_scaled) and _takes(call, "position_ids"):
         arguments["position_ids"] = upload(positions, plan.device)
     call.position_ids = arguments.get("position_ids")

@@ -74,7 +74,7 @@ def require_served(model: nn.Module) -> dict[nn.Module, Family]:
 def likely_backend(patch: Patch, base: nn.Module) -> tuple[str, dict[str, str]]:
     if patch.settings.backend != "auto":
         return patch.settings.backend, {}
-    return choose_backend("auto", _layers.likely_request(patch.family, base))
+    return choose_backend("auto", _layers.likely_request(patch, base))
 
 
 def _mark(module: nn.Module, patch: Patch, role: Role) -> None:

@@ -19,7 +19,7 @@ from safeops.errors import MaskError, UnsupportedError
 from safeops.llama import _rotary
 from safeops.llama._inputs import offsets_wanted, read_document_offsets
 from safeops.llama._record import ModelPlan, Patch, current
-from safeops.padding.internal import Mask, MaskReader, find_splits, require_position_ids, visible
+from safeops.padding.internal import Mask, MaskReader, as_tensor, find_splits, require_position_ids, visible
 
 
 class AttentionConfig:
@@ -76,7 +76,7 @@ def attention(
     window = patch.family.window(module, sliding_window) if patch else sliding_window
     if window is not None and not causal:
         window += 1  # transformers' bidirectional mask reaches one key further than its causal one.
-    options = LayerOptions(causal, scaling, dropout, window, softcap)
+    options = LayerOptions(causal, scaling, dropout, window, softcap, patch.model_kernel if patch else None)
     backend = patch.settings.backend if patch else "auto"
     plan, stands_for_mask = ERA.received(attention_mask, kwargs)
     if plan is None or not stands_for_mask:
@@ -137,13 +137,17 @@ def _plan_from_arguments(
     marks = [mask, *(kwargs.get(name) for name in ("position_ids", "cu_seq_lens_q", "cu_seq_lens_k"))]
     for watches, known_sizes, plan in call.plans_from_arguments:
         pairs = zip(watches, marks, strict=True)
-        if known_sizes == sizes and all(x is None if watch is None else watch.is_unchanged(x) for watch, x in pairs):
+        if known_sizes == sizes and all(_is_same(*pair) for pair in pairs):
             return plan
     plan = _read_arguments(sizes, mask, kwargs, sent, needs_weights or given.needs_weights, call.batch.past)
     _refuse_lost_marks(given, plan)
-    watches = [TensorWatch(x) if isinstance(x, Tensor) else None for x in marks]
+    watches = [TensorWatch(x) if isinstance(x, Tensor) else x for x in marks]
     call.plans_from_arguments[:] = [*call.plans_from_arguments[-1:], (watches, sizes, plan)]
     return plan
+
+
+def _is_same(watch: object, x: object) -> bool:
+    return watch.is_unchanged(x) if isinstance(watch, TensorWatch) else watch is x
 
 
 def _read_arguments(
@@ -153,7 +157,7 @@ def _read_arguments(
     past = width - length if cached is None else min(cached, width - length)
     if isinstance(mask, Tensor) and mask.ndim == 2 and cached is not None and mask.shape[1] == cached + length:
         past = cached  # More than the keys under a sliding cache.
-    mask = ERA.cut_to_keys(mask, width)
+    mask = ERA.cut_to_keys(as_tensor(mask), width)
     reader = MaskReader(mask, batch, length, past=past, capacity=width, heads=heads)
     # The plan that was sent knows the documents, unless a hook has pruned tokens since.
     is_known = sent is not None and (sent.splits.shape == (batch, length) or not sent.splits.any())

@@ -15,10 +15,11 @@ from safeops._core import checks
 from safeops._core.calls import cache_of, parameter_names
 from safeops._core.torch_private import children, compile_only_callees, never_compiled
 from safeops._hf import ERA, caches, origin
-from safeops.attention.internal import choose_backend
+from safeops.attention.internal import choose_backend, why_sdpa_needs_padding
 from safeops.errors import InputError
 from safeops.llama import (
     _arguments,
+    _decoding,
     _heads,
     _images,
     _inputs,
@@ -27,8 +28,7 @@ from safeops.llama import (
     _outputs,
     _rotary,
 )
-from safeops.llama._inputs import Inputs
-from safeops.llama._record import CURRENT, MARK, Arguments, Call, Mark, ModelPlan, Path
+from safeops.llama._record import CURRENT, MARK, Arguments, Call, Inputs, Mark, ModelPlan, Path
 
 Forward = Callable[..., Any]
 
@@ -115,7 +115,7 @@ def _begin_base(call: Call) -> Arguments:
         _take_path(call, "per_layer", "the model has its own forward")
         return arguments
 
-    inputs = _inputs.read(call)
+    inputs = _decoding.read(call)
     call.batch = inputs.batch
     if "logits_to_keep" in arguments and call.is_stock:
         arguments["logits_to_keep"] = 0  # A base model that heeds it would drop tokens between its layers.
@@ -138,18 +138,16 @@ def _begin_base(call: Call) -> Arguments:
     else:
         _arguments.replace_mask(call, plan, inputs, arguments)
         call.rotates_fast = _layers.can_rotate_fast(patch.family, base, layers)
+    # Attention would refuse too, but only after the first layer had filled its cache.
+    why_dense = plan.why_dense(patch.settings.backend)
     if patch.settings.backend not in ("auto", "sdpa"):
-        # Attention would refuse too, but only after the first layer had filled its cache.
-        plan.why_dense(patch.settings.backend)
-        choose_backend(
-            patch.settings.backend, _layers.likely_request(patch.family, base, arguments.get("inputs_embeds"))
-        )
+        choose_backend(patch.settings.backend, _layers.likely_request(patch, base, arguments.get("inputs_embeds")))
     ERA.prepare_cache(base, cache_of(arguments), inputs.batch.past, inputs.batch.real.shape[1])
     path: Path = "per_layer" if why_padded else "whole_stack"
     _take_path(call, path, why_padded or "nothing in the call needs the padded layout")
     patch.report.tokens = int(plan.real.sum()), plan.real.size if why_padded else plan.tokens_computed
     if plan.decode_step is not None:
-        patch.report.backend = "sdpa", dict.fromkeys(("flash_attn", "varlen"), str(plan.why_dense("auto")))
+        patch.report.backend = "sdpa", dict.fromkeys(("flash_attn", "varlen"), str(why_dense))
     return arguments
 
 
@@ -195,7 +193,8 @@ def _why_padded(call: Call, inputs: Inputs) -> str | None:
     if inputs.has_images_in_padding:
         return "the mask hides image tokens"
     return (
-        _heads.outer_recorder(call)
+        why_sdpa_needs_padding()
+        or _heads.outer_recorder(call)
         or _rotary.unknown_rotation(call.patch.family)
         or _layers.find_unknown(call.patch.family, base)
     )

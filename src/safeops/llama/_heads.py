@@ -13,11 +13,10 @@ from safeops._core.checks import Array, first, place, upload
 from safeops._core.torch_private import child, reshape_new
 from safeops._hf import ERA, origin
 from safeops.errors import InputError, UnsupportedError
-from safeops.llama import _experts, _fused_loss, _labels, _layers, _loss_rule, _outputs
+from safeops.llama import _decoding, _experts, _fused_loss, _labels, _layers, _loss_rule, _outputs
 from safeops.llama._families import declared_head, projection_of
 from safeops.llama._family import Head
-from safeops.llama._inputs import Inputs
-from safeops.llama._record import Arguments, Batch, Call, Mark
+from safeops.llama._record import Arguments, Batch, Call, Inputs, Mark
 from safeops.padding import SequenceLayout
 
 _SPANS = ("start_positions", "end_positions")
@@ -41,6 +40,7 @@ def declared(mark: Mark, head: nn.Module, owner: type | None) -> Head | None:
 def begin(call: Call) -> Arguments:
     """Hold back a stock head's labels, since we make its loss. Any other head gets labels under the loss rule."""
     arguments = call.arguments
+    _decoding.join_loop(call)
     _loss_rule.forget_direct_calls(call.patch)
     if call.role == "causal_lm" and arguments.get("labels") is not None and not _loss_rule.has_stock_loss(call.module):
         call.is_stock &= _loss_rule.holds_ids(arguments["labels"])  # Others mean what the user's function says.

@@ -1,7 +1,7 @@
 """Checking a base model's arguments, in one host sync and before anything is changed."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -24,30 +24,12 @@ from safeops._hf import ERA, caches, origin
 from safeops.errors import InputError, MaskError, PositionError
 from safeops.llama import _axes
 from safeops.llama._outputs import DOCUMENTS_FROM
-from safeops.llama._record import CURRENT, Batch, Call
-from safeops.padding.internal import Mask, MaskReader, find_splits, read_offsets, require_offsets
+from safeops.llama._record import CURRENT, Batch, Call, Inputs
+from safeops.padding.internal import Mask, MaskReader, as_tensor, find_splits, read_offsets, require_offsets
 from safeops.rope.internal import FP32_LIMIT
 
 
-@dataclass(frozen=True, kw_only=True)
-class Inputs:
-    batch: Batch
-    mask: Mask
-    device: torch.device
-    positions: Array | None
-    """[B, S] checked ids, if the caller gave any."""
-    position_axes: Array | None
-    """[axes, B, S] checked ids, if the caller gave several for each token. `positions` then only marks documents."""
-    positions_were_mended: bool
-    has_images_in_padding: bool
-    vocabulary: int | None
-    """The size of the table that `input_ids` were checked against, if they will certainly index one."""
-    bad_ids_under_padding: Array | None
-    for_head: dict[str, Array]
-    """A stock head's labels and the columns that it keeps, which came in the same transfer."""
-
-
-def _tokens(arguments: Mapping[str, Any]) -> Tensor:
+def tokens_of(arguments: Mapping[str, Any]) -> Tensor:
     """Whichever of `input_ids` and `inputs_embeds` was given."""
     embeds = arguments.get("inputs_embeds")
     if embeds is None:
@@ -80,7 +62,7 @@ def is_generating(call: Call) -> bool:
     return call.role == "causal_lm" and ERA.is_generating(call.arguments)
 
 
-def _wanted_by_head(head: Call | None) -> dict[str, Tensor]:
+def wanted_by_head(head: Call | None) -> dict[str, Tensor]:
     if head is None or not head.is_stock:
         return {}
     if head.role != "causal_lm":
@@ -116,7 +98,7 @@ def _vocabulary(call: Call) -> int | None:
 
 def read(call: Call) -> Inputs:
     patch, base, arguments, family = call.patch, call.module, call.arguments, call.patch.family
-    tokens, cache, vocabulary = _tokens(arguments), cache_of(arguments), _vocabulary(call)
+    tokens, cache, vocabulary = tokens_of(arguments), cache_of(arguments), _vocabulary(call)
     rows, length = tokens.shape[:2]
     slots = ERA.cache_slots(family.cls(family.base), arguments)
     position_ids = arguments.get("position_ids")
@@ -124,7 +106,7 @@ def read(call: Call) -> Inputs:
         position_ids = slots[None]  # transformers 4 takes these for the ids.
     if position_ids is not None:
         position_ids = _axes.require_positions(position_ids, rows, length, family.position_axes)
-    for_head = _wanted_by_head(call.outer)
+    for_head = wanted_by_head(call.outer)
     images = _image_masks(arguments, family.per_token_inputs, rows, length)
     wanted = {
         **images,
@@ -133,7 +115,7 @@ def read(call: Call) -> Inputs:
         "position_ids": position_ids,
         "input_ids": tokens if vocabulary is not None and tokens.ndim == 2 else None,
     }
-    given_mask, cached, host = arguments.get("attention_mask"), caches.length(cache, slots), {}
+    given_mask, cached, host = as_tensor(arguments.get("attention_mask")), caches.length(cache, slots), {}
     if isinstance(cached, Tensor):
         # Reading the mask takes this count. A 2-D one comes along, and only a 4-D one costs a second sync.
         is_flat = isinstance(given_mask, Tensor) and require_tensor("attention_mask", given_mask, MaskError).ndim == 2
@@ -196,7 +178,7 @@ def _image_masks(arguments: Mapping[str, Any], names: tuple[str, ...], rows: int
 def _mask_reader(mask: object, rows: int, length: int, cache: Any, past: int, config: Any) -> MaskReader:
     capacity = None
     if isinstance(mask, dict) and mask:  # One for each kind of layer.
-        mask = mask.get("full_attention", next(iter(mask.values())))
+        mask = as_tensor(mask.get("full_attention", next(iter(mask.values()))))
     if isinstance(mask, Tensor) and mask.ndim in (2, 4) and mask.shape[-1] != past + length and caches.is_object(cache):
         widths, width = caches.key_widths(cache, past, length, config.num_hidden_layers), mask.shape[-1]
         if width > past + length and (width in widths or (caches.is_preallocated(cache) and caches.only_slides(cache))):
@@ -210,7 +192,7 @@ def read_documents(arguments: Mapping[str, Any], labels: list[Tensor], axes: int
     """The batch that a head's own arguments describe, and its token ids. None if they describe none."""
     (rows, length), mask = labels[0].shape, arguments.get("attention_mask")
     try:
-        tokens, ids = _tokens(arguments), arguments.get("position_ids")
+        tokens, ids = tokens_of(arguments), arguments.get("position_ids")
         if any(x.shape[:2] != (rows, length) for x in (tokens, *labels)):
             return None
         shape = (rows, length) if mask is None else require_tensor("attention_mask", mask).shape

@@ -12,6 +12,7 @@ from safeops._core.torch_private import compile_only_callees
 from safeops._hf import ERA, installer, origin, trainer
 from safeops.llama import (
     _attention,
+    _decoding,
     _experts,
     _forward,
     _generate,
@@ -47,6 +48,8 @@ def install(mark: Mark) -> None:
         if family.refills_cache:
             installer.wrap(family.cls("ForCausalLM"), "prepare_inputs_for_generation", _generate.refill_for_each_row)
         installer.replace(owners[0], "__setattr__", functools.partial(_instance_forward.wrap_setattr, owners[0]))
+        for name in ERA.decoding_loops:
+            installer.wrap(transformers.GenerationMixin, name, _decoding.run_loop)
         _experts.install(family)
         trainer.correct_label_count(_labels.for_trainer)
 

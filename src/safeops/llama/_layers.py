@@ -1,5 +1,6 @@
 """Looking at a base model's layers: who computes their attention, and what else sees their tokens."""
 
+import functools
 from typing import Any, NamedTuple
 
 from torch import Tensor, nn
@@ -7,7 +8,7 @@ from torch import Tensor, nn
 from safeops._core import torch_private
 from safeops._core.backends import compute_dtype
 from safeops._hf import ERA, origin
-from safeops.attention.internal import Request
+from safeops.attention.internal import Request, add_model_kernel
 from safeops.errors import UnsupportedError
 from safeops.llama import _rotary
 from safeops.llama._attention import AttentionConfig
@@ -77,6 +78,9 @@ def attach(patch: Patch, base: Any) -> Layers:
     This runs before every call, because layers are added, replaced and patched after a model is.
     """
     layers = examine(patch.family, base)
+    if (name := ERA.flash_name(base.config)) and name != patch.model_kernel:
+        add_model_kernel(name, functools.partial(ERA.flash_function, name))
+    patch.model_kernel = name
     for module in layers.attentions:
         if vars(module.config).get("patch") is not patch:
             module.config = AttentionConfig(_shared(module.config), patch)
@@ -118,14 +122,15 @@ def can_rotate_fast(family: Family, base: nn.Module, layers: Layers) -> bool:
     return _rotary.is_routed(family) and not any(map(origin.has_hub_rotation, layers.attentions))
 
 
-def likely_request(family: Family, base: Any, embeds: Tensor | None = None) -> Request:
+def likely_request(patch: Patch, base: Any, embeds: Tensor | None = None) -> Request:
     """What attention will be asked, as far as the config and the weights tell."""
     like, config = next(base.parameters()) if embeds is None else embeds, base.config
-    attention = next(module for module in base.modules() if isinstance(module, family.attention_classes))
+    attention = next(module for module in base.modules() if isinstance(module, patch.family.attention_classes))
     sizes = (getattr(attention, name, None) for name in ("qk_head_dim", "head_dim", "head_size"))
     return Request(
         device=like.device,
         dtype=compute_dtype(like.device, like.dtype),
         head_size=next(filter(None, sizes), 0) or config.hidden_size // config.num_attention_heads,
         dropout=getattr(config, "attention_dropout", 0.0) if base.training else 0.0,
+        model_kernel=patch.model_kernel,
     )

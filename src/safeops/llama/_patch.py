@@ -4,6 +4,7 @@ from typing import TypeVar, overload
 
 from torch import nn
 
+from safeops._hf import ERA
 from safeops.attention.internal import (
     AttentionBackend,
     require_installed,
@@ -61,7 +62,7 @@ def patch_flash_attn(
     Raises:
         UnsupportedError: The model cannot be served. It is left unchanged.
     """
-    require_installed(backend)
+    require_installed(backend, any(ERA.flash_name(base.config) for base in _attaching.bases(model)))
     PositionCheck(on_invalid_position)
     settings = Settings(
         backend=backend, on_invalid_position=on_invalid_position, fused_loss=fused_loss, share_prefixes=share_prefixes

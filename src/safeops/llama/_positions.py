@@ -4,8 +4,7 @@ import numpy as np
 
 from safeops._core.checks import Array
 from safeops.llama import _rotary
-from safeops.llama._inputs import Inputs
-from safeops.llama._record import Batch, Call
+from safeops.llama._record import Batch, Call, Inputs
 
 
 def for_layers(call: Call, inputs: Inputs, *, is_unpadded: bool, marks_documents: bool) -> tuple[Array, Array | None]:

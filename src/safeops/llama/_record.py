@@ -12,13 +12,14 @@ from dataclasses import dataclass, field
 from typing import Any, Literal
 
 import numpy as np
+import torch
 from torch import Tensor, nn
 
 from safeops._core.checks import Array
-from safeops._core.torch_private import TensorWatch
 from safeops.attention.internal import Plan
 from safeops.llama._families import BY_TYPE
 from safeops.llama._family import Family, Head
+from safeops.padding.internal import Mask
 from safeops.rope.internal import PositionCheck
 
 MARK = "_safeops"
@@ -94,6 +95,8 @@ class Patch:
         self.family, self.settings, self.report = family, settings, Report()
         self.positions = PositionCheck(settings.on_invalid_position)
         self.copies_verified = False
+        self.model_kernel: str | None = None
+        """The name of the flash kernel that the model's config asks for."""
 
     def __getstate__(self) -> dict[str, Any]:
         """Plain values, so that a pickle depends on few of our names. A copy verifies its own devices."""
@@ -142,6 +145,46 @@ class Batch:
         return predicts
 
 
+@dataclass(frozen=True, kw_only=True)
+class Inputs:
+    """A base model's checked arguments."""
+
+    batch: Batch
+    mask: Mask
+    device: torch.device
+    positions: Array | None
+    """[B, S] checked ids, if the caller gave any."""
+    position_axes: Array | None
+    """[axes, B, S] checked ids, if the caller gave several for each token. `positions` then only marks documents."""
+    positions_were_mended: bool
+    positions_stay: bool = False
+    """Whether the given ids only count on from checked ones, and so go to the layers unread."""
+    has_images_in_padding: bool
+    vocabulary: int | None
+    """The size of the table that `input_ids` were checked against, if they will certainly index one."""
+    bad_ids_under_padding: Array | None
+    for_head: dict[str, Array]
+    """A stock head's labels and the columns that it keeps, which came in the same transfer."""
+
+
+@dataclass(kw_only=True, eq=False)
+class DecodingLoop:
+    """One run of `generate()`'s loop. It is also that loop's last logits processor, and so sees how wide scores are."""
+
+    highest_id: int
+    """That the loop may send back to the model."""
+    has_chosen: bool = False
+    """Whether the prompt is done, so that new ids are the loop's own."""
+    last: Inputs | None = None
+    """Of the base model's last call."""
+    position: int = 0
+    """The highest position id of the next one."""
+
+    def __call__(self, input_ids: Tensor, scores: Tensor) -> Tensor:
+        self.highest_id, self.has_chosen = max(self.highest_id, scores.shape[-1] - 1), True
+        return scores
+
+
 class ModelPlan(Plan):
     """An attention plan, with what else the layers need from the checks."""
 
@@ -177,10 +220,12 @@ class Call:
     rotates_fast: bool = False
     """Whether nothing but the stock attention will see the angles, so that they may take our own form."""
     ids_are_checked: bool = False
-    plans_from_arguments: list[tuple[list[TensorWatch | None], object, ModelPlan]] = field(default_factory=list)
+    plans_from_arguments: list[tuple[list[object], object, ModelPlan]] = field(default_factory=list)
     """Read from what the layers were sent, and kept so that they share one host sync."""
 
     # Of a head's call.
+    loop: DecodingLoop | None = None
+    """The loop of `generate()` that made it."""
     head: Head | None = None
     """What a stock causal head does to its logits."""
     held_back: Arguments = field(default_factory=dict)

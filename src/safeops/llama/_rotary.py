@@ -45,7 +45,7 @@ class PatchedRotary(nn.Module):
         cos, sin = self.rope._angles(position_ids.to(x.device), lengths, x.dtype)
         if not call.rotates_fast:
             return cos, sin
-        if backends.kernel_is_default(x.device, x.dtype):
+        if x.shape[1] > 1 and backends.kernel_is_default(x.device, x.dtype):  # A Triton launch costs the host more.
             return cos, sin[None, :, None]
         first, second = sin.chunk(2, -1)
         return cos, torch.stack((sin, torch.cat((-first, second), -1)))[:, :, None]

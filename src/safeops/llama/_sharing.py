@@ -9,8 +9,7 @@ from torch import nn
 from safeops._core import torch_private
 from safeops._hf import origin
 from safeops.llama import _rotary
-from safeops.llama._inputs import Inputs
-from safeops.llama._record import Call
+from safeops.llama._record import Call, Inputs
 
 _DROPOUTS = (nn.Dropout, nn.Dropout1d, nn.Dropout2d, nn.Dropout3d, nn.AlphaDropout, nn.FeatureAlphaDropout)
 

@@ -28,11 +28,10 @@ class TiledLoss(torch.autograd.Function):
         ctx.objective, ctx.needs, ctx.ready = objective, _strips.Needs(*ctx.needs_input_grad[:3]), None
         ctx.dtypes = x.dtype, weight.dtype, None if bias is None else bias.dtype
         with without_autocast(x.device):
-            x, sums = x.to(dtype), objective.new_sums()
-            if is_summed and is_grad_enabled and (rows := _strips.height(x, weight, ctx.needs)):
-                ctx.ready = _strips.run(x, weight, bias, objective, sums, ctx.needs, rows)
-            else:
-                _tiles.forward(x, weight, bias, objective, sums)
+            x = x.to(dtype)
+            if is_summed and is_grad_enabled:
+                ctx.ready = _strips.run(x, weight, bias, objective, ctx.needs)
+            sums = _tiles.forward(x, weight, bias, objective) if ctx.ready is None else ctx.ready.sums
             ctx.save_for_backward(x, weight, bias, sums)
             losses = objective.losses(sums)
             return losses.sum() if is_summed else losses

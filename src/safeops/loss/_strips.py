@@ -11,10 +11,14 @@ from torch import Tensor
 
 from safeops._core import backends, torch_private
 from safeops.loss._softmax import Objective, row_tiles, spans
-from safeops_kernels._launch import add_product, allocate, has_wide_product
+from safeops_kernels._launch import add_product, allocate, ceil_div, has_wide_product
 
 WORKING_BYTES = 96 * 2**20
-"""For a strip and for the copies of the weight that it needs."""
+"""For a strip and for the copies of the weight that it needs. A GPU may take more."""
+_SHARE_OF_A_GPU = 1 / 16
+"""Of its total memory. With its free memory, the rounding would change from run to run."""
+_ENOUGH_ROWS = 4096
+"""A GPU gains nothing from a taller strip."""
 
 
 class Needs(NamedTuple):
@@ -28,8 +32,8 @@ class Needs(NamedTuple):
 class Gradients:
     """Of x, the weight and the bias, times `scale`. They wait here for the backward."""
 
-    def __init__(self, parts: tuple[Tensor | None, ...], scale: Tensor) -> None:
-        self.parts, self.scale = parts, scale
+    def __init__(self, parts: tuple[Tensor | None, ...], scale: Tensor, sums: Tensor) -> None:
+        self.parts, self.scale, self.sums = parts, scale, sums
 
 
 _WAITING: weakref.WeakValueDictionary[tuple[torch.device, torch.Size], Gradients] = weakref.WeakValueDictionary()
@@ -40,9 +44,9 @@ def fewest_rows(device: torch.device) -> int:
     return 128 if device.type == "cpu" else 256
 
 
-def _is_one_product(x: Tensor, weight: Tensor) -> bool:
-    """Whether one strip holds every row, so that a bfloat16 gradient needs no sum in float32."""
-    return x.dtype == weight.dtype == torch.bfloat16 and len(x) * len(weight) * x.element_size() <= WORKING_BYTES
+def _may_be_one_product(x: Tensor, weight: Tensor) -> bool:
+    """Whether a strip that holds every row would spare the weight's gradient its sum in float32."""
+    return x.dtype == weight.dtype == torch.bfloat16
 
 
 def height(x: Tensor, weight: Tensor, needs: Needs) -> int | None:
@@ -53,23 +57,35 @@ def height(x: Tensor, weight: Tensor, needs: Needs) -> int | None:
         return None
     if needs.weight and (weight.device, weight.shape) in _WAITING:
         return None  # A loss for each time step would otherwise hold a gradient for each.
-    if _is_one_product(x, weight):
-        return len(x)
     copies = size * (weight.dtype != x.dtype)
     if needs.weight and size < 4:  # Sums over strips in float32 and, without a wide product, each strip's own.
         copies += 4 * (weight.element_size() < 4) + size * (not is_wide)
-    fitting = (WORKING_BYTES - copies * weight.numel()) // (size * len(weight))
+    copy_bytes, row_bytes, budget = copies * weight.numel(), size * len(weight), WORKING_BYTES
+    if x.is_cuda:
+        share = int(_SHARE_OF_A_GPU * torch.cuda.get_device_properties(x.device).total_memory)
+        budget = max(budget, min(share, copy_bytes + _ENOUGH_ROWS * row_bytes))
+    if _may_be_one_product(x, weight) and len(x) * row_bytes <= budget:
+        return len(x)
+    fitting = (budget - copy_bytes) // row_bytes
     if fitting < min(len(x), fewest_rows(x.device)):
         return None
-    count = -(-len(x) // fitting)
-    return -(-len(x) // count)
+    return ceil_div(len(x), ceil_div(len(x), fitting))
 
 
-def run(
-    x: Tensor, weight: Tensor, bias: Tensor | None, objective: Objective, sums: Tensor, needs: Needs, rows: int
-) -> Gradients:
-    """Fill `sums`. The matmuls run in the dtype of `x`."""
-    like = weight if _is_one_product(x, weight) else sums
+def run(x: Tensor, weight: Tensor, bias: Tensor | None, objective: Objective, needs: Needs) -> Gradients | None:
+    """None if no strip fits. The matmuls run in the dtype of `x`."""
+    rows = height(x, weight, needs)
+    while rows:
+        try:
+            return _run(x, weight, bias, objective, needs, rows)
+        except torch.cuda.OutOfMemoryError:  # It has changed nothing but its own tensors.
+            rows = ceil_div(rows, 2) if rows >= 2 * fewest_rows(x.device) else None
+    return None
+
+
+def _run(x: Tensor, weight: Tensor, bias: Tensor | None, objective: Objective, needs: Needs, rows: int) -> Gradients:
+    sums = objective.new_sums()
+    like = weight if _may_be_one_product(x, weight) and rows == len(x) else sums
     weight, bias = weight.to(x.dtype), None if bias is None else bias.to(x.dtype)
     x_grad = allocate(sums, *x.shape) if needs.x else None
     weight_grad = allocate(like, *weight.shape) if needs.weight else None
@@ -97,7 +113,7 @@ def run(
             for part in row_tiles(tile):  # A CPU would copy the whole strip to sum it in float32.
                 bias_grad += tile[part].sum(0, dtype=sums.dtype)
         del tile  # Before oneDNN makes the next.
-    gradients = Gradients((x_grad, weight_grad, bias_grad), scale)
+    gradients = Gradients((x_grad, weight_grad, bias_grad), scale, sums)
     if needs.weight:
         _WAITING[weight.device, weight.shape] = gradients
     return gradients

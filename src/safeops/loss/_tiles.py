@@ -39,12 +39,13 @@ class _Tiles:
             )
 
 
-def forward(x: Tensor, weight: Tensor, bias: Tensor | None, objective: Objective, sums: Tensor) -> None:
-    """Fill `sums`. The matmuls run in the dtype of `x`."""
-    tiles = _Tiles(x, weight, bias)
+def forward(x: Tensor, weight: Tensor, bias: Tensor | None, objective: Objective) -> Tensor:
+    """The objective's sums. The matmuls run in the dtype of `x`."""
+    tiles, sums = _Tiles(x, weight, bias), objective.new_sums()
     for classes in tiles.classes:
         for rows, _, logits in tiles.across(classes):
             objective.accumulate(logits, sums, rows, classes)
+    return sums
 
 
 def backward(

@@ -1,6 +1,8 @@
 """Reading an attention mask in any of its spellings."""
 
+import sys
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 import torch
@@ -143,6 +145,26 @@ class MaskReader:
         if bad.any():
             at = first(bad)
             raise MaskError(f"{self.name} has {values[at]} at {place(at)}.\n{fix}")
+
+
+def as_tensor(mask: Any) -> Any:
+    """A flex attention `BlockMask` as the 4-D bool mask that it stands for. Anything else passes as it is."""
+    flex = sys.modules.get("torch.nn.attention.flex_attention")
+    if flex is None or not isinstance(mask, flex.BlockMask):
+        return mask
+    *_, length, width = mask.shape
+    device = mask.kv_indices.device
+    rows, columns = (
+        torch.arange(n, device=device) // size for n, size in zip((length, width), mask.BLOCK_SIZE, strict=True)
+    )
+
+    def spread(counts: Tensor, blocks: Tensor) -> Tensor:
+        listed: Tensor = flex.BlockMask.from_kv_blocks(counts, blocks).to_dense().bool()
+        return listed[..., rows[:, None], columns]
+
+    # Only the partial blocks ask the mask's function.
+    sees = spread(mask.kv_num_blocks, mask.kv_indices) & flex.create_mask(mask.mask_mod, *mask.shape, device=device)
+    return sees if mask.full_kv_indices is None else sees | spread(mask.full_kv_num_blocks, mask.full_kv_indices)
 
 
 def visible(mask: Tensor) -> Tensor:
