@@ -8,12 +8,13 @@ import torch
 import torch.nn.functional as F
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from torch._subclasses import FakeTensorMode
 from torch.utils.flop_counter import FlopCounterMode
 
 from safeops import InputError, UnsupportedError
 from safeops._core import torch_private
 from safeops.loss import _softmax, _strips, _tiles, linear_cross_entropy
-from tests.support import DEVICE, allocations, assert_near, host_syncs, randn, tensor
+from tests.support import DEVICE, GIB, allocations, assert_near, host_syncs, randn, tensor
 from tools import simcuda
 
 
@@ -266,6 +267,59 @@ def test_half_precision_where_torch_cannot_take_a_wider_output(request):
     request.addfinalizer(lambda: setattr(torch.backends.cuda.matmul, "allow_fp16_accumulation", False))
     torch.backends.cuda.matmul.allow_fp16_accumulation = True
     assert not _strips.has_wide_product(x.half())
+
+
+def strip_rows(tokens, device, dtype=torch.bfloat16, is_frozen=False):
+    """For the head of LLaMA 3 8B."""
+    x, weight = (torch.empty((), dtype=dtype, device=device).expand(n, 4096) for n in (tokens, 128_256))
+    return _strips.height(x, weight, _strips.Needs(True, not is_frozen, False))
+
+
+@pytest.mark.simulated
+@pytest.mark.parametrize(
+    ("gib", "tokens", "is_frozen", "rows"),
+    [
+        (80, 32_768, False, 4096),
+        (80, 12_000, False, 12_000),
+        (40, 32_768, False, 2185),
+        (16, 32_768, True, 4096),
+        (16, 32_768, False, None),
+    ],
+)
+def test_strips_follow_the_cards_total_memory_and_not_what_is_free(gib, tokens, is_frozen, rows):
+    for held in (0, 15):
+        with simcuda.memory_limit(gib * GIB), simcuda.memory_held_elsewhere(held * GIB):
+            assert strip_rows(tokens, "cuda", is_frozen=is_frozen) == rows
+
+
+def test_strips_on_a_cpu_keep_to_96_mib():
+    assert strip_rows(32_768, "cpu") is None
+    assert strip_rows(32_768, "cpu", torch.float32) * 128_256 * 4 <= 96 * 2**20
+
+
+@pytest.mark.simulated
+def test_a_real_size_takes_three_matmuls_on_a_large_card():
+    with FakeTensorMode(allow_non_fake_inputs=True):
+        x, w = (torch.empty(n, 4096, dtype=torch.bfloat16, device="cuda").requires_grad_() for n in (32_768, 128_256))
+
+    def step():
+        linear_cross_entropy(x, w, torch.arange(len(x)), backend="reference").backward()
+
+    with simcuda.memory_limit(80 * GIB):
+        assert matmuls(step, len(x), w) == 3
+
+
+@pytest.mark.simulated
+@pytest.mark.parametrize(("free_mib", "products"), [(40, 3), (12, 6), (5.5, 12), (2.5, 4 * 48)])
+def test_strips_shrink_until_they_can_be_allocated(free_mib, products, monkeypatch):
+    monkeypatch.setattr(_tiles, "tile_elements", lambda device: 2**17)
+    x, w, _, target = problem((1024,), 4096, width=8, ignore=1)
+    expected = torch.autograd.grad(plain(x, w, target), (x, w))
+    with simcuda.memory_limit(torch.cuda.memory_allocated() + int(free_mib * 2**20)), simcuda.counting() as counts:
+        actual = torch.autograd.grad(linear_cross_entropy(x, w, target), (x, w))
+    assert sum(counts.events[f"op {name}"] for name in ("mm", "addmm", "addmm_")) == products
+    for ours, true in zip(actual, expected, strict=True):
+        assert_near(ours, true, 1e-5)
 
 
 @pytest.mark.parametrize("tokens", [0, 4])

@@ -8,7 +8,7 @@ import torch
 from safeops.attention import _dispatch, varlen_attention
 from safeops.attention._request import Request
 from tests.attention.oracle import assert_matches, inputs, layout_of, oracle
-from tests.support import DEVICE, allocations, assert_near
+from tests.support import DEVICE, allocations
 from tools import simcuda
 
 pytestmark = pytest.mark.skipif(DEVICE.type != "cuda", reason="needs a GPU, real or simulated")

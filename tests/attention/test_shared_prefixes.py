@@ -91,7 +91,7 @@ class Model:
 
     def planned(self, batch, plan, options=CAUSAL, backend="auto"):
         def attend(*qkv):
-            return plan.attend(backend, *(x[None].transpose(1, 2) for x in qkv), options, self.sinks).out[0]
+            return plan.attend(backend, *(x[None].transpose(1, 2) for x in qkv), options, self.sinks)[0][0]
 
         return plan.pad(self.layers(plan.unpad(self.embed(batch)), attend))
 
@@ -199,7 +199,7 @@ def test_the_backward_keeps_only_distinct_tokens_and_nothing_waits_for_the_devic
     hooks = torch.autograd.graph.saved_tensors_hooks(lambda x: saved.append(x.numel()) or x, lambda x: x)
     with host_syncs() as syncs:
         with mock.patch.object(RepeatedRows, "gather", watched), hooks:
-            out = plan.attend("auto", *qkv, CAUSAL).out
+            out = plan.attend("auto", *qkv, CAUSAL)[0]
         gc.collect()
         assert [storage.expired() for storage in gathered] == [True, True]
         out.sum().backward()

@@ -132,3 +132,19 @@ def test_a_plain_trainer_that_sees_two_gpus(tmp_path, fused_loss):
     assert losses[1] == pytest.approx(losses[0], rel=1e-4)
     assert_same_steps(start, *models)
     assert patch_info(models[1]).fused_loss == fused_loss
+
+
+@modern
+@pytest.mark.simulated
+@pytest.mark.parametrize("grid", [LEFT, [[1] * 6] * 2], ids=["padded", "unpadded"])
+def test_a_training_step_at_a_real_depth_asks_less_of_the_host_than_stocks(grid):
+    models = [model.bfloat16() for model in pair(attn_implementation=None, num_hidden_layers=32)]
+    theirs, ours = (training_step(model, Batch(grid)) for model in models)
+    assert ours.launches < 0.8 * theirs.launches
+    assert ours.syncs == 1
+    # An operator that is written in Python costs the host more than ten launches do.
+    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU]) as profile:
+        training_step(models[1], Batch(grid))
+    namespaces = {event.name.partition("::")[0] for event in profile.events()}
+    assert "aten" in namespaces
+    assert namespaces.isdisjoint({"safeops", "torch_attn"})

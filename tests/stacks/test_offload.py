@@ -52,5 +52,5 @@ def test_a_plan_follows_the_layers_to_another_device(packed, length, window):
     plan = Plan(Mask(keys=real), real[:, :length] & False, DEVICE, is_unpadded=packed)
     for device in (DEVICE, torch.device("meta")):
         q, k = (torch.zeros((1, 2, 9, 8) if packed else (2, 2, n, 8), device=device) for n in (length, 6))
-        out = plan.attend("auto", q, k, k, LayerOptions(True, None, 0.0, window, None)).out
+        out = plan.attend("auto", q, k, k, LayerOptions(True, None, 0.0, window, None))[0]
         assert (out.device, out.shape) == (device, q.transpose(1, 2).shape)

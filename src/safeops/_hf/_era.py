@@ -63,7 +63,7 @@ class Era:
 
     def received(self, mask: Any, kwargs: Mapping[str, Any]) -> tuple[Any, bool]:
         """In an attention function: the plan that was sent, if any, and whether it still stands for the mask."""
-        return kwargs.get(_PLAN), isinstance(mask, Tensor) and mask.shape == _NO_MASK.shape
+        return kwargs.get(_PLAN), mask is _NO_MASK or (isinstance(mask, Tensor) and mask.shape == _NO_MASK.shape)
 
     def foreign_attention(self, config: Any, modeling: ModuleType) -> str | None:
         """The name of the config's attention, if someone else has put a function there, as ring attention does."""

@@ -1,5 +1,6 @@
 """Key-value caches: tuples, growing objects, preallocated ones and paged ones."""
 
+import functools
 from typing import Any
 
 import torch
@@ -10,15 +11,21 @@ from safeops._core import calls
 from safeops.errors import InputError, UnsupportedError
 
 _PREALLOCATED = ("StaticCache", "HybridCache", "SlidingWindowCache")
+_CACHE = getattr(transformers, "Cache", ())
 
 
-def _is_a(cache: object, *names: str) -> bool:
+def _is_a(cache: Any, *names: str) -> bool:
     """By name, since each of these classes exists in only some releases."""
-    return any(cls.__name__ in names for cls in type(cache).__mro__)
+    return not _class_names(cache.__class__).isdisjoint(names)
+
+
+@functools.lru_cache(maxsize=64)
+def _class_names(cls: Any) -> frozenset[str]:
+    return frozenset(parent.__name__ for parent in cls.__mro__)
 
 
 def is_object(value: object) -> bool:
-    return isinstance(value, getattr(transformers, "Cache", ()))
+    return isinstance(value, _CACHE)
 
 
 def is_paged(cache: object) -> bool:

@@ -1,20 +1,14 @@
 """The way to the kernel for soft caps, which SDPA lacks. Without it, long rows take many blocks of explicit scores."""
 
-import weakref
-
 import numpy as np
 import torch
 from torch import Tensor
 
 from safeops._core import backends
 from safeops._core.checks import Array, upload
-from safeops.attention import _dense, _fused
+from safeops.attention import _dense, _fused, _memo
 from safeops.attention._request import Request
 from safeops.padding import SequenceLayout
-
-_Tables = dict[tuple[object, ...], list[Tensor]]
-_KNOWN: weakref.WeakKeyDictionary[SequenceLayout, weakref.WeakKeyDictionary[SequenceLayout, _Tables]]
-_KNOWN = weakref.WeakKeyDictionary()
 
 
 def serves(request: Request) -> bool:
@@ -38,7 +32,7 @@ def attend(
 ) -> Tensor:
     from safeops_kernels.capped_attention import capped_attention, tile_rows
 
-    known = _KNOWN.setdefault(queries, weakref.WeakKeyDictionary()).setdefault(keys, {})
+    known = _memo.of(queries, keys)
     rows = tile_rows(request.head_size)
     if (key := (q.device, request.causal, request.window, rows)) not in known:
         keys_of = _keys_of(queries, keys, request)

@@ -31,7 +31,7 @@ def _run(q: Tensor, k: Tensor, v: Tensor, code: Tensor, seed: Tensor, backend: s
     # The same dropout in the forward and in its recomputation.
     draws = seeded(int(seed), [q.device]) if options.dropout else contextlib.nullcontext()
     with backends.without_autocast(q.device), draws:
-        return _plan(code.numpy().tobytes(), q.device).attend(backend, q, k, v, options, *rest[count:]).out
+        return _plan(code.numpy().tobytes(), q.device).attend(backend, q, k, v, options, *rest[count:])[0]
 
 
 def attend(

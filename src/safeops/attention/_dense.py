@@ -91,32 +91,35 @@ def _with_sink_key(
 def _sdpa(
     q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, request: Request, causal: bool, scale: float | None
 ) -> Tensor:
-    shape, is_folded = q.shape, False
-    options: dict[str, Any] = {"attn_mask": mask, "dropout_p": request.dropout, "is_causal": causal, "scale": scale}
-    if shape[1] != k.shape[1]:
-        if is_folded := shape[2] == 1 and (mask is None or mask.shape[1] == 1):
-            # A decode step: heads that share keys become queries of one head, and no key is copied.
-            q = q.reshape(shape[0], k.shape[1], -1, shape[3])
-        elif _takes_groups(q, k, v, mask, request.dropout, causal):
+    if q.shape[2] == 1 and (mask is None or mask.shape[1] == 1):
+        return decode_step(q, k, v, mask, request.dropout, scale).transpose(1, 2)
+    options: dict[str, Any] = {"is_causal": causal, "scale": scale}
+    if q.shape[1] != k.shape[1]:
+        if _takes_groups(q, k, v, mask, request.dropout, causal):
             options["enable_gqa"] = True
         else:
-            k, v = _spread(k, shape[1]), _spread(v, shape[1])
-    if q.is_cuda and _HAS_CUDNN_SWITCH and not is_compiling():
-        # cuDNN takes tens of milliseconds to plan a new shape, which every bucket and every decode step has.
-        may_plan = shape[2] > 1 and (request.is_rectangular or request.is_padded_batch) and not request.model_kernel
-        out = _with_cudnn(may_plan, q, k, v, options)
-    else:
-        out = F.scaled_dot_product_attention(q, k, v, **options)
-    return out.reshape(*shape[:3], v.shape[3]) if is_folded else out
+            k, v = _spread(k, q.shape[1]), _spread(v, q.shape[1])
+    has_stock_shape = (request.is_rectangular or request.is_padded_batch) and not request.model_kernel
+    return _call(has_stock_shape, q, k, v, mask, request.dropout, **options)
 
 
-def _with_cudnn(is_allowed: bool, q: Tensor, k: Tensor, v: Tensor, options: dict[str, Any]) -> Tensor:
+def decode_step(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, dropout: float, scale: float | None) -> Tensor:
+    """[B, H, 1, D] to [B, 1, H, D]. Heads that share keys become the queries of one head, so no key is copied."""
+    rows, heads, _, size = q.shape
+    out = _call(False, q.reshape(rows, k.shape[1], -1, size), k, v, mask, dropout, scale=scale)
+    return out.reshape(rows, 1, heads, -1)
+
+
+def _call(has_stock_shape: bool, q: Tensor, *args: Any, **options: Any) -> Tensor:
+    """cuDNN takes tens of milliseconds to plan a shape, and every bucket and decode step has a new one."""
+    if not (q.is_cuda and _HAS_CUDNN_SWITCH) or is_compiling():
+        return F.scaled_dot_product_attention(q, *args, **options)
     flags = torch.backends.cuda
     with _CUDNN_SWITCH:  # It is process-wide, and DataParallel's threads would restore each other's setting.
         was_on = flags.cudnn_sdp_enabled()
-        flags.enable_cudnn_sdp(was_on and (is_allowed or not flags.mem_efficient_sdp_enabled()))
+        flags.enable_cudnn_sdp(was_on and (has_stock_shape or not flags.mem_efficient_sdp_enabled()))
         try:
-            return F.scaled_dot_product_attention(q, k, v, **options)
+            return F.scaled_dot_product_attention(q, *args, **options)
         finally:
             flags.enable_cudnn_sdp(was_on)
 

@@ -1,5 +1,7 @@
 """Attention on the padded batch, under the caller's mask or one built from its padding and documents."""
 
+from collections.abc import Callable
+
 import numpy as np
 import torch
 from torch import Tensor
@@ -20,6 +22,15 @@ class PaddedBatch:
         self.is_plain = is_whole and not (needs_weights or splits.any())
         """Whether every row is one whole sequence, which SDPA serves with no mask."""
         self._masks: dict[tuple[object, ...], tuple[Tensor | None, Tensor | None]] = {}
+
+    def decode_step(self, width: int, request: Request) -> Callable[[Tensor, Tensor, Tensor], Tensor] | None:
+        """`attend` as one bare call of SDPA, where that serves. The host sets the pace of a decode step."""
+        if self.real.shape[1] > 1 or self.mask.dense is not None or self.needs_weights:
+            return None
+        mask, sees_nothing = self._mask(width, request)
+        if sees_nothing is not None or request.softcap or request.has_sinks:
+            return None
+        return lambda q, k, v: _dense.decode_step(q, k, v, mask, request.dropout, request.scale)
 
     def attend(
         self, q: Tensor, k: Tensor, v: Tensor, sinks: Tensor | None, request: Request

@@ -3,6 +3,7 @@
 import functools
 import struct
 from collections.abc import Callable
+from dataclasses import replace
 from typing import NamedTuple
 
 import numpy as np
@@ -15,7 +16,7 @@ from safeops._core.torch_private import leave_size_open, reshape_new
 from safeops.attention import _dispatch, _replaced_sdpa, _shared
 from safeops.attention._decode_step import DecodeStep
 from safeops.attention._padded_batch import PaddedBatch
-from safeops.attention._request import Request
+from safeops.attention._request import MAX_SEQUENCES, Request
 from safeops.padding import SequenceLayout
 from safeops.padding.internal import Mask, RepeatedRows, SharedPrefixes, gather_qkv
 
@@ -33,11 +34,13 @@ class LayerOptions(NamedTuple):
     model_kernel: str | None = None
 
 
-class Attended(NamedTuple):
-    out: Tensor
-    weights: Tensor | None
+class Choice(NamedTuple):
+    """How the layers that ask alike are served."""
+
+    request: Request
     backend: str
     passed_over: dict[str, str]
+    decode_step: Callable[[Tensor, Tensor, Tensor], Tensor] | None = None
 
 
 class Plan:
@@ -57,7 +60,7 @@ class Plan:
         self._padded_batch = PaddedBatch(mask, self.real, splits, needs_weights)
         self._prefixes: SharedPrefixes | None = None
         self._recomputes = True
-        self._choices: dict[tuple[object, ...], tuple[Request, bool, str, dict[str, str]]] = {}
+        self._choices: dict[tuple[object, ...], Choice] = {}
         self.decode_step: DecodeStep | None = None
         """What a compiled layer reads in place of this plan, if the cache is preallocated."""
         self._sdpa_replaced = None if is_unpadded else _replaced_sdpa.why_padded()
@@ -192,24 +195,24 @@ class Plan:
 
     def attend(
         self, backend: str, q: Tensor, k: Tensor, v: Tensor, options: LayerOptions, sinks: Tensor | None = None
-    ) -> Attended:
-        """[B, H, S, D] tensors to [B, S, H, D], with the values' D. `sinks` has a logit for each query head."""
+    ) -> tuple[Tensor, Tensor | None, Choice]:
+        """[B, H, S, D] tensors to [B, S, H, D], with the values' D, and the weights if they are wanted."""
         # Layers that ask alike share one choice, which a decode step would otherwise spend its time on.
-        device = q.device
-        modes = compute_dtype(device, q.dtype), torch.is_grad_enabled()
-        key = backend, options, q.shape, v.shape[3], sinks is None, device, modes
+        device, dtype = q.device, q.dtype
+        modes = compute_dtype(device, dtype), torch.is_grad_enabled()
+        key = backend, options, q.shape, v.shape, sinks is None, device, modes
         if (choice := self._choices.get(key)) is None:
             choice = self._choices[key] = self._choose(backend, q, v, sinks, options)
-        request, is_dense, name, passed_over = choice
-        if not q.dtype == k.dtype == v.dtype == request.dtype:
+        request, name, _, decode_step = choice
+        if not dtype == k.dtype == v.dtype == request.dtype:
             q, k, v = (x.to(request.dtype) for x in (q, k, v))
-        if is_dense:
-            return Attended(*self._padded_batch.attend(q, k, v, sinks, request), name, passed_over)
-        return Attended(self._attend_unpadded(name, q, k, v, sinks, request), None, name, passed_over)
+        if decode_step is not None:
+            return decode_step(q, k, v), None, choice
+        if request.is_padded_batch:
+            return *self._padded_batch.attend(q, k, v, sinks, request), choice
+        return self._attend_unpadded(name, q, k, v, sinks, request), None, choice
 
-    def _choose(
-        self, backend: str, q: Tensor, v: Tensor, sinks: Tensor | None, options: LayerOptions
-    ) -> tuple[Request, bool, str, dict[str, str]]:
+    def _choose(self, backend: str, q: Tensor, v: Tensor, sinks: Tensor | None, options: LayerOptions) -> Choice:
         why_dense = self.why_dense(backend)
         if self.mask.is_4d:  # As in stock attention, a 4-D mask has the last word.
             options = options._replace(causal=True, window=None)
@@ -221,10 +224,21 @@ class Plan:
         if not why_dense or (needs_scores and options.model_kernel and self.is_decode_step(backend)):
             request = _dispatch.make_request(q, self.queries, self._keys(self.mask.keys.shape[1]), **settings)
             name, passed_over = _dispatch.choose(backend, request)
+            if name == "sdpa" and request.is_rectangular and not request.dropout and self._is_as_given(v):
+                request = replace(request, is_padded_batch=True)  # The same call, without the views around it.
             if not why_dense or name == "flash_attn":
-                return request, False, name, passed_over
+                return Choice(request, name, passed_over)
         request = _dispatch.make_request(q, None, None, **settings)
-        return request, True, "sdpa", {"flash_attn": why_dense, "varlen": why_dense}
+        step = self._padded_batch.decode_step(v.shape[2], request) if q.is_cuda or q.shape[3] == v.shape[3] else None
+        return Choice(request, "sdpa", {"flash_attn": why_dense, "varlen": why_dense}, step)
+
+    def _is_as_given(self, v: Tensor) -> bool:
+        return (
+            self._padded_batch.is_plain
+            and self._prefixes is None
+            and v.shape[::2] == self.real.shape
+            and len(v) <= MAX_SEQUENCES
+        )
 
     def _attend_unpadded(
         self, backend: str, q: Tensor, k: Tensor, v: Tensor, sinks: Tensor | None, request: Request

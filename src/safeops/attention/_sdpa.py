@@ -1,23 +1,18 @@
 """The back end that runs anywhere: one SDPA call for each bucket of sequences."""
 
 import itertools
-import weakref
 
 import torch
 from torch import Tensor
 from torch.utils.checkpoint import checkpoint
 
-from safeops.attention import _capped, _dense
+from safeops.attention import _capped, _dense, _memo
 from safeops.attention._buckets import Bucket, Buckets, arrange
 from safeops.attention._request import Request
 from safeops.padding import SequenceLayout
 
 BLOCK = 512
 """Queries in one piece of a call that needs a mask or explicit scores."""
-
-# Every layer asks for the same buckets. Layouts never change, so their identity is a sound key.
-_KNOWN: weakref.WeakKeyDictionary[SequenceLayout, weakref.WeakKeyDictionary[SequenceLayout, dict[int | None, Buckets]]]
-_KNOWN = weakref.WeakKeyDictionary()
 
 
 def why_missing() -> None:
@@ -37,10 +32,11 @@ def _buckets(queries: SequenceLayout, keys: SequenceLayout, request: Request) ->
     is_one_launch = request.causal and queries is keys and request.window is None
     is_one_launch = is_one_launch and not (request.softcap or request.has_sinks)
     calls = None if request.device.type == "cpu" else 4 if is_one_launch else 2
-    known = _KNOWN.setdefault(queries, weakref.WeakKeyDictionary()).setdefault(keys, {})
+    known = _memo.of(queries, keys)
     if calls not in known:
         known[calls] = arrange(queries, keys, calls)
-    return known[calls]
+    buckets: Buckets = known[calls]
+    return buckets
 
 
 def attend(
@@ -73,7 +69,7 @@ def attend(
         if bucket.length and not bucket.width:
             outputs.append(qkv[0].new_zeros(*qkv[0].shape[:2], qkv[2].shape[2]))
         elif bucket.length:
-            q, k, v = (x.unflatten(0, (bucket.rows, -1)).transpose(1, 2) for x in qkv)
+            q, k, v = (x.view(bucket.rows, -1, *x.shape[1:]).transpose(1, 2) for x in qkv)
             marked = own_real if _sees_padding(bucket, request) else None
             out = _attend_bucket(q, k, v, sinks, own_columns, marked, request)
             outputs.append(out.transpose(1, 2).flatten(0, 1))

@@ -43,7 +43,10 @@ def replace_mask(call: Call, plan: ModelPlan, inputs: Inputs, arguments: Argumen
         embeds = _embed(call, inputs, arguments)  # Before unpadding, so that hooks such as NEFTune's see the batch.
     elif not plan.is_unpadded and not plan.real.all():
         embeds = _outputs.zero_padding(embeds, plan.real)  # NaN there would reach the weights' gradients.
-    positions, lengths = _positions.for_layers(call, inputs, is_unpadded=plan.is_unpadded, marks_documents=False)
+    if inputs.positions_stay:
+        call.position_ids = arguments["position_ids"]
+    else:
+        positions, lengths = _positions.for_layers(call, inputs, is_unpadded=plan.is_unpadded, marks_documents=False)
     if plan.is_unpadded:
         call.patch.report.why_not_shared = _share_prefixes(call, plan, inputs, positions, embeds.shape[-1])
         embeds, arguments["use_cache"] = _unpad(plan, embeds), False
@@ -59,9 +62,7 @@ def replace_mask(call: Call, plan: ModelPlan, inputs: Inputs, arguments: Argumen
     elif plan.is_decode_step(call.patch.settings.backend) and caches.is_preallocated(cache := cache_of(arguments)):
         widths = caches.key_widths(cache, inputs.batch.past, 1, base.config.num_hidden_layers)
         plan.prepare_decode_step(max(widths), embeds.device)
-    if inputs.positions_stay:
-        call.position_ids = arguments["position_ids"]
-    else:
+    if not inputs.positions_stay:
         call.position_ids, plan.positions, plan.document_lengths = upload(positions, embeds.device), positions, lengths
     arguments.update(ERA.in_place_of_mask(plan), input_ids=None, inputs_embeds=embeds, position_ids=call.position_ids)
     if family.recurrent:  # They take the padding of their new tokens as a 0/1 mask.

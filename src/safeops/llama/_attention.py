@@ -98,10 +98,10 @@ def _attend(
     options: LayerOptions,
     sinks: Tensor | None,
 ) -> tuple[Tensor, Tensor | None]:
-    result = plan.attend(backend, q, k, v, options, sinks)
+    out, weights, choice = plan.attend(backend, q, k, v, options, sinks)
     if patch:
-        patch.report.note_backend(result.backend, result.passed_over)
-    return result.out, result.weights
+        patch.report.note_backend(choice.backend, choice.passed_over)
+    return out, weights
 
 
 def _angles(module: Any, x: Tensor, mask: Any, kwargs: dict[str, Any], past: int, as_table: bool) -> tuple[Tensor, ...]:

@@ -10,19 +10,34 @@ from typing import Any
 
 import numpy as np
 import torch
+import transformers
 from torch import Tensor
+from torch.utils.hooks import RemovableHandle
 
 from safeops._core.calls import cache_of
 from safeops._hf import ERA, caches, origin
 from safeops.errors import InputError
-from safeops.llama import _inputs, _projection, _rotary
+from safeops.llama import _inputs, _layers, _projection, _rotary
 from safeops.llama._families import projection_of
-from safeops.llama._record import Batch, Call, DecodingLoop, Inputs, mark_of
+from safeops.llama._record import Batch, Call, DecodingLoop, Inputs, Layers, mark_of
 from safeops.padding.internal import Mask
 from safeops.rope.internal import FP32_LIMIT
 
 _ARGUMENT = "safeops_loop"
 _LOOP_METHODS = ("prepare_inputs_for_generation", "_update_model_kwargs_for_generation")
+
+
+class _Processors(transformers.LogitsProcessorList):
+    """The loop's own, which also note how many ids it can choose from."""
+
+    def __init__(self, processors: Any, loop: DecodingLoop) -> None:
+        super().__init__(processors)
+        self._processors, self._loop = processors, loop
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        scores, loop = self._processors(*args, **kwargs), self._loop
+        loop.highest_id, loop.has_chosen = max(loop.highest_id, scores.shape[-1] - 1), True
+        return scores
 
 
 def run_loop(stock: Callable[..., Any], head: Any, *args: Any, **kwargs: Any) -> Any:
@@ -35,8 +50,9 @@ def run_loop(stock: Callable[..., Any], head: Any, *args: Any, **kwargs: Any) ->
     if is_stock and origin.predicts_next_token(head) and not (origin.unknown_hook(head) or origin.unknown_hook(None)):
         pad = _ids(config.eos_token_id if config.pad_token_id is None else config.pad_token_id)
         if min(pad, default=0) >= 0:
-            loop = DecodingLoop(highest_id=max(pad, default=0))
-            kwargs |= {_ARGUMENT: loop, "logits_processor": type(processors)([*processors, loop])}
+            # Beam search takes the scores' width from the config.
+            loop = DecodingLoop(highest_id=max(*pad, getattr(head.config.get_text_config(), "vocab_size", 1) - 1, 0))
+            kwargs |= {_ARGUMENT: loop, "logits_processor": _Processors(processors, loop)}
     return stock(head, *args, **kwargs)
 
 
@@ -58,14 +74,28 @@ def _check_forced_ids(head: Any, config: Any) -> None:
 
 def join_loop(call: Call) -> None:
     """In a head's call: take the loop's record out of the arguments, and trust the ids that the loop has chosen."""
-    loop = call.loop = call.arguments.pop(_ARGUMENT, None) or (call.outer and call.outer.loop)
+    loop = call.loop = call.arguments.pop(_ARGUMENT, None) or _loop_around(call)
     if loop is not None and loop.has_chosen and loop.last is not None and loop.last.vocabulary is not None:
         call.ids_are_checked = loop.highest_id < loop.last.vocabulary
 
 
+def _loop_around(call: Call) -> DecodingLoop | None:
+    return None if call.outer is None else call.outer.loop
+
+
+def attach_layers(call: Call) -> Layers:
+    """A loop walks the layers once, and again if a callback has since added a hook or switched the mode."""
+    loop, state = _loop_around(call), (call.module, call.module.training, RemovableHandle.next_id)
+    if loop is None:
+        return _layers.attach(call.patch, call.module)
+    if loop.layers is None or loop.layers[0] != state:
+        loop.layers = state, _layers.attach(call.patch, call.module)
+    return loop.layers[1]
+
+
 def read(call: Call) -> Inputs:
     """A base model's checked input."""
-    loop = call.outer and call.outer.loop
+    loop = _loop_around(call)
     if loop is None:
         return _inputs.read(call)
     loop.last = _next_step(call, loop) or _inputs.read(call)

@@ -103,7 +103,7 @@ def _begin_base(call: Call) -> Arguments:
         _layers.detach(patch.family, base)
         _take_path(call, "stock", "continuous batching has no padding, and an attention of its own")
         return arguments
-    layers = _layers.attach(patch, base)
+    layers = _decoding.attach_layers(call)
     call.is_stock &= layers.are_stock
     if not patch.copies_verified:
         checks.verify_copies(checks.devices_of(base))
@@ -137,7 +137,7 @@ def _begin_base(call: Call) -> Arguments:
         arguments.update({"attention_mask": image_masks} if image_masks else {})
     else:
         _arguments.replace_mask(call, plan, inputs, arguments)
-        call.rotates_fast = _layers.can_rotate_fast(patch.family, base, layers)
+        call.rotates_fast = layers.rotate_fast
     # Attention would refuse too, but only after the first layer had filled its cache.
     why_dense = plan.why_dense(patch.settings.backend)
     if patch.settings.backend not in ("auto", "sdpa"):

@@ -13,7 +13,7 @@ from safeops._core.checks import fetch, upload
 from safeops._core.torch_private import child, compile_only_callees, never_compiled
 from safeops._hf import caches, installer
 from safeops.llama._family import Family
-from safeops.llama._record import Arguments, mark_of
+from safeops.llama._record import CURRENT, Arguments, mark_of
 from safeops.padding.internal import MaskReader
 
 _GIVEN_MASK = "safeops_mask"
@@ -46,7 +46,8 @@ def _with_checked_mask(family: Family, merger: Any, arguments: Arguments) -> Arg
         return arguments  # The base model checks what reaches it.
     if family.image_types is not None:
         types = arguments.get(family.image_types(merger.language_model.config) or "")
-        if types is None or not types.any():
+        is_step = (call := CURRENT.get()) is not None and call.ids_are_checked  # It holds no image.
+        if types is None or (is_step and tokens.shape[1] == 1) or not types.any():
             return {**arguments, "attention_mask": {}, _GIVEN_MASK: (mask,)}
     (rows, length), past = tokens.shape[:2], cached_tokens(cache)
     if past == 0 and arguments.get("position_ids") is None and getattr(merger, "rope_deltas", None) is not None:

@@ -1,7 +1,7 @@
 """Looking at a base model's layers: who computes their attention, and what else sees their tokens."""
 
 import functools
-from typing import Any, NamedTuple
+from typing import Any
 
 from torch import Tensor, nn
 
@@ -13,17 +13,7 @@ from safeops.errors import UnsupportedError
 from safeops.llama import _rotary
 from safeops.llama._attention import AttentionConfig
 from safeops.llama._family import Family
-from safeops.llama._record import Patch
-
-
-class Layers(NamedTuple):
-    """What one walk over a base model's layers found."""
-
-    attentions: list[Any]
-    are_stock: bool
-    """Whether every layer hands its arguments on to its attention."""
-    mask_reader: str | None
-    """A hook that can see a layer's mask, and so must be given a real one."""
+from safeops.llama._record import Layers, Patch
 
 
 def examine(family: Family, base: Any) -> Layers:
@@ -56,7 +46,7 @@ def examine(family: Family, base: Any) -> Layers:
     configs = (_shared(module.config) for module in attentions)
     for config in {id(config): config for config in (base.config, *configs)}.values():
         _require_stock_function(family, config)
-    return Layers(attentions, are_stock, mask_reader)
+    return Layers(attentions, are_stock, mask_reader, _can_rotate_fast(family, base, attentions))
 
 
 def _shared(config: Any) -> Any:
@@ -114,12 +104,12 @@ def find_unknown(family: Family, base: nn.Module) -> str | None:
     return None
 
 
-def can_rotate_fast(family: Family, base: nn.Module, layers: Layers) -> bool:
-    """Whether only our wrapper will see the angles. `train()` and `eval()` may have swapped in Hub kernels."""
+def _can_rotate_fast(family: Family, base: nn.Module, attentions: list[Any]) -> bool:
+    """`train()` and `eval()` may have swapped in Hub kernels."""
     rotary = torch_private.child(base, family.rotary)
     if not isinstance(rotary, _rotary.PatchedRotary) or origin.unknown_hook(rotary) or origin.unknown_hook(None):
         return False
-    return _rotary.is_routed(family) and not any(map(origin.has_hub_rotation, layers.attentions))
+    return _rotary.is_routed(family) and not any(map(origin.has_hub_rotation, attentions))
 
 
 def likely_request(patch: Patch, base: Any, embeds: Tensor | None = None) -> Request:

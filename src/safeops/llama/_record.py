@@ -9,7 +9,7 @@ import logging
 import warnings
 from contextvars import ContextVar
 from dataclasses import dataclass, field
-from typing import Any, Literal
+from typing import Any, Literal, NamedTuple
 
 import numpy as np
 import torch
@@ -167,9 +167,21 @@ class Inputs:
     """A stock head's labels and the columns that it keeps, which came in the same transfer."""
 
 
+class Layers(NamedTuple):
+    """What one walk over a base model's layers found."""
+
+    attentions: list[Any]
+    are_stock: bool
+    """Whether every layer hands its arguments on to its attention."""
+    mask_reader: str | None
+    """A hook that can see a layer's mask, and so must be given a real one."""
+    rotate_fast: bool
+    """Whether only our wrapper will see the angles."""
+
+
 @dataclass(kw_only=True, eq=False)
 class DecodingLoop:
-    """One run of `generate()`'s loop. It is also that loop's last logits processor, and so sees how wide scores are."""
+    """One run of `generate()`'s loop."""
 
     highest_id: int
     """That the loop may send back to the model."""
@@ -179,10 +191,8 @@ class DecodingLoop:
     """Of the base model's last call."""
     position: int = 0
     """The highest position id of the next one."""
-
-    def __call__(self, input_ids: Tensor, scores: Tensor) -> Tensor:
-        self.highest_id, self.has_chosen = max(self.highest_id, scores.shape[-1] - 1), True
-        return scores
+    layers: tuple[object, Layers] | None = None
+    """The last walk over the layers, after what says whether it still holds."""
 
 
 class ModelPlan(Plan):

@@ -1,6 +1,7 @@
 """A patched model's rotary embedding, and its way to our rotation."""
 
 import copy
+import functools
 from collections.abc import Callable
 from typing import Any
 
@@ -47,8 +48,14 @@ class PatchedRotary(nn.Module):
             return cos, sin
         if x.shape[1] > 1 and backends.kernel_is_default(x.device, x.dtype):  # A Triton launch costs the host more.
             return cos, sin[None, :, None]
-        first, second = sin.chunk(2, -1)
-        return cos, torch.stack((sin, torch.cat((-first, second), -1)))[:, :, None]
+        return cos, sin[:, None] * _signs(sin.shape[-1], sin.device, sin.dtype)
+
+
+@functools.cache
+def _signs(width: int, device: torch.device, dtype: torch.dtype) -> Tensor:
+    """[2, 1, 1, 1, D]: ones, and then the sign of each channel's partner."""
+    with torch.inference_mode(False):
+        return upload(np.repeat([[1, 1], [-1, 1]], width // 2, 1).reshape(2, 1, 1, 1, width), device).to(dtype)
 
 
 class RotaryByLength(nn.Module):
@@ -104,8 +111,20 @@ def _rotate(
     if cos.shape[-1] != q.shape[-1] or backends.is_compiling():
         return stock(q, k, cos, sin[0, :, 0], *args, **kwargs)
     # Seven operations in place of sixteen, which pays for the checks of a decode step.
-    cos, signed, half = cos.unsqueeze(1), sin[1], cos.shape[-1] // 2
-    return (q * cos).addcmul(q.roll(half, -1), signed), (k * cos).addcmul(k.roll(half, -1), signed)
+    cos, signed = cos.unsqueeze(1), sin[1]
+    return (q * cos).addcmul_(_partners(q), signed), (k * cos).addcmul_(_partners(k), signed)
+
+
+def _partners(x: Tensor) -> Tensor:
+    """With the halves of each head swapped. For one token, a gather costs the host half of what a roll does."""
+    shape = x.shape
+    return x.gather(3, _partner_index(shape, x.device)) if shape[2] == 1 else x.roll(shape[3] // 2, 3)
+
+
+@functools.lru_cache(maxsize=64)
+def _partner_index(shape: torch.Size, device: torch.device) -> Tensor:
+    with torch.inference_mode(False):
+        return upload(np.roll(np.arange(shape[3]), shape[3] // 2), device).expand(shape)
 
 
 def _rotation_function(family: Family) -> tuple[Any, str]:

@@ -23,11 +23,18 @@ class RowIndex:
         self.size = size
         self._index: dict[torch.device, Tensor] = {}
         self._inverse: dict[torch.device, Tensor] = {}
+        self._places: dict[tuple[int, torch.device], tuple[Tensor, ...]] = {}
 
     def index(self, device: torch.device) -> Tensor:
         if device not in self._index:
             self._index[device] = upload(self.rows, device)
         return self._index[device]
+
+    def places(self, length: int, device: torch.device) -> tuple[Tensor, ...]:
+        """The index as rows and columns of a batch of that `length`."""
+        if (length, device) not in self._places:
+            self._places[length, device] = tuple(upload(part, device) for part in np.divmod(self.rows, length))
+        return self._places[length, device]
 
     def inverse(self, device: torch.device) -> Tensor:
         """For each of the `size` rows, its place in the index, or -1."""
@@ -119,5 +126,4 @@ def gather_qkv(
 
         indices = (queries.index(device), queries.inverse(device), keys.index(device), keys.inverse(device))
         return tuple(kernel(q, k, v, *indices))
-    pairs = ((q, queries.index(device)), (k, keys.index(device)), (v, keys.index(device)))
-    return tuple(x[index // x.shape[1], index % x.shape[1]] for x, index in pairs)
+    return tuple(x[rows.places(x.shape[1], device)] for x, rows in ((q, queries), (k, keys), (v, keys)))
