@@ -17,7 +17,7 @@ on_a_gpu="not hub and not cpu_only and not simulated"
 
 kernels() { run_tests "${kernel_tests[@]}"; }
 
-headline() { run_benchmarks train-half-padded train-fused-loss unpad pad "rotary-*" gnn-layer gnn-river-256 prefix-grpo prefix-dpo; }
+headline() { run_benchmarks train-half-padded train-fused-loss train-liger "*-host-time*" loss-llama-3 unpad pad "rotary-*" gnn-layer gnn-river-256 prefix-grpo prefix-dpo; }
 
 sanitizer() {
     local status=0 sanitize=(compute-sanitizer --error-exitcode 1 --target-processes all)
@@ -35,7 +35,8 @@ models() { run_tests "${model_tests[@]}"; }
 other-tests() { run_tests tests "${kernel_tests[@]/#/--ignore=}" "${model_tests[@]/#/--ignore=}"; }
 
 other-benchmarks() {
-    run_benchmarks train-unpadded train-16x853 train-qwen3-moe train-gemma3 decode guard-train capped-attention "loss-*" \
+    run_benchmarks train-unpadded train-16x853 train-qwen3-moe train-gemma3 train-long-rows decode decode-padded \
+        decode-compiled guard-train capped-attention loss-100k loss-500k loss-bf16 \
         "gnn-layer-*" "gnn-river-64*" "gnn-river-256-*" gnn-traffic gnn-changing
 }
 
