@@ -6,7 +6,7 @@ import transformers
 from torch.torch_version import TorchVersion
 
 from safeops._core import backends
-from safeops.llama._families import BY_TYPE
+from safeops.llama.families.declared import BY_TYPE
 from tests.llama.tiny import tiny_model
 from tests.support import DEVICE, GIB, command, run_python
 from tests.versions import since

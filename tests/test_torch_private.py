@@ -193,3 +193,26 @@ def test_an_overload_is_met_before_its_kernel_until_it_is_unregistered(name, cou
         del library
         getattr(x, name)()
         assert (seen, overload.written) == (["self"], written)
+
+
+def test_a_backward_to_all_leaves_is_told_from_one_to_some():
+    x, found = torch.ones(1, requires_grad=True), []
+    y = 2 * x
+    y.register_hook(lambda _: found.append(torch_private.is_whole_backward()))
+    (2 * y).backward(retain_graph=True), (2 * y).backward(inputs=[x], retain_graph=True), torch.autograd.grad(2 * y, x)
+    assert found == [True, False, False]
+
+
+def test_a_lazy_copy_outlives_an_edit():
+    x = torch.ones(3, requires_grad=True)
+    y = 2 * x
+    total = torch_private.lazy_copy(y).square().sum()
+    y.zero_()
+    assert torch.autograd.grad(total, x)[0].tolist() == [8] * 3
+
+
+def test_plain_sdpa_is_sdpa():
+    q, mask = torch.randn(1, 2, 3, 4), torch.ones(3, 3, dtype=torch.bool).triu()
+    for arguments, options in (((mask, 0.0), {"scale": 0.3}), ((None, 0.0), {"is_causal": True})):
+        functions = torch_private.plain_sdpa, nn.functional.scaled_dot_product_attention
+        torch.testing.assert_close(*(function(q, q, q, *arguments, **options) for function in functions))

@@ -61,11 +61,12 @@ def _fake(source: Tensor, index: Tensor, inverse: Tensor) -> Tensor:
 
 def _save(ctx: Any, inputs: tuple[Tensor, ...], output: Tensor) -> None:
     ctx.save_for_backward(*inputs[1:])
+    ctx.set_materialize_grads(False)
 
 
-def _backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None, None]:
+def _backward(ctx: Any, grad: Tensor | None) -> tuple[Tensor | None, None, None]:
     index, inverse = ctx.saved_tensors
-    return gather_rows(grad, inverse, index), None, None
+    return None if grad is None else gather_rows(grad, inverse, index), None, None
 
 
 gather_rows.register_autograd(_backward, setup_context=_save)

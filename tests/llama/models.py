@@ -95,6 +95,11 @@ class Batch:
         return torch.ones(length, length, dtype=torch.bool, device=DEVICE).tril() & self.real[:, None, None]
 
 
+def as_patched(hidden, batch):
+    """Stock's hidden states, with the constant that a patched model has at padding."""
+    return hidden.where(batch.real[..., None], 2**-10)
+
+
 def additive(mask, low=None, dtype=torch.float32):
     zeros = torch.zeros(mask.shape, dtype=dtype, device=mask.device)
     return zeros.masked_fill(~mask.bool(), torch.finfo(dtype).min if low is None else low)

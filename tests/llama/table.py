@@ -2,16 +2,16 @@
 
 import re
 
-from safeops.llama import _families
+from safeops.llama.families import declared
 from tests.llama.tiny import CAUSAL_LM_TYPES, HOLDERS, served_types
 from tests.support import ROOT
 
 VERSION = (5, 27)
 KINDS = {
-    "dense": _families._DENSE,
-    "mixture of experts": _families._EXPERTS,
-    "with recurrent layers": _families._RECURRENT,
-    "vision-language, and their text models": _families._WITH_IMAGES,
+    "dense": declared._DENSE,
+    "mixture of experts": declared._EXPERTS,
+    "with recurrent layers": declared._RECURRENT,
+    "vision-language, and their text models": declared._WITH_IMAGES,
 }
 
 

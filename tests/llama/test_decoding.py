@@ -94,7 +94,9 @@ def test_a_step_by_hand_keeps_its_check_even_inside_the_loop():
 
     def look_ahead(ids, scores):
         with pytest.raises(InputError, match=f"input_ids has {VOCABULARY} at row 0"):
-            patched(tensor([[VOCABULARY], [1]]), **{CACHE: cache})
+            patched(
+                tensor([[VOCABULARY], [1]]), torch.ones_like(ids[:, :1]).expand(-1, ids.shape[1] + 1), **{CACHE: cache}
+            )
         with pytest.raises(MaskError, match="cached tokens included"):
             patched(tensor([[1], [1]]), batch.mask[:, :1], **{CACHE: cache})
         return scores

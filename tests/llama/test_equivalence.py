@@ -18,6 +18,7 @@ from tests.llama.models import (
     OwnLoopForCausalLM,
     additive,
     alone,
+    as_patched,
     assert_as_alone,
     causal_lm,
     freely,
@@ -254,7 +255,7 @@ def test_hidden_states_keep_their_shapes(path, return_dict):
     actual, expected = (model(batch.ids, batch.mask, **options) for model in (patched, stock))
     assert (type(actual), len(actual)) == (type(expected), len(expected))
     for ours, theirs in zip((actual[0], *actual[-1]), (expected[0], *expected[-1]), strict=True):
-        assert_near(ours, theirs * batch.real[..., None])
+        assert_near(ours, as_patched(theirs, batch))
 
 
 def test_output_attentions_gives_real_weights():

@@ -41,7 +41,7 @@ def test_same_loss_and_gradients_with_no_logits(path, grid, tied):
 @modern
 def test_num_items_in_batch_and_a_tuple_output():
     patched, batch = patch_flash_attn(build(), fused_loss=True), Batch(LEFT)
-    loss, logits = patched(**batch.inputs(), num_items_in_batch=tensor(21), return_dict=False)
+    loss, logits, _ = patched(**batch.inputs(), num_items_in_batch=tensor(21), return_dict=False)
     assert_near(loss, alone(build(), batch)[1] / 3)
     assert "fused_loss" in repr(logits)
 
@@ -76,6 +76,7 @@ def test_the_unfused_path(why):
             model.lm_head = torch.nn.Sequential(model.lm_head, torch.nn.Tanh())
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always")
+        warnings.filterwarnings("ignore", "The patched model skips")
         patched(**batch.inputs())
         assert_as_alone(stock, patched, batch, patched(**batch.inputs()))
     reason = patch_info(patched).passed_over["fused_loss"]

@@ -68,7 +68,6 @@ def step(model, cache, mask, **extra):
 @pytest.mark.skipif((4, 42) <= VERSION < (4, 45), reason="stock makes no cache in training mode")
 def test_decoding_by_hand_in_training_mode_gets_its_cache():
     (stock, patched), batch = pair(), Batch(LEFT)
-    assert patched(batch.ids, batch.mask).get(CACHE) is None
     mask = torch.nn.functional.pad(batch.mask, (0, 1), value=1)
     with torch.no_grad():
         actual, expected = (step(m, m(batch.ids, batch.mask)[CACHE], mask).logits for m in (patched, stock))

@@ -13,7 +13,7 @@ from transformers import LlamaModel
 
 from safeops import MaskError
 from safeops.llama import patch_flash_attn, patch_info
-from tests.llama.models import LEFT, PACKED, Batch, alone, build, gradients, pair
+from tests.llama.models import LEFT, PACKED, Batch, alone, as_patched, build, gradients, pair
 from tests.support import ROOT, assert_near, host_syncs, run_python
 
 LIFE_CYCLE = """
@@ -66,7 +66,7 @@ def test_a_direct_forward_of_the_base_model_is_checked_and_unpadded():
     with host_syncs() as syncs:
         hidden = patched.forward(input_ids=batch.ids, attention_mask=batch.mask, use_cache=False)[0]
     assert (patch_info(patched).path, len(syncs)) == ("whole_stack", 1)
-    assert_near(hidden, stock(batch.ids, batch.mask)[0] * batch.real[..., None])
+    assert_near(hidden, as_patched(stock(batch.ids, batch.mask)[0], batch))
     with pytest.raises(MaskError):
         patched.forward(batch.ids, batch.mask[:, 1:])
 
@@ -106,13 +106,8 @@ def test_replicas_made_after_a_resize_leave_the_original_sound(fused_loss):
 def test_a_pickle_holds_few_of_our_names():
     stream = io.BytesIO(pickle.dumps(pair()[1], protocol=2))
     names = {name for code, name, _ in pickletools.genops(stream) if code.name == "GLOBAL" and "safeops.llama" in name}
-    allowed = {
-        "_record Mark",
-        "_record Patch",
-        "_attention AttentionConfig",
-        "_rotary PatchedRotary",
-        "_inputs check_lookup",
-    }
+    allowed = {"_state Mark", "_state Patch", "call.attention AttentionConfig", "call.rotary PatchedRotary"}
+    allowed.add("call.check check_lookup")
     assert {name.removeprefix("safeops.llama.") for name in names} <= allowed
 
 

@@ -5,7 +5,6 @@ import torch
 import torch.nn.functional as F
 from transformers import LlamaForCausalLM, LlamaForSequenceClassification
 
-from safeops import InputError
 from safeops.llama import patch_flash_attn, unpatch
 from tests.llama.models import LEFT, PACKED, PATHS, RIGHT, Batch, alone, assert_as_alone, build, modern, pair
 from tests.support import assert_near, tensor
@@ -22,8 +21,7 @@ def test_stock_predicts_from_left_padding_and_the_patch_does_not(options):
     from_padding = F.cross_entropy(theirs.logits[1, 2], batch.ids[1, 3])
     assert_near(theirs.loss, (7 * true + from_padding) / 8)
     assert_near(patched(**batch.inputs(), **options).loss, true)
-    with pytest.raises(InputError, match="inside the padding"):
-        patched(batch.ids, batch.mask, labels=batch.ids, **options)
+    assert_near(patched(batch.ids, batch.mask, labels=batch.ids, **options).loss, true)
 
 
 @paths

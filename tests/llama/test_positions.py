@@ -8,8 +8,9 @@ from transformers import LlamaForCausalLM
 
 from safeops import SafeOpsError
 from safeops._core import checks
-from safeops.llama import _rotary, patch_flash_attn
-from safeops.llama._families import BY_TYPE
+from safeops.llama import patch_flash_attn
+from safeops.llama.call import rotary
+from safeops.llama.families.declared import BY_TYPE
 from tests.llama.models import LEFT, PACKED, PATHS, Batch, OwnLoopForCausalLM, alone, build, freely, modern, pair
 from tests.support import assert_near, tensor
 from tests.versions import VERSION
@@ -46,7 +47,7 @@ def test_scaling_applies_to_each_document_alone(kind, path, ids, grid):
     stock, patched = pair(
         OwnLoopForCausalLM if path == "own_loop" else LlamaForCausalLM, **copy.deepcopy(SCALINGS[kind])
     )
-    assert _rotary.depends_on_length(BY_TYPE["llama"], patched.model) == (kind in ("dynamic", "longrope"))
+    assert rotary.depends_on_length(BY_TYPE["llama"], patched.model) == (kind in ("dynamic", "longrope"))
     batch = Batch(grid)
     position_ids = {"none": None, "restart": batch.positions, "count on": batch.mask.cumsum(1) - 1}[ids]
     patched(batch.ids[:1, :2], position_ids=tensor([[0, 10**6]]))  # Leaves no trace.

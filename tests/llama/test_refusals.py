@@ -103,7 +103,7 @@ CASES = {
     "negative label": ({"labels": edited(BATCH.labels, (0, 3), -1)}, InputError, "-1 at"),
     "float labels": ({"labels": BATCH.labels.float()}, InputError, "integers"),
     "label shape": ({"labels": BATCH.labels[:, 1:]}, InputError, r"\(2, 5\)"),
-    "labels on padding": ({"labels": BATCH.ids}, InputError, r"row 1, column 4[\s\S]*masked_fill"),
+    "labels on padding": ({"labels": BATCH.ids + 1}, InputError, r"row 1, column 4[\s\S]*masked_fill"),
     "kept column": ({"logits_to_keep": tensor([6])}, InputError, "logits_to_keep"),
 }
 if VERSION < (4, 49):  # Its models do not take these arguments.
@@ -160,11 +160,11 @@ def test_both_ids_and_embeddings():
         pair()[1](BATCH.ids, inputs_embeds=randn(2, 6, 32))
 
 
-def test_a_base_model_without_its_embedding():
+def test_ids_for_a_base_model_without_its_embedding():
     model = build()
     del model.model.embed_tokens
-    with pytest.raises(UnsupportedError, match="embed_tokens"):
-        patch_flash_attn(model)
+    with pytest.raises(InputError, match="no embed_tokens"):
+        patch_flash_attn(model)(BATCH.ids)
 
 
 @modern

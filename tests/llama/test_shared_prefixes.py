@@ -103,6 +103,7 @@ def test_every_family(name):
 
 
 @modern
+@torch.no_grad()
 def test_hidden_states_kept_logits_and_a_reward_models_scores():
     batch, options = grouped(), {"use_cache": False, "output_hidden_states": True}
     keep = {"logits_to_keep" if VERSION >= (4, 49) else "num_logits_to_keep": 3}
@@ -144,6 +145,7 @@ def with_dropout_module(model):
         ("starcoder2", {"residual_dropout": 0.1}, None, "residual_dropout=0.1"),
         ("phi", {"resid_pdrop": 0.1}, None, "resid_dropout has p=0.1"),
         ("mixtral", {"router_jitter_noise": 0.1}, None, "jitter_noise=0.1"),
+        ("llama", {}, lambda model: setattr(model.model.layers[0].mlp, "act_fn", torch.nn.RReLU()), "a RReLU"),
         ("llama", {}, neftune, "neftune"),
         ("llama", {}, lambda model: model.model.embed_tokens.register_forward_hook(lambda *_: None), "embedding"),
         ("llama", {"rope_scaling": {"type": "dynamic", "factor": 2.0}}, None, "rotary scaling"),
@@ -160,6 +162,15 @@ def test_it_stands_aside_where_copies_would_differ(name, changes, edit, reason):
     model(**grouped().inputs(), use_cache=False)
     assert reason in patch_info(model).why_not_shared
     assert patch_info(model).tokens_computed >= 48
+
+
+@modern
+def test_each_row_gets_the_gradient_of_its_own_hidden_states():
+    batch, found = grouped(), []
+    for is_on in (True, False):
+        output = patch_flash_attn(build(), share_prefixes=is_on)(**batch.inputs(), output_hidden_states=True)
+        found.append(torch.autograd.grad(output.loss, output.hidden_states[1])[0])
+    assert_near(*found)
 
 
 @since(4, 36)

@@ -7,8 +7,9 @@ import pytest
 import torch
 
 from safeops import UnsupportedError
-from safeops.llama import _families, patch_flash_attn, patch_info
-from safeops.llama._family import Head
+from safeops.llama import patch_flash_attn, patch_info
+from safeops.llama.families import declared
+from safeops.llama.families.family import Head
 from safeops.llama.internal import compare_with_rows_alone
 from tests.llama import table
 from tests.llama.models import UNCOMPILED, Batch
@@ -87,9 +88,9 @@ def test_every_other_type_is_refused(name):
     ],
 )
 def test_a_wrong_declaration_is_noticed(name, mistake, monkeypatch):
-    family = _families.BY_TYPE[name]
+    family = declared.BY_TYPE[name]
     key = family.module_name, family.prefix + family.base
-    monkeypatch.setitem(_families._BY_BASE, key, dataclasses.replace(family, **mistake))
+    monkeypatch.setitem(declared._BY_BASE, key, dataclasses.replace(family, **mistake))
     assert max(each.error for each in compare_with_rows_alone(tiny_model(name))) > 1e-2
 
 
@@ -97,4 +98,4 @@ def test_a_wrong_declaration_is_noticed(name, mistake, monkeypatch):
 @pytest.mark.skipif(VERSION != table.VERSION, reason="the table is that of another transformers")
 def test_the_table_in_the_manual_is_that_of_this_sweep():
     assert table.render() in (ROOT / "docs" / "models.md").read_text(), "run python -m tests.llama.table"
-    assert len({SERVED[name] for name in SERVED.keys() & CAUSAL_LM_TYPES.keys()} - set(_families._WITH_IMAGES)) >= 70
+    assert len({SERVED[name] for name in SERVED.keys() & CAUSAL_LM_TYPES.keys()} - set(declared._WITH_IMAGES)) >= 70

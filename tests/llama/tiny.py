@@ -9,7 +9,7 @@ import transformers
 from transformers.models.auto.configuration_auto import CONFIG_MAPPING
 from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
 
-from safeops.llama._families import BY_TYPE, FAMILIES
+from safeops.llama.families.declared import BY_TYPE, FAMILIES
 from tests.llama.models import VOCABULARY
 from tests.support import DEVICE
 from tests.versions import VERSION

@@ -28,13 +28,14 @@ def test_as_transformers_rotates(interleaved, rotary, form):
 
 
 @pytest.mark.parametrize("interleaved", [False, True])
-def test_angles_made_for_the_other_pairing_are_refused(interleaved):
+@pytest.mark.parametrize("copy", [lambda x: x, lambda x: x.double(), lambda x: x[:, :3], lambda x: x[0]])
+def test_angles_made_for_the_other_pairing_are_refused(interleaved, copy):
     q = randn(1, 2, 3, 8)
-    cos, sin = RotaryEmbedding(8, interleaved=interleaved)(q, tensor([[0, 1, 2]]))
+    cos, sin = map(copy, RotaryEmbedding(8, interleaved=interleaved)(q, tensor([[0, 1, 2]])))
     with pytest.raises(InputError, match=f"interleaved={interleaved}, but this call has"):
         apply_rotary_pos_emb(q, q, cos, sin, interleaved=not interleaved)
     rotated, _ = apply_rotary_pos_emb(q, q, cos, sin, interleaved=interleaved)
-    assert_near(rotated.norm(dim=-1), q.norm(dim=-1))
+    assert_near(rotated.float().norm(dim=-1), q.norm(dim=-1))
 
 
 def test_a_whole_head_is_refused_where_a_separate_part_rotates():

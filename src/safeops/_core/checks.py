@@ -13,7 +13,9 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor, nn
 
-from safeops.errors import InputError, SafeOpsError
+from safeops._core.torch_private import is_transformed
+from safeops._core.transforms import for_each_sample
+from safeops.errors import InputError, SafeOpsError, UnsupportedError
 
 Array = NDArray[Any]
 _Function = TypeVar("_Function", bound=Callable[..., Any])
@@ -27,6 +29,15 @@ _NUMPY = {
 
 def fetch(tensors: Mapping[str, Tensor | None]) -> dict[str, Array]:
     """Private host copies of the tensors that are not None, in one transfer for each device."""
+    if not is_transformed():
+        return _fetch(tensors)
+    found, *others = for_each_sample(_fetch, tensors)
+    for name in (name for other in others for name in found if not np.array_equal(found[name], other[name])):
+        raise UnsupportedError(f"Under vmap, {name} must be the same for every sample.\nPass in_dims=None for it.")
+    return found
+
+
+def _fetch(tensors: Mapping[str, Tensor | None]) -> dict[str, Array]:
     groups: dict[torch.device, list[tuple[str, Tensor]]] = {}
     for name, tensor in tensors.items():
         if tensor is not None:
@@ -56,8 +67,8 @@ def in_range(ids: Tensor, limit: int) -> bool:
     """Whether every id lies in [0, limit). Only two numbers leave the device."""
     if ids.numel() == 0:
         return True
-    low, high = torch.stack(torch.aminmax(ids)).tolist()
-    return bool(low >= 0 and high < limit)
+    ends = for_each_sample(lambda sample: torch.stack(torch.aminmax(sample["ids"])).tolist(), {"ids": ids})
+    return all(low >= 0 and high < limit for low, high in ends)
 
 
 def first(bad: Array) -> tuple[int, ...]:

@@ -67,6 +67,36 @@ def reshape_new(x: Tensor, shape: tuple[int, ...]) -> Tensor:
     return reshaped
 
 
+COMPILED_MODULES = "torch._dynamo"
+"""The package of the wrappers that `torch.compile` puts around modules."""
+
+
+def lazy_copy(x: Tensor) -> Tensor:
+    """A copy whose memory is taken only once either tensor is written, where torch can do that."""
+    can_wait = type(x) is Tensor and x.is_cpu and hasattr(torch, "_lazy_clone") and not is_transformed()
+    return torch._lazy_clone(x) if can_wait else x.clone()
+
+
+def is_whole_backward() -> bool:
+    """In a backward: whether it goes to every leaf, and so was not asked for the gradients of particular tensors."""
+    return bool(torch.autograd._is_checkpoint_valid())
+
+
+def needs_plain_operators(q: Tensor) -> bool:
+    """Whether SDPA's fused kernels would fail the transform in progress. A GPU's serve vmap and one backward."""
+    levels = [level.key() for level in torch._C._functorch.get_interpreter_stack() or ()]
+    is_nested = levels.count(torch._C._functorch.TransformType.Grad) > 1
+    return not q.is_cuda or is_nested or torch.autograd.forward_ad._current_level >= 0
+
+
+def plain_sdpa(*args: Any, **options: Any) -> Tensor:
+    """SDPA from ordinary operators, which every transform can follow."""
+    if args[3] is not None and args[3].dtype == torch.bool:
+        args = (*args[:3], torch.where(args[3], 0.0, -torch.inf).to(args[0].dtype), *args[4:])
+    out: Tensor = torch._scaled_dot_product_attention_math(*args, **options)[0]
+    return out
+
+
 def flash_varlen(*inputs: Any, scale: float | None, window: tuple[int, int]) -> tuple[Tensor, Tensor]:
     """`varlen_attn`'s kernel and its log-sum-exp, without the Python operators around it, which cost the host more."""
     left, right = window
@@ -122,6 +152,12 @@ def hooks(module: nn.Module | None) -> tuple[_Hooks, _Hooks]:
     before, after = owner[f"{prefix}_forward_pre_hooks"], owner[f"{prefix}_forward_hooks"]
     backward_before, backward = owner[f"{prefix}_backward_pre_hooks"], owner[f"{prefix}_backward_hooks"]
     return tuple(before.values()), (*after.values(), *backward_before.values(), *backward.values())
+
+
+def has_hooks(module: nn.Module) -> bool:
+    return bool(
+        module._forward_pre_hooks or module._forward_hooks or module._backward_pre_hooks or module._backward_hooks
+    )
 
 
 def hooks_with_arguments(module: nn.Module | None) -> _Hooks:

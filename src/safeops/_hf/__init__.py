@@ -3,7 +3,7 @@
 import transformers
 
 from safeops._core.calls import transformers_version
-from safeops._hf import caches, installer, origin, trainer
+from safeops._hf import caches, installer, lazy_cache, origin, trainer
 from safeops._hf._attention_classes import AttentionClasses
 from safeops._hf._era import ATTENTION_NAME, Callbacks, Era
 from safeops._hf._mask_method import MaskMethod
@@ -37,6 +37,7 @@ __all__ = [
     "equivalent_rope",
     "installer",
     "is_supported",
+    "lazy_cache",
     "origin",
     "require_supported",
     "scaled_from",

@@ -39,6 +39,9 @@ class AttentionClasses(MaskMethod):
     def foreign_attention(self, config: Any, modeling: ModuleType) -> None:
         return None
 
+    def unpadded_cache(self, base: Any) -> dict[str, Any]:
+        return {"use_cache": False}  # These models return tuples, which cannot wait to be padded.
+
     def flash_name(self, config: Any) -> str | None:
         name = getattr(config, "_attn_implementation", None)
         return name if name == "flash_attention_2" else None

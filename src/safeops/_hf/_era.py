@@ -9,7 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from safeops._core.calls import parameter_names, transformers_version
-from safeops._hf import origin
+from safeops._hf import lazy_cache, origin
 
 ATTENTION_NAME = "safeops"
 MASK_METHODS = ("_prepare_decoder_attention_mask", "_update_causal_mask")
@@ -40,6 +40,9 @@ class Era:
     """Whether `generate()` asks the model's `create_masks_for_generate` for a static cache's masks."""
     decoding_loops = ("_sample", "_beam_search") if transformers_version() >= (4, 46) else ()
     """The loops of `generate()` whose keyword arguments reach the model."""
+    takes_mask_for_each_kind = transformers_version() >= (5, 13)
+    """Whether a model with recurrent layers takes a dict with a mask for each kind of layer."""
+    checkpoints_inside_layer_call = transformers_version() >= (4, 53)
     pools_at_token_count = False
     """Whether a classifier takes the number of a row's real tokens for the last one's column."""
 
@@ -56,6 +59,11 @@ class Era:
         """The `attention_mask` of a model with recurrent layers."""
         kinds = ("linear_attention", *(getattr(config, "layer_types", None) or ()))
         return {**dict.fromkeys(kinds, recurrent), "attention": attention, "full_attention": attention}
+
+    def unpadded_cache(self, base: Any) -> dict[str, Any]:
+        """The base model's arguments that make it return the keys and values of its unpadded tokens."""
+        name = "cache" if "cache" in parameter_names(type(base).forward) else "past_key_values"
+        return {"use_cache": True, name: lazy_cache.Recorder(base.config)}
 
     def beside_mask(self, plan: object) -> dict[str, Any]:
         """Those that take it there beside the mask that the model builds, if that can be done."""

@@ -1,16 +1,19 @@
 """Key-value caches: tuples, growing objects, preallocated ones and paged ones."""
 
 import functools
-from typing import Any
+import math
+from typing import Any, NamedTuple
 
 import torch
 import transformers
 from torch import Tensor
 
 from safeops._core import calls
+from safeops._core.checks import Array
 from safeops.errors import InputError, UnsupportedError
 
 _PREALLOCATED = ("StaticCache", "HybridCache", "SlidingWindowCache")
+_NOTE = "_safeops_note"
 _CACHE = getattr(transformers, "Cache", ())
 
 
@@ -21,7 +24,7 @@ def _is_a(cache: Any, *names: str) -> bool:
 
 @functools.lru_cache(maxsize=64)
 def _class_names(cls: Any) -> frozenset[str]:
-    return frozenset(parent.__name__ for parent in cls.__mro__)
+    return frozenset(parent.__name__ for parent in cls.__mro__ if parent.__module__.startswith("transformers"))
 
 
 def is_object(value: object) -> bool:
@@ -37,11 +40,36 @@ def is_preallocated(cache: Any) -> bool:
     return is_compileable or _is_a(cache, *_PREALLOCATED)
 
 
-def note_holder(value: Any) -> Any:
-    """What can carry a note on a cache: the cache itself, or the first keys in a tuple. None for other values."""
+class Note(NamedTuple):
+    """What a cache does not know of itself: the first column with padding, and the first with a further document."""
+
+    padding_from: float = math.inf
+    documents_from: float = math.inf
+    rows: int = 0
+
+
+def _note_holder(value: Any) -> Any:
+    """The cache itself, or the first keys in a tuple. None for other values."""
     if isinstance(value, tuple) and value and isinstance(value[0], tuple):
         return value[0][0]
     return value if is_object(value) else None
+
+
+def note_of(cache: Any) -> Note:
+    return Note(*getattr(_note_holder(cache), _NOTE, ()))
+
+
+def add_note(value: Any, past: int, padding: Array, splits: Array) -> None:
+    """If `value` is a cache, to which [B, S] tokens have been added after `past` others."""
+    holder = _note_holder(value)
+    if holder is None or not (hasattr(holder, _NOTE) or padding.any() or splits.any()):
+        return
+    # An earlier column no longer counts if the cache has been reset or cropped since.
+    columns = (
+        old if old < past else past + int(new.any(0).argmax()) if new.any() else math.inf
+        for old, new in zip(note_of(value), (padding, splits), strict=False)
+    )
+    setattr(holder, _NOTE, (*columns, len(padding)))
 
 
 def length(cache: Any, slots: Tensor | None) -> int | Tensor:

@@ -1,9 +1,10 @@
 """Telling the code of transformers and its usual companions from other people's."""
 
 import functools
+import importlib.util
 import inspect
 from collections.abc import Callable, Iterable, Iterator
-from typing import Any, cast
+from typing import Any
 
 from torch import nn
 
@@ -11,8 +12,6 @@ from safeops._core import torch_private
 
 _UPSTREAM = frozenset(("transformers", "torch", "accelerate", "kernels", "safeops"))
 _KNOWN_HOOKS = _UPSTREAM | {"peft", "deepspeed"}
-_QUANTISERS = ("auto_gptq", "awq", "bitsandbytes", "gptqmodel", "hqq", "optimum", "torchao")
-_TREAT_TOKENS_ALIKE = _KNOWN_HOOKS | {"apex", "liger_kernel", "transformer_engine", *_QUANTISERS}
 
 
 def _wrappers(function: Any) -> Iterator[Any]:
@@ -31,16 +30,16 @@ def package_of(function: Any) -> str:
     return _module_of(function).partition(".")[0]
 
 
-def _packages(function: Any) -> frozenset[str]:
+def packages_of(function: Any) -> frozenset[str]:
     return frozenset(map(package_of, _wrappers(function)))
 
 
-_packages_of_method = functools.lru_cache(maxsize=1024)(_packages)
+_packages_of_method = functools.lru_cache(maxsize=1024)(packages_of)
 
 
 def is_upstream(function: Callable[..., Any]) -> bool:
     """Whether `function`, and all that it wraps, comes from transformers, from what it runs on, or from us."""
-    return _packages(function) <= _UPSTREAM
+    return packages_of(function) <= _UPSTREAM
 
 
 def is_upstream_method(method: Callable[..., Any]) -> bool:
@@ -59,7 +58,11 @@ def reaches_our_forward(module: nn.Module) -> bool:
     replaced = module.__dict__.get("forward")
     if replaced is None:
         return package_of(type(module).forward) == "safeops"
-    return is_upstream(replaced) and "safeops" in _packages(replaced)
+    return is_upstream(replaced) and "safeops" in packages_of(replaced)
+
+
+def runs_our_code(function: Callable[..., Any]) -> bool:
+    return "safeops" in _packages_of_method(function)
 
 
 def runs_foreign_code_first(function: Callable[..., Any]) -> bool:
@@ -89,9 +92,9 @@ def comes_from(hook: Any, *packages: str) -> bool:
 
 def unknown_hook(module: nn.Module | None) -> str | None:
     """A hook on `module`, or on all modules if it is None, that may rely on the shape (batch, length, ...)."""
-    before, others = torch_private.hooks(module)
-    if not (before or others):
+    if module is not None and not torch_private.has_hooks(module):
         return None
+    before, others = torch_private.hooks(module)
     if any(comes_from(hook, "peft") for hook in before):
         return "a hook with which PEFT applies an adapter to each row"
     return _first_unknown((*before, *others))
@@ -114,29 +117,7 @@ def _first_unknown(hooks: Iterable[Any]) -> str | None:
     return None
 
 
-@functools.lru_cache(maxsize=1024)
-def _mixes_tokens(cls: Any) -> bool:
-    mixing = ("batchnorm", "conv", "instancenorm", "pooling", "rnn", "transformer")
-    is_listed = any(parent.__module__.removeprefix("torch.nn.modules.") in mixing for parent in cls.__mro__)
-    return is_listed or issubclass(cls, nn.MultiheadAttention | nn.GroupNorm)
-
-
-def unknown_part(module: nn.Module) -> str | None:
-    """The same, or else a `forward` that is not known to treat all tokens alike."""
-    replaced, cls = module.__dict__.get("forward"), cast(Any, type(module))
-    packages = _packages_of_method(cls.forward)
-    if replaced is not None and not _is_hub_kernel(module):
-        packages |= _packages(replaced)
-    if _mixes_tokens(cls) or not packages <= _TREAT_TOKENS_ALIKE:
-        return f"a forward of its own ({cls.__name__})"
-    return unknown_hook(module)
-
-
-def treats_tokens_alike(function: Callable[..., Any]) -> bool:
-    return _packages(function) <= _TREAT_TOKENS_ALIKE
-
-
-def _is_hub_kernel(module: nn.Module) -> bool:
+def is_hub_kernel(module: nn.Module) -> bool:
     """The `kernels` package binds the forward of a stateless layer to a class that declares its place."""
     return hasattr(type(module), "kernel_layer_name") and "_kernel_repo" in module.__dict__
 
@@ -146,28 +127,34 @@ def has_hub_rotation(attention: nn.Module) -> bool:
     return any("forward" in vars(function) for function in vars(attention).get("_kernel_funcs", {}).values())
 
 
-def takes_mask_for_each_kind(base: nn.Module) -> bool:
-    """Whether a stock base model takes a dict with a mask for each kind of layer. They came to it one by one."""
-    return "causal_mask_mapping" in _variables(inspect.unwrap(type(base).forward))
+def is_attention_adapter(module: nn.Module) -> bool:
+    """Whether this is PEFT's adaption prompt, which hands its arguments on to the attention that it holds."""
+    return type(module).__module__ == "peft.tuners.adaption_prompt.layer" and "forward" not in vars(module)
 
 
 @functools.lru_cache(maxsize=256)
 def records_outputs(forward: Any) -> bool:
-    """Whether a decorator on `forward` collects the layers' outputs, as they come and past any base model inside."""
-    return any("collected_outputs" in _variables(link) for link in _wrappers(forward))
+    """Whether `forward` has the decorator that collects the layers' outputs, past any base model inside."""
+    recorder = _output_recorder()
+    return recorder is not None and any(getattr(link, "__code__", None) is recorder for link in _wrappers(forward))
 
 
-def _variables(function: Any) -> tuple[str, ...]:
-    code = getattr(function, "__code__", None)
-    return () if code is None else (*code.co_varnames, *code.co_cellvars)
-
-
-def leaves_loss_to(head: nn.Module) -> set[str]:
-    """Which of "loss_function" and "super" a head's `forward` calls on."""
-    code = getattr(inspect.unwrap(getattr(head.forward, "func", head.forward)), "__code__", None)
-    return {"loss_function", "super"}.intersection(getattr(code, "co_names", ()))
+@functools.cache
+def _output_recorder() -> object:
+    """What all functions with that decorator have in common."""
+    for module, name in (("output_capturing", "capture_outputs"), ("generic", "check_model_inputs")):
+        if importlib.util.find_spec(f"transformers.utils.{module}") is not None:
+            decorator = getattr(importlib.import_module(f"transformers.utils.{module}"), name, None)
+            if decorator is not None:
+                decorated = decorator(lambda: None)
+                return (decorated if hasattr(decorated, "__wrapped__") else decorator()(lambda: None)).__code__
+    return None
 
 
 def predicts_next_token(head: nn.Module) -> bool:
     """Whether a causal head's `forward` comes from a package whose loss is known to shift its labels."""
-    return _packages(head.forward) <= _UPSTREAM | {"liger_kernel", "trl"}
+    return packages_of(head.forward) <= _UPSTREAM | {"liger_kernel", "trl"}
+
+
+def forward_owner(cls: type) -> type:
+    return next(parent for parent in cls.__mro__ if "forward" in vars(parent))

@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterator, Mapping
 from types import ModuleType
 from typing import Any
 
-from safeops._hf import installer
+from safeops._hf import installer, origin
 from safeops._hf.installer import Function
 
 LabelsThatCount = Callable[[Any, Any], Mapping[str, Any]]
@@ -33,3 +33,11 @@ def correct_label_count(labels_that_count: LabelsThatCount) -> None:
             installer.wrap(module.Trainer, "get_batch_samples", draw_and_count)
 
     installer.when_imported("transformers.trainer", install)
+
+
+def computes_loss(trainer: Any) -> bool:
+    """Whether the Trainer, or a subclass, may take the labels and make the loss from the model's logits."""
+    is_overridden = not origin.is_upstream(type(trainer).compute_loss)
+    return (
+        is_overridden or trainer.label_smoother is not None or getattr(trainer, "compute_loss_func", None) is not None
+    )

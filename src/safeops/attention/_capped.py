@@ -7,7 +7,7 @@ from torch import Tensor
 from safeops._core import backends
 from safeops._core.checks import Array, upload
 from safeops.attention import _dense, _fused, _memo
-from safeops.attention._request import Request
+from safeops.attention._request import Job, Request
 from safeops.padding import SequenceLayout
 
 
@@ -21,17 +21,10 @@ def serves(request: Request) -> bool:
     return backends.use_kernel("auto", request.device, request.dtype)
 
 
-def attend(
-    q: Tensor,
-    k: Tensor,
-    v: Tensor,
-    sinks: Tensor | None,
-    queries: SequenceLayout,
-    keys: SequenceLayout,
-    request: Request,
-) -> Tensor:
+def attend(job: Job) -> Tensor:
     from safeops_kernels.capped_attention import capped_attention, tile_rows
 
+    q, k, v, sinks, queries, keys, request = job
     known = _memo.of(queries, keys)
     rows = tile_rows(request.head_size)
     if (key := (q.device, request.causal, request.window, rows)) not in known:

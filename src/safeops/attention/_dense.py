@@ -7,7 +7,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from safeops._core.backends import is_compiling
+from safeops._core.backends import is_compiling, is_transformed
+from safeops._core.torch_private import needs_plain_operators, plain_sdpa
 from safeops.attention._request import Request
 
 _SDPA_TAKES_GROUPS = torch.__version__ >= "2.5"
@@ -112,6 +113,8 @@ def decode_step(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, dropout: f
 
 def _call(has_stock_shape: bool, q: Tensor, *args: Any, **options: Any) -> Tensor:
     """cuDNN takes tens of milliseconds to plan a shape, and every bucket and decode step has a new one."""
+    if not is_compiling() and is_transformed() and needs_plain_operators(q):
+        return plain_sdpa(q, *args, **options)
     if not (q.is_cuda and _HAS_CUDNN_SWITCH) or is_compiling():
         return F.scaled_dot_product_attention(q, *args, **options)
     flags = torch.backends.cuda
@@ -130,9 +133,15 @@ def _grouped_matmul(x: Tensor, shared: Tensor) -> Tensor:
 
 
 def explicit(
-    q: Tensor, k: Tensor, v: Tensor, sinks: Tensor | None, mask: Tensor | None, request: Request
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    sinks: Tensor | None,
+    mask: Tensor | None,
+    request: Request,
+    unused: Tensor | None = None,
 ) -> tuple[Tensor, Tensor]:
-    """The output and the attention weights, which lack the sinks' share. Every query must see a key."""
+    """The output and the weights, which lack the sinks' share and are 0 for `unused` queries. All must see a key."""
     scores = _grouped_matmul(q * (scale_of(q, request) / (request.softcap or 1)), k.mT)
     scores = scores.to(torch.promote_types(scores.dtype, torch.float32))
     if request.softcap:
@@ -145,6 +154,7 @@ def explicit(
         column = sinks.to(scores.dtype)[:, None, None].expand(*scores.shape[:3], 1)
         weights = torch.cat((scores, column), -1).softmax(-1)[..., :-1]
     weights = F.dropout(weights.to(v.dtype), request.dropout)
+    weights = weights if unused is None else weights.masked_fill(unused, 0)
     return _grouped_matmul(weights, v), weights
 
 

@@ -8,9 +8,9 @@ from torch import Tensor
 
 from safeops._core.backends import compute_dtype
 from safeops._core.checks import require_count, require_tensor
-from safeops._core.torch_private import never_compiled
+from safeops._core.torch_private import is_transformed, never_compiled
 from safeops.attention import _flash_attn, _replaced_sdpa, _sdpa, _varlen
-from safeops.attention._request import Request
+from safeops.attention._request import Job, Request
 from safeops.errors import InputError, UnsupportedError
 from safeops.padding import SequenceLayout
 
@@ -24,16 +24,7 @@ class _Backend(Protocol):
 
     def why_slower(self, request: Request) -> str | None: ...
 
-    def attend(
-        self,
-        q: Tensor,
-        k: Tensor,
-        v: Tensor,
-        sinks: Tensor | None,
-        queries: SequenceLayout,
-        keys: SequenceLayout,
-        request: Request,
-    ) -> Tensor: ...
+    def attend(self, job: Job) -> Tensor: ...
 
 
 _BACKENDS: dict[str, _Backend] = {"flash_attn": _flash_attn, "varlen": _varlen, "sdpa": _sdpa}
@@ -100,6 +91,7 @@ def make_request(
         softcap=softcap,
         has_sinks=has_sinks,
         needs_grad=torch.is_grad_enabled(),
+        is_transformed=is_transformed(),
         model_kernel=model_kernel,
         window_spans_holes=spans_holes,
         query_elements=q.numel() // q.shape[-1] * head_size,
@@ -113,24 +105,17 @@ def _is_rectangle(queries: SequenceLayout, keys: SequenceLayout, causal: bool) -
     return is_even and (not causal or queries.max_seqlen in (1, keys.max_seqlen))
 
 
-def run(
-    name: str,
-    q: Tensor,
-    k: Tensor,
-    v: Tensor,
-    sinks: Tensor | None,
-    queries: SequenceLayout,
-    keys: SequenceLayout,
-    request: Request,
-) -> Tensor:
+def run(name: str, job: Job) -> Tensor:
     """Attention on checked input."""
+    q, k, v, sinks, _, _, request = job
     if not q.dtype == k.dtype == v.dtype == request.dtype:
         q, k, v = (x.to(request.dtype) for x in (q, k, v))
+        job = job._replace(q=q, k=k, v=v)
     if len(q) == 0 or len(k) == 0:
         # Nothing to compute, but every rank's backward must still reach every input.
         nothing = torch.stack([x[:0].sum().to(q.dtype) for x in (q, k, v, sinks) if x is not None]).sum()
         return q.new_zeros(*q.shape[:2], v.shape[2]) + nothing
-    return _BACKENDS[name].attend(q, k, v, sinks, queries, keys, request)
+    return _BACKENDS[name].attend(job)
 
 
 @never_compiled
@@ -203,7 +188,7 @@ def varlen_attention(
         value_size=v.shape[2],
         has_sinks=sinks is not None,
     )
-    return run(choose(backend, request)[0], q, k, v, sinks, layout, keys, request)
+    return run(choose(backend, request)[0], Job(q, k, v, sinks, layout, keys, request))
 
 
 def _check_tensors(q: Tensor, k: Tensor, v: Tensor) -> None:
@@ -245,6 +230,12 @@ def _check_layouts(q: Tensor, k: Tensor, queries: SequenceLayout, keys: Sequence
             raise InputError(
                 f"The layout of {name} is a {type(layout).__name__}.\n"
                 "Build one with SequenceLayout.from_mask or SequenceLayout.from_cu_seqlens."
+            )
+        if len(x) > layout.num_tokens and layout._real is None:
+            raise InputError(
+                f"{name} has {len(x)} tokens but its layout ends at {layout.num_tokens}.\n"
+                f"If the rest pads a buffer, append its end, {len(x)}, to cu_seqlens, which makes it a sequence of "
+                "its own. If there are more keys than queries, pass key_layout."
             )
         if len(x) != layout.num_tokens:
             raise InputError(

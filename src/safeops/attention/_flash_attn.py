@@ -15,8 +15,7 @@ from torch import Tensor
 from torch.torch_version import TorchVersion
 
 from safeops.attention import _fused
-from safeops.attention._request import Request
-from safeops.padding import SequenceLayout
+from safeops.attention._request import Job, Request
 
 # Fastest first where more than one can run; version 4 is a beta and goes last.
 _MODULES = {3: "flash_attn_interface", 2: "flash_attn", 4: "flash_attn.cute"}
@@ -161,21 +160,13 @@ def why_slower(request: Request) -> str | None:
     return _fused.why_slower(request) if _chosen(request).version == 2 else None
 
 
-def attend(
-    q: Tensor,
-    k: Tensor,
-    v: Tensor,
-    sinks: Tensor | None,
-    queries: SequenceLayout,
-    keys: SequenceLayout,
-    request: Request,
-) -> Tensor:
-    kernel = _chosen(request)
-    options = _options(kernel, request) | {name: None for name in _UNUSED if name in kernel.parameters}
-    if sinks is not None and (name := _sinks_option(kernel, request)):
-        options[name], sinks = sinks.to(q.dtype), None
+def attend(job: Job) -> Tensor:
+    kernel = _chosen(job.request)
+    options = _options(kernel, job.request) | {name: None for name in _UNUSED if name in kernel.parameters}
+    if job.sinks is not None and (name := _sinks_option(kernel, job.request)):
+        options[name], job = job.sinks.to(job.q.dtype), job._replace(sinks=None)
 
     def launch(*inputs: object) -> Any:
         return kernel.function(**dict(zip(_INPUTS, inputs, strict=True)), **options)
 
-    return _fused.run(launch, q, k, v, sinks, queries, keys)
+    return _fused.run(launch, job)

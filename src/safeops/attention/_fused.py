@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from safeops.attention import _dense, _sinks
-from safeops.attention._request import MAX_SEQUENCES, Request
+from safeops.attention._request import MAX_SEQUENCES, Job, Request
 from safeops.padding import SequenceLayout
 
 DTYPES = (torch.float16, torch.bfloat16)
@@ -35,6 +35,8 @@ def why_not(request: Request) -> str | None:
         return f"it needs a head size that is a multiple of 8 up to 256, not {request.head_size}"
     if request.head_size > 192 and request.dropout:
         return "it has no dropout at head sizes above 192"
+    if request.is_transformed:
+        return "the transforms of torch.func cannot follow it"
     if request.window_spans_holes:
         return "it cannot count a window across holes in a row"
     if request.query_elements >= 2**31:
@@ -51,9 +53,8 @@ def why_slower(request: Request) -> str | None:
     return "on sequences of one length SDPA is at least as fast" if is_slower else None
 
 
-def run(
-    kernel: Kernel, q: Tensor, k: Tensor, v: Tensor, sinks: Tensor | None, queries: SequenceLayout, keys: SequenceLayout
-) -> Tensor:
+def run(kernel: Kernel, job: Job) -> Tensor:
+    q, k, v, sinks, queries, keys, _ = job
     size = v.shape[2]
     q, k, v = (_dense.widen(x, max(q.shape[2], size)).contiguous() for x in (q, k, v))
     if len(queries.lengths) <= MAX_SEQUENCES:

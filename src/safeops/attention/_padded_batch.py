@@ -46,12 +46,11 @@ class PaddedBatch:
             mask = mask if sees_nothing is None else mask.masked_fill(sees_nothing, 0)
         weights = None
         if self.needs_weights:
-            out, weights = _dense.explicit(q, k, v, sinks, mask, request)
+            out, weights = _dense.explicit(q, k, v, sinks, mask, request, sees_nothing)
         else:
             out = _dense.attend(q, k, v, sinks, mask, request)
         if sees_nothing is not None:
             out = out.masked_fill(sees_nothing, 0)
-            weights = None if weights is None else weights.masked_fill(sees_nothing, 0)
         return out.transpose(1, 2), weights
 
     def _mask(self, width: int, request: Request) -> tuple[Tensor | None, Tensor | None]:

@@ -16,7 +16,7 @@ from safeops._core.torch_private import leave_size_open, reshape_new
 from safeops.attention import _dispatch, _replaced_sdpa, _shared
 from safeops.attention._decode_step import DecodeStep
 from safeops.attention._padded_batch import PaddedBatch
-from safeops.attention._request import MAX_SEQUENCES, Request
+from safeops.attention._request import MAX_SEQUENCES, Job, Request
 from safeops.padding import SequenceLayout
 from safeops.padding.internal import Mask, RepeatedRows, SharedPrefixes, gather_qkv
 
@@ -92,19 +92,16 @@ class Plan:
         plan._recomputes = False
         return plan
 
-    def share_prefixes(
-        self, ids: Array, positions: Array, hidden_size: int, obstacle: Callable[[], str | None] = lambda: None
-    ) -> str | None:
+    def share_prefixes(self, ids: Array, positions: Array, hidden_size: int) -> str | None:
         """Compute only once the tokens that have the same ids and positions up to them, or say why not.
 
         It takes checked [B, S] host arrays, before any layer runs. The caller vouches that tokens meet only in
-        causal attention, and that nothing else, such as dropout, tells copies apart. `obstacle` may still name
-        such a thing, and is asked only if sharing would pay.
+        causal attention, and that nothing else, such as dropout, tells copies apart.
         """
         if not self.is_unpadded:
             return "the layers see the padded batch"
         prefixes = SharedPrefixes.find(self._given, ids, positions)
-        if reason := _shared.why_not(prefixes, hidden_size) or obstacle():
+        if reason := _shared.why_not(prefixes, hidden_size):
             return reason
         self._prefixes = prefixes
         self.code = self._encode()
@@ -249,19 +246,17 @@ class Plan:
         if self.is_unpadded:
             if queries.num_tokens == 0:  # The stand-in token of an empty batch sees only itself.
                 queries = SequenceLayout._from_host(np.ones((1, 1), dtype=bool), None, self.device)
-            q, k, v = (x.squeeze(0) for x in (q, k, v))
+            job = Job(q.squeeze(0), k.squeeze(0), v.squeeze(0), sinks, queries, queries, request)
             if self._prefixes is not None:
-                return _shared.attend(backend, q, k, v, sinks, self._prefixes, request, recomputes=self._recomputes)[
-                    None
-                ]
-            return _dispatch.run(backend, q, k, v, sinks, queries, queries, request)[None]
+                return _shared.attend(backend, job, self._prefixes, recomputes=self._recomputes)[None]
+            return _dispatch.run(backend, job)[None]
         width = min(k.shape[1], self.mask.keys.shape[1])
         if width < k.shape[1]:  # A preallocated cache.
             k, v = k[:, :width], v[:, :width]
         keys = self._keys(width)
         if not keys._is_padded:
             q, k, v = (x.flatten(0, 1) for x in (q, k, v))
-            out = _dispatch.run(backend, q, k, v, sinks, queries, keys, request)
+            out = _dispatch.run(backend, Job(q, k, v, sinks, queries, keys, request))
             return out.reshape(*self.real.shape, *out.shape[1:])
         q, k, v = gather_qkv(q, k, v, queries._rows, keys._rows)
-        return queries.pad(_dispatch.run(backend, q, k, v, sinks, queries, keys, request))
+        return queries.pad(_dispatch.run(backend, Job(q, k, v, sinks, queries, keys, request)))

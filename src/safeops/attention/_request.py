@@ -1,8 +1,12 @@
 """What a back end is asked to do."""
 
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import torch
+from torch import Tensor
+
+from safeops.padding import SequenceLayout
 
 MAX_SEQUENCES = 65535
 """In one launch of a GPU attention kernel, where they are an axis of the grid."""
@@ -23,6 +27,8 @@ class Request:
     softcap: float | None = None
     has_sinks: bool = False
     needs_grad: bool = True
+    is_transformed: bool = False
+    """Whether it runs under `torch.func`."""
     model_kernel: str | None = None
     """The name of the flash kernel that the model came with."""
     window_spans_holes: bool = False
@@ -37,3 +43,15 @@ class Request:
         """The window as GPU kernels count it: keys to the left and to the right, -1 for all."""
         reach = -1 if self.window is None else self.window - 1
         return reach, 0 if self.causal else reach
+
+
+class Job(NamedTuple):
+    """A request with its checked [T, H, D] tensors. It is all that a back end is given."""
+
+    q: Tensor
+    k: Tensor
+    v: Tensor
+    sinks: Tensor | None
+    queries: SequenceLayout
+    keys: SequenceLayout
+    request: Request

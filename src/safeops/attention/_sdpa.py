@@ -8,7 +8,7 @@ from torch.utils.checkpoint import checkpoint
 
 from safeops.attention import _capped, _dense, _memo
 from safeops.attention._buckets import Bucket, Buckets, arrange
-from safeops.attention._request import Request
+from safeops.attention._request import Job, Request
 from safeops.padding import SequenceLayout
 
 BLOCK = 512
@@ -39,17 +39,10 @@ def _buckets(queries: SequenceLayout, keys: SequenceLayout, request: Request) ->
     return buckets
 
 
-def attend(
-    q: Tensor,
-    k: Tensor,
-    v: Tensor,
-    sinks: Tensor | None,
-    queries: SequenceLayout,
-    keys: SequenceLayout,
-    request: Request,
-) -> Tensor:
+def attend(job: Job) -> Tensor:
+    q, k, v, sinks, queries, keys, request = job
     if _capped.serves(request):
-        return _capped.attend(q, k, v, sinks, queries, keys, request)
+        return _capped.attend(job)
     buckets = _buckets(queries, keys, request)
     columns = keys._rows.index(q.device) if request.window_spans_holes else None
     real = None
@@ -111,7 +104,10 @@ def _attend_bucket(
         low = 0 if left < 0 else max(start - left, 0) // rows
         reach = slice(low, None if right < 0 else (start + rows - 1 + right) // rows + 1)
         block = (q_block, sinks, columns, real, start, low * rows, request, *k_blocks[reach], *v_blocks[reach])
-        outputs.append(checkpoint(_attend_block, *block, use_reentrant=False))
+        if request.is_transformed:  # torch.func cannot recompute.
+            outputs.append(_attend_block(*block))
+        else:
+            outputs.append(checkpoint(_attend_block, *block, use_reentrant=False))
     return torch.cat(outputs, 2)
 
 

@@ -4,9 +4,8 @@ import torch
 from torch import Tensor
 from torch.utils.checkpoint import checkpoint
 
-from safeops._core import backends
 from safeops.attention import _dispatch
-from safeops.attention._request import Request
+from safeops.attention._request import Job
 from safeops.errors import UnsupportedError
 from safeops.padding.internal import SharedPrefixes
 
@@ -28,18 +27,9 @@ def why_not(prefixes: SharedPrefixes, hidden_size: int) -> str | None:
     return None
 
 
-def attend(
-    backend: str,
-    q: Tensor,
-    k: Tensor,
-    v: Tensor,
-    sinks: Tensor | None,
-    prefixes: SharedPrefixes,
-    request: Request,
-    *,
-    recomputes: bool,
-) -> Tensor:
+def attend(backend: str, job: Job, prefixes: SharedPrefixes, *, recomputes: bool) -> Tensor:
     """[T, H, D] distinct tokens. With `recomputes`, the gathered keys and values are not kept for the backward."""
+    q, k, v, sinks, _, _, request = job
     if request.dropout or not request.causal:
         raise UnsupportedError(
             f"A layer's attention {'has dropout' if request.causal else 'is not causal'}, so sequences that begin "
@@ -48,9 +38,9 @@ def attend(
 
     def run(q: Tensor, k: Tensor, v: Tensor, sinks: Tensor | None) -> Tensor:
         k, v = prefixes.key_rows.gather(k), prefixes.key_rows.gather(v)
-        return _dispatch.run(backend, q, k, v, sinks, prefixes.queries, prefixes.keys, request)
+        return _dispatch.run(backend, Job(q, k, v, sinks, prefixes.queries, prefixes.keys, request))
 
-    if not (recomputes and torch.is_grad_enabled()) or backends.is_transformed():
+    if not (recomputes and torch.is_grad_enabled()) or request.is_transformed:
         return run(q, k, v, sinks)
     out: Tensor = checkpoint(run, q, k, v, sinks, use_reentrant=False, preserve_rng_state=False)
     return out

@@ -7,8 +7,7 @@ from torch import Tensor
 
 from safeops._core import torch_private
 from safeops.attention import _fused
-from safeops.attention._request import Request
-from safeops.padding import SequenceLayout
+from safeops.attention._request import Job, Request
 
 _HAS_KERNEL = torch.__version__ >= "2.10"
 
@@ -37,14 +36,6 @@ def why_slower(request: Request) -> str | None:
     return _fused.why_slower(request)
 
 
-def attend(
-    q: Tensor,
-    k: Tensor,
-    v: Tensor,
-    sinks: Tensor | None,
-    queries: SequenceLayout,
-    keys: SequenceLayout,
-    request: Request,
-) -> Tensor:
-    kernel = functools.partial(torch_private.flash_varlen, scale=request.scale, window=request.window_size)
-    return _fused.run(kernel, q, k, v, sinks, queries, keys)
+def attend(job: Job) -> Tensor:
+    kernel = functools.partial(torch_private.flash_varlen, scale=job.request.scale, window=job.request.window_size)
+    return _fused.run(kernel, job)

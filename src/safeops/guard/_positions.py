@@ -11,8 +11,8 @@ from safeops._core.checks import in_range, require_tensor
 from safeops.errors import PositionError
 from safeops.guard._advice import POSITION_TABLES, too_long
 from safeops.guard._site import Site
-from safeops.padding.internal import require_position_ids
-from safeops.rope.internal import FP32_LIMIT, PositionCheck
+from safeops.padding.internal import MAX_POSITION, require_position_ids
+from safeops.rope.internal import PositionCheck
 
 
 @dataclass(frozen=True)
@@ -66,7 +66,7 @@ def checked_ids(policy: PositionCheck, ids: Tensor, limit: int, mask: Tensor | N
     try:
         return policy(ids, limit, mask, label)
     except PositionError as error:
-        if in_range(ids if mask is None else ids * (mask[:, -ids.shape[1] :] != 0).to(ids.device), FP32_LIMIT):
+        if in_range(ids if mask is None else ids * (mask[:, -ids.shape[1] :] != 0).to(ids.device), MAX_POSITION):
             found = str(error).partition("\n")[0]
             error.args = (f"{found}\n{too_long(limit, Site.of_caller())}",)
         raise

@@ -1,9 +1,9 @@
 """The LLaMA patch: masks and ids checked, padding removed once, attention on the fastest back end."""
 
-from safeops.llama import _pickles_0_2
+from safeops._stored import patched_models
 from safeops.llama._patch import patch_flash_attn, patch_info, unpatch
-from safeops.llama._record import PatchInfo
+from safeops.llama._state import PatchInfo
 
-_pickles_0_2.register_old_names()
+patched_models.register_old_names()
 
 __all__ = ["PatchInfo", "patch_flash_attn", "patch_info", "unpatch"]

@@ -53,7 +53,9 @@ def compare_with_rows_alone(model: Any) -> list[Comparison]:
     rows = [row.to(model.device) for row in rows]
     alone = ({"input_ids": row[None], "attention_mask": torch.ones_like(row[None])} for row in rows)
     logits = [model(**inputs, use_cache=False).logits[0].float() for inputs in alone]
-    total = sum(F.cross_entropy(own[:-1], row[1:], reduction="sum") for own, row in zip(logits, rows, strict=True))
+    total = sum(
+        F.cross_entropy(scores[:-1], row[1:], reduction="sum") for scores, row in zip(logits, rows, strict=True)
+    )
     expected = _results(model, torch.cat(logits), total / (sum(LENGTHS) - len(LENGTHS)))
     try:
         found = []

@@ -5,12 +5,10 @@ from typing import TypeVar, overload
 from torch import nn
 
 from safeops._hf import ERA
-from safeops.attention.internal import (
-    AttentionBackend,
-    require_installed,
-)
-from safeops.llama import _attaching, _install, _new_models
-from safeops.llama._record import PatchInfo, Settings, mark_of
+from safeops.attention.internal import AttentionBackend, require_installed
+from safeops.llama._state import PatchInfo, Settings, mark_of
+from safeops.llama.attach import model as attaching
+from safeops.llama.attach import new_models, wrappers
 from safeops.rope.internal import OnInvalid, PositionCheck
 
 _Model = TypeVar("_Model", bound=nn.Module)
@@ -24,6 +22,7 @@ def patch_flash_attn(
     on_invalid_position: OnInvalid = ...,
     fused_loss: bool = ...,
     share_prefixes: bool = ...,
+    correct_labels: bool = ...,
 ) -> _Model: ...
 
 
@@ -35,6 +34,7 @@ def patch_flash_attn(
     on_invalid_position: OnInvalid = ...,
     fused_loss: bool = ...,
     share_prefixes: bool = ...,
+    correct_labels: bool = ...,
 ) -> None: ...
 
 
@@ -45,6 +45,7 @@ def patch_flash_attn(
     on_invalid_position: OnInvalid = "raise",
     fused_loss: bool = False,
     share_prefixes: bool = True,
+    correct_labels: bool = True,
 ) -> nn.Module | None:
     """Make a model check its masks and ids, and compute on real tokens only.
 
@@ -58,19 +59,26 @@ def patch_flash_attn(
         on_invalid_position: "clamp" moves a bad position id into range and warns once.
         fused_loss: Given labels in training, compute the loss in tiles and return no logits.
         share_prefixes: Compute only once the tokens with which several sequences begin. The result is the same.
+        correct_labels: Give a head with a `forward` of your own its labels under the loss rule. Pass False if it
+            puts tokens before the text. Labels that it hands to its parent's `forward` or to `loss_function` still
+            get the rule.
 
     Raises:
         UnsupportedError: The model cannot be served. It is left unchanged.
     """
-    require_installed(backend, any(ERA.flash_name(base.config) for base in _attaching.bases(model)))
+    require_installed(backend, any(ERA.flash_name(base.config) for base in attaching.bases(model)))
     PositionCheck(on_invalid_position)
     settings = Settings(
-        backend=backend, on_invalid_position=on_invalid_position, fused_loss=fused_loss, share_prefixes=share_prefixes
+        backend=backend,
+        on_invalid_position=on_invalid_position,
+        fused_loss=fused_loss,
+        share_prefixes=share_prefixes,
+        correct_labels=correct_labels,
     )
     if model is None:
-        _new_models.start(settings)
+        new_models.start(settings)
         return None
-    _attaching.attach(model, settings)
+    attaching.attach(model, settings)
     return model
 
 
@@ -80,18 +88,18 @@ def unpatch(model: nn.Module | None = None) -> None:
     Once no patched model is left, transformers is as it was.
     """
     if model is None:
-        _new_models.stop()
-    _attaching.detach(model)
-    if not _new_models.is_on():
-        _install.restore_if_unused()
+        new_models.stop()
+    attaching.detach(model)
+    if not new_models.is_on():
+        wrappers.restore_if_unused()
 
 
 def patch_info(model: nn.Module) -> PatchInfo:
     """The attention back end of a model, the path that its last call took, and why."""
-    for base in _attaching.bases(model):
+    for base in attaching.bases(model):
         if mark := mark_of(base):
             settings, report = mark.patch.settings, mark.patch.report
-            backend, passed_over = report.backend or _attaching.likely_backend(mark.patch, base)
+            backend, passed_over = report.backend or attaching.likely_backend(mark.patch, base)
             if settings.fused_loss and report.why_unfused and not report.was_fused:
                 passed_over = {**passed_over, "fused_loss": report.why_unfused}
             return PatchInfo(

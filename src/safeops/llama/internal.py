@@ -1,6 +1,6 @@
 """What the command uses of this package, beside its public names. It is not for users."""
 
 from safeops.llama._compare import LENGTHS, Comparison, compare_with_rows_alone
-from safeops.llama._new_models import patch_new_models
+from safeops.llama.attach.new_models import patch_new_models
 
 __all__ = ["LENGTHS", "Comparison", "compare_with_rows_alone", "patch_new_models"]

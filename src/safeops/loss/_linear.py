@@ -5,12 +5,14 @@ from typing import Literal
 
 import numpy as np
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from safeops._core import backends
 from safeops._core.backends import Backend, compute_dtype
 from safeops._core.checks import Array, fetch, first, place, require_integers, require_tensor, upload
 from safeops._core.torch_private import never_compiled
+from safeops._core.transforms import for_each_sample
 from safeops.errors import InputError
 from safeops.loss._function import TiledLoss
 from safeops.loss._softmax import Objective
@@ -27,7 +29,7 @@ def linear_cross_entropy(
     linear_bias: Tensor | None = None,
     weight: Tensor | None = None,
     reduction: Reduction = "mean",
-    ignore_index: int = -100,
+    ignore_index: int | None = -100,
     label_smoothing: float = 0.0,
     softcap: float | None = None,
     backend: Backend = "auto",
@@ -42,7 +44,7 @@ def linear_cross_entropy(
         weight: [V] class weights.
         reduction: "mean" over the targets that count, "sum", or "none" for a loss shaped like `target`.
             With nothing that counts, the mean is 0, where torch gives NaN.
-        ignore_index: Targets with this value cost no matmul.
+        ignore_index: Targets with this value cost no matmul. None means -100, as in torch.
         label_smoothing: The share of each target that is spread over all classes.
         softcap: Logits become `softcap * tanh(logits / softcap)`.
         backend: "kernel" or "reference" forces that choice for the softmax work.
@@ -61,6 +63,7 @@ def linear_cross_entropy(
         raise InputError(f"label_smoothing is {label_smoothing!r}. Pass a number from 0 to 1.")
     if softcap is not None and not (isinstance(softcap, int | float) and 0 < softcap < math.inf):
         raise InputError(f"softcap is {softcap!r}. Pass a finite number above 0, or None.")
+    ignore_index = -100 if ignore_index is None else ignore_index
     if not isinstance(ignore_index, int):
         raise InputError(f"ignore_index is {ignore_index!r}. Pass an integer.")
     if require_integers("target", target).shape != input.shape[:-1]:
@@ -68,18 +71,23 @@ def linear_cross_entropy(
             f"target has shape {tuple(target.shape)} but input has {tuple(input.shape)}.\n"
             f"Pass one class index for each row of input: shape {tuple(input.shape[:-1])}."
         )
-    targets = np.atleast_1d(fetch({"target": target})["target"]).astype(np.int64, copy=False)
-    if (bad := (targets != ignore_index) & ((targets < 0) | (targets >= len(linear_weight)))).any():
-        at = first(bad)
-        raise InputError(
-            f"target has {targets[at]} at {place(at)}, but linear_weight has {len(linear_weight)} classes.\n"
-            f"Mark positions to skip with ignore_index ({ignore_index}), and check that the vocabularies match."
-        )
+
+    def checked(sample: dict[str, Tensor]) -> Array:
+        targets = np.atleast_1d(fetch(sample)["target"]).astype(np.int64, copy=False)
+        if (bad := (targets != ignore_index) & ((targets < 0) | (targets >= len(linear_weight)))).any():
+            at = first(bad)
+            raise InputError(
+                f"target has {targets[at]} at {place(at)}, but linear_weight has {len(linear_weight)} classes.\n"
+                f"Mark positions to skip with ignore_index ({ignore_index}), and check that the vocabularies match."
+            )
+        return targets
+
+    targets, *other_samples = for_each_sample(checked, {"target": target})
     loss = tiled_loss(
         input,
         linear_weight,
         linear_bias,
-        targets,
+        target if other_samples else targets,
         weight=weight,
         reduction=reduction,
         ignore_index=ignore_index,
@@ -112,7 +120,7 @@ def tiled_loss(
     input: Tensor,
     linear_weight: Tensor,
     linear_bias: Tensor | None,
-    targets: Array,
+    targets: Array | Tensor,
     *,
     reduction: Reduction,
     ignore_index: int,
@@ -121,10 +129,16 @@ def tiled_loss(
     softcap: float | None = None,
     backend: Backend = "auto",
 ) -> Tensor:
-    """The loss for checked targets on the host; flat under "none"."""
+    """The loss for checked targets, which are on the host unless vmap maps them; flat under "none"."""
     device, x = input.device, input.reshape(-1, input.shape[-1])
     dtype = compute_dtype(device, input.dtype)
     wide = torch.promote_types(dtype, torch.float32)
+    if isinstance(targets, Tensor) or backends.is_transformed():
+        backends.use_kernel(backend, device, dtype)  # Refuses a forced kernel.
+        target = (targets if isinstance(targets, Tensor) else upload(targets, device)).to(device, torch.long).flatten()
+        logits = F.linear(x, linear_weight, linear_bias).to(wide)
+        logits = softcap * torch.tanh(logits / softcap) if softcap else logits
+        return _plain_loss(logits, target, weight, reduction, ignore_index, label_smoothing)
     counted = np.flatnonzero(targets != ignore_index)
     rows = upload(counted, device) if len(counted) < len(x) else None
     target = upload(targets.ravel()[counted], device)
@@ -149,3 +163,15 @@ def tiled_loss(
         return loss
     total = target_weight.sum()
     return loss / torch.where(total == 0, 1, total)
+
+
+def _plain_loss(
+    logits: Tensor, target: Tensor, weight: Tensor | None, reduction: Reduction, ignore: int, smoothing: float
+) -> Tensor:
+    """For the transforms of `torch.func`, which cannot follow tiles that are written in place."""
+    weight = logits.new_ones(logits.shape[1]) if weight is None else weight.to(logits.dtype)
+    losses = F.cross_entropy(logits, target, weight, reduction="none", ignore_index=ignore, label_smoothing=smoothing)
+    if reduction != "mean":
+        return losses.sum() if reduction == "sum" else losses
+    total = (weight[target * (target != ignore)] * (target != ignore)).sum()
+    return losses.sum() / torch.where(total == 0, 1, total)

@@ -3,6 +3,7 @@
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from safeops._core import backends
@@ -44,6 +45,8 @@ def summed_cross_entropy(logits: Tensor, targets: Array, ignore_index: int) -> T
     """The summed loss of [T, V] logits for checked targets."""
     counted, device = targets != ignore_index, logits.device
     dtype = torch.promote_types(logits.dtype, torch.float32)
+    if backends.is_transformed():
+        return F.cross_entropy(logits.to(dtype), upload(targets, device), ignore_index=ignore_index, reduction="sum")
     objective = Objective(
         target=upload(targets * counted, device),
         target_weight=upload(counted, device).to(dtype),

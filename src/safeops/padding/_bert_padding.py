@@ -58,7 +58,7 @@ def unpad_input(
             )
         kept = kept | unused
     device = hidden_states.device
-    layout = SequenceLayout._from_host(kept, find_splits(used.keys, segments=used.segments), device)
+    layout = SequenceLayout._from_host(kept, find_splits(used, kept.shape[1]), device)
     used_lengths = np.diff(np.append(0, used.keys[kept].cumsum())[layout._offsets]).astype(np.int32)
     tokens = layout.unpad(hidden_states, backend=backend)
     return tokens, layout.indices, layout.cu_seqlens, layout.max_seqlen, upload(used_lengths, device)

@@ -52,7 +52,7 @@ class SequenceLayout:
         """Read a [B, S] mask (bool, 0/1, additive or segment numbers) or a causal 4-D one.
 
         Unless the mask numbers the documents, a new one starts at each real token whose position id
-        falls or is 0. A row with no real token gives one empty sequence.
+        is 0, or falls to the row's first id or below. A row with no real token gives one empty sequence.
         """
         shape = tuple(require_tensor("mask", mask, MaskError).shape)
         if len(shape) not in (2, 4):
@@ -67,7 +67,7 @@ class SequenceLayout:
                 f"mask has shape {shape} and is not causal plus padding, so no layout describes it.\n"
                 "Pass the 2-D padding mask, or use scaled_dot_product_attention with this one."
             )
-        splits = find_splits(meaning.keys, segments=meaning.segments, positions=host.get("position_ids"))
+        splits = find_splits(meaning, shape[-1], positions=host.get("position_ids"))
         return cls._from_host(meaning.keys, splits, mask.device)
 
     @classmethod

@@ -26,6 +26,7 @@ class Mask:
     """Whether the mask spelt out each query's keys, which leaves no room for a sliding window."""
     is_binary: bool = True
     """Whether a cast to bool keeps its meaning."""
+    is_given: bool = True
 
 
 class MaskReader:
@@ -90,7 +91,7 @@ class MaskReader:
 
     def read(self, host: dict[str, Array]) -> Mask:
         if self.mask is None:
-            return Mask(keys=np.ones((self.batch, self.past + self.length), dtype=bool))
+            return Mask(keys=np.ones((self.batch, self.past + self.length), dtype=bool), is_given=False)
         if self.mask.ndim == 4:
             return self._read_4d(self.mask, host)
         values = host[self.name][:, : self.past + self.length]

@@ -19,13 +19,11 @@ from safeops._core.checks import (
     upload,
 )
 from safeops._core.torch_private import never_compiled
+from safeops._core.transforms import is_vmapped, map_samples
 from safeops.errors import InputError, PositionError
-from safeops.padding.internal import MaskReader, require_position_ids
+from safeops.padding.internal import MAX_POSITION, MaskReader, require_position_ids
 
 OnInvalid = Literal["raise", "clamp"]
-
-FP32_LIMIT = 2**24
-"""From here on, float32 gives neighbouring positions the same angle."""
 
 
 class PositionCheck:
@@ -39,10 +37,14 @@ class PositionCheck:
 
     def __call__(self, ids: Tensor, limit: int | None, mask: Tensor | None = None, table: str = "") -> Tensor:
         """Ids that are safe to look up: `ids` itself if all are in range."""
-        bound = FP32_LIMIT if limit is None else min(limit, FP32_LIMIT)
+        bound = MAX_POSITION if limit is None else min(limit, MAX_POSITION)
         if backends.is_compiling():
             checked: Tensor = torch.ops.safeops.check_positions(ids, bound, mask, table, self.on_invalid)
             return checked
+        if is_vmapped(ids, mask):
+            return map_samples(lambda x: [self(x["ids"], limit, x["mask"], table).clone()], {"ids": ids, "mask": mask})[
+                0
+            ]
         return self._check(ids, bound, mask, table)
 
     @never_compiled
@@ -82,7 +84,7 @@ class PositionCheck:
 
 
 def _limit_text(limit: int, table: str) -> str:
-    if limit == FP32_LIMIT:
+    if limit == MAX_POSITION:
         reason = "where float32 stops counting"
     else:
         reason = f"the length of {table}" if table else "the given limit"
@@ -95,7 +97,7 @@ def _likely_cause(value: int, limit: int) -> str:
             "This is likely cumsum(mask) - 1 on padding. Pass the attention mask too, or set those ids to 0 "
             "with position_ids.masked_fill(mask == 0, 0)."
         )
-    if abs(value) >= FP32_LIMIT:
+    if abs(value) >= MAX_POSITION:
         return (
             "This is likely uninitialised memory or a corrupt copy between GPUs (PCIe ACS, IOMMU). "
             "Check the ids where they are made, and try the model on one device."

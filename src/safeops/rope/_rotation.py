@@ -6,12 +6,15 @@ from torch import Tensor
 from safeops._core import backends
 from safeops._core.backends import Backend
 from safeops._core.checks import require_tensor
+from safeops._core.transforms import for_each_sample
 from safeops.errors import InputError
 from safeops.padding.internal import require_position_ids
 from safeops.rope._positions import OnInvalid, PositionCheck
 
 _KERNEL_DTYPES = (torch.float16, torch.bfloat16, torch.float32)
 _NOTE = "_safeops_channels"
+_PAIRINGS_MADE: set[bool] = set()
+"""The values of `interleaved` for which this process has made angles."""
 
 
 def apply_rotary_pos_emb(
@@ -47,7 +50,7 @@ def apply_rotary_pos_emb(
         unsqueeze_dim = position_ids
         position_ids = None
     _check_tensors(q, k, cos, sin, unsqueeze_dim)
-    _check_channels(q, cos, interleaved)
+    _check_channels(q, cos, sin, interleaved)
     packed = q.ndim == 3
     heads_first = not packed and unsqueeze_dim in (1, -3)
     q_rows, k_rows = (x[None] if packed else x.transpose(1, 2) if heads_first else x for x in (q, k))
@@ -81,19 +84,37 @@ def apply_rotary_pos_emb(
 
 
 def note_channels(cos: Tensor, interleaved: bool, is_for_separate_part: bool) -> None:
-    """Record which channels these angles are for. Their values do not say."""
+    """Record which channels these angles are for, which saves reading their values."""
     if not backends.is_compiling():
         setattr(cos, _NOTE, (interleaved, is_for_separate_part))
+        _PAIRINGS_MADE.add(interleaved)
 
 
-def _check_channels(q: Tensor, cos: Tensor, interleaved: bool) -> None:
-    """The note only ever refuses: a cast or a checkpoint drops it, and the rotation must not change with that."""
-    if backends.is_compiling() or not hasattr(cos, _NOTE):
+def _pairing(sample: dict[str, Tensor]) -> list[bool]:
+    """Whether the angles repeat in halves, and whether in neighbouring channels."""
+    sin = sample["sin"]
+    fits: list[bool] = torch.stack(
+        [torch.eq(*pair).all() for pair in (sin.chunk(2, -1), (sin[..., ::2], sin[..., 1::2]))]
+    ).tolist()
+    return fits
+
+
+def _check_channels(q: Tensor, cos: Tensor, sin: Tensor, interleaved: bool) -> None:
+    """A cast or a slice drops the note. The values then tell, at a host sync that only interleaved angles bring."""
+    if backends.is_compiling():
         return
+    if not hasattr(cos, _NOTE):
+        is_in_doubt = interleaved or True in _PAIRINGS_MADE
+        if not is_in_doubt or sin.is_meta or (sin.is_cuda and torch.cuda.is_current_stream_capturing()):
+            return
+        fits = for_each_sample(_pairing, {"sin": sin})[0]
+        if fits[0] == fits[1]:
+            return
+        note_channels(cos, fits[1], False)
     made_interleaved, is_for_separate_part = getattr(cos, _NOTE)
     if made_interleaved != interleaved:
         raise InputError(
-            f"cos comes from a RotaryEmbedding with interleaved={made_interleaved}, but this call has "
+            f"cos was made for interleaved={made_interleaved}, but this call has "
             f"interleaved={interleaved}, so it would pair the wrong channels.\nPass interleaved=rope.interleaved."
         )
     if is_for_separate_part and q.shape[-1] != cos.shape[-1]:

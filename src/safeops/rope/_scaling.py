@@ -13,13 +13,18 @@ import torch
 from torch import Tensor
 
 from safeops._core.backends import is_compiling
-from safeops._core.checks import upload
+from safeops._core.checks import Array, upload
+from safeops._core.transforms import for_each_sample
 from safeops.errors import InputError, UnsupportedError
 
 
 def _floats(values: Any) -> Tensor:
     """Through NumPy, since DeepSpeed's `zero.Init` rounds what torch's own factories make to half precision."""
     return torch.from_numpy(np.array(values, dtype=np.float32))
+
+
+def _on_host(sample: dict[str, Tensor]) -> Array:
+    return np.from_dlpack(sample["x"].detach().to("cpu", torch.float32))
 
 
 class Frequencies:
@@ -57,7 +62,7 @@ class Frequencies:
     def adopt(self, frequencies: Tensor, amplitude: float) -> None:
         """Take these in place of the computed ones. Frequencies on the CPU cost no host sync."""
         self.amplitude = amplitude
-        values = np.from_dlpack(frequencies.detach().to("cpu", torch.float32))
+        values = for_each_sample(_on_host, {"x": frequencies})[0]
         if values.tolist() == self._values[1] and not frequencies.requires_grad:
             return
         if self.depends_on_length or frequencies.requires_grad or values.shape != (self.dim // 2,):

@@ -1,0 +1,1 @@
+"""What is declared about models and their parts, apart from the logic that uses it."""

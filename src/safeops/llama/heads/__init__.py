@@ -1,0 +1,1 @@
+"""The loss rule, and what each kind of head is given."""

@@ -1,0 +1,1 @@
+"""What a trainer needs from the patch: one file for each library."""
