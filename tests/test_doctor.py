@@ -101,6 +101,30 @@ def test_doctor_reports_a_full_card_and_goes_on():
     assert checks["loss kernel in float32 on cuda:1"]["status"] == "passed"
 
 
+has_levels = pytest.mark.skipif(not hasattr(torch.backends, "fp32_precision"), reason="needs torch 2.9")
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    "statement",
+    [
+        "torch.backends.cuda.matmul.allow_tf32 = True",
+        "torch.set_float32_matmul_precision('medium')",
+        pytest.param("torch.backends.cuda.matmul.fp32_precision = 'tf32'", marks=has_levels),
+        pytest.param("torch.backends.fp32_precision = 'tf32'", marks=has_levels),
+    ],
+)
+def test_doctor_tells_tf32_from_a_fault_and_leaves_it_allowed(statement):
+    run_python("-m", "tests.tf32_worker", statement, TRITON_INTERPRET="0")
+
+
+@pytest.mark.slow
+def test_doctor_compares_a_model_without_the_tf32_that_a_variable_allows(tmp_path):
+    tiny_model("llama").save_pretrained(tmp_path)
+    variables = {"TORCH_ALLOW_TF32_CUBLAS_OVERRIDE": "1", "TRITON_INTERPRET": "0"}
+    run_python("-m", "tests.tf32_worker", "", "--model", tmp_path, **variables)
+
+
 @pytest.fixture
 def model_checks(monkeypatch):
     """Runs the command without the machine's own checks, and returns its exit code and its checks."""

@@ -8,7 +8,7 @@ import transformers
 
 from safeops._core.calls import transformers_version
 from safeops.cli._load import choose_device, one_line
-from safeops.diagnostics.internal import device_memory, readable
+from safeops.diagnostics.internal import device_memory, full_float32, readable
 from safeops.errors import InputError, InsufficientMemoryError, UnsupportedError
 from safeops.llama import patch_flash_attn, unpatch
 from safeops.llama.internal import LENGTHS, Comparison, compare_with_rows_alone
@@ -36,7 +36,8 @@ def check_model(name: str, device: str | None, dtype: str) -> list[dict[str, str
     options |= {"attn_implementation": "eager"} if transformers_version() >= (4, 36) else {}
     with one_line(f"Cannot load {name!r}"):
         model = cls.from_pretrained(name, config=config, **options).to(target)
-    return [_as_check(each, _TOLERANCES[dtype]) for each in compare_with_rows_alone(model)]
+    with full_float32():
+        return [_as_check(each, _TOLERANCES[dtype]) for each in compare_with_rows_alone(model)]
 
 
 def _causal_class(config: Any) -> Any:

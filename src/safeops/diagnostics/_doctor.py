@@ -18,6 +18,7 @@ from safeops._core.backends import Backend
 from safeops.attention import varlen_attention
 from safeops.attention.internal import Request, choose_backend
 from safeops.diagnostics import _devices
+from safeops.diagnostics._precision import full_float32
 from safeops.gnn import GATv2
 from safeops.loss import linear_cross_entropy
 from safeops.padding import SequenceLayout
@@ -182,6 +183,7 @@ def _kernel_checks(device: torch.device) -> list[dict[str, str]]:
     return results
 
 
+@full_float32()
 def _compare(operation: _Operation, shapes: list[tuple[int, ...]], device: torch.device, dtype: torch.dtype) -> None:
     """Outputs and gradients on `device`, against the reference in float64 on the CPU."""
     generator = torch.Generator().manual_seed(0)

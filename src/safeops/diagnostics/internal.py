@@ -5,5 +5,14 @@ from safeops.diagnostics._doctor import examine
 from safeops.diagnostics._memory import readable
 from safeops.diagnostics._models import from_config as model_from_config
 from safeops.diagnostics._models import stored_quantization, translation_model
+from safeops.diagnostics._precision import full_float32
 
-__all__ = ["device_memory", "examine", "model_from_config", "readable", "stored_quantization", "translation_model"]
+__all__ = [
+    "device_memory",
+    "examine",
+    "full_float32",
+    "model_from_config",
+    "readable",
+    "stored_quantization",
+    "translation_model",
+]
