@@ -1,4 +1,6 @@
 import json
+import re
+import types
 
 import pytest
 import torch
@@ -6,6 +8,7 @@ import transformers
 from torch.torch_version import TorchVersion
 
 from safeops._core import backends
+from safeops.diagnostics import _devices, _doctor, _setup
 from safeops.llama._families import BY_TYPE
 from tests.llama.tiny import tiny_model
 from tests.support import DEVICE, GIB, command, run_python
@@ -101,6 +104,105 @@ def test_doctor_reports_a_full_card_and_goes_on():
     assert checks["loss kernel in float32 on cuda:1"]["status"] == "passed"
 
 
+@pytest.fixture
+def findings(monkeypatch):
+    """Runs the command without the kernels' checks, and returns its exit code and its findings."""
+    monkeypatch.setattr(_doctor, "_kernel_checks", lambda device: [])
+
+    def run(*options):
+        result = command("doctor --json", *options)
+        return result.exit_code, json.loads(result.stdout)
+
+    return run
+
+
+@pytest.mark.parametrize(
+    ("build", "driver", "visible", "code", "says"),
+    [
+        (None, None, None, 0, "is a CPU-only build. Install"),
+        (None, (12, 4), "0", 0, "CPU-only build, though this machine has an NVIDIA driver"),
+        ("12.8", (12, 8), "", 0, "CUDA_VISIBLE_DEVICES is '', which hides every GPU."),
+        ("12.8", (12, 8), "-1", 0, "CUDA_VISIBLE_DEVICES is '-1', which hides every GPU."),
+        ("12.8", (12, 8), "4", 1, "CUDA_VISIBLE_DEVICES is '4', which hides every GPU if"),
+        ("12.8", None, None, 0, "There is no NVIDIA driver"),
+        ("13.0", (12, 4), None, 1, "too old: it serves CUDA up to 12.4, and torch was built for 13.0"),
+        ("12.8", (12, 4), None, 1, "torch says: Error 802: system not yet initialized"),
+    ],
+)
+def test_doctor_says_why_there_is_no_gpu(findings, monkeypatch, build, driver, visible, code, says):
+    def init():
+        raise RuntimeError("Error 802: system not yet initialized")
+
+    monkeypatch.setattr(_devices, "gpus", list)
+    monkeypatch.setattr(torch.version, "cuda", build)
+    monkeypatch.setattr(torch.cuda, "init", init)
+    monkeypatch.setattr(_setup, "_driver_version", lambda: driver)
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", visible or "")
+    if visible is None:
+        monkeypatch.delenv("CUDA_VISIBLE_DEVICES")
+    for options, expected in (((), code), (("--device", "cuda"), 1), (("--device", "cuda", "--model", "absent"), 1)):
+        exit_code, found = findings(*options)
+        assert exit_code == expected
+        assert says in found["checks"][0]["detail"]
+        assert ("too old" in found["checks"][0]["detail"]) == ("too old" in says)
+
+
+@pytest.mark.slow
+def test_doctor_explains_this_machine_with_its_gpus_hidden():
+    found = json.loads(run_python("-m", "safeops", "doctor", "--json", CUDA_VISIBLE_DEVICES="", TRITON_INTERPRET="0"))
+    assert ("hides every GPU" if torch.version.cuda else "CPU-only") in found["checks"][0]["detail"]
+    if torch.version.cuda and torch.cuda.is_available():
+        assert _setup._driver_version()[0] >= int(torch.version.cuda.partition(".")[0])
+
+
+def test_doctor_checks_the_device_that_it_is_given(findings):
+    for device in ("cpu", str(DEVICE)):
+        code, found = findings("--device", device)
+        assert (code, list(found["backends"])) == (0, [device])
+    code, found = findings("--device", "cuda:99")
+    assert (code, found["checks"][0]["name"]) == (1, "torch finds cuda:99")
+    assert [command("doctor --device", name).exit_code for name in ("gpu", "meta")] == [2, 2]
+
+
+@pytest.mark.parametrize(
+    ("card", "built", "runs"),
+    [
+        ("6.1", "sm_75 sm_80 sm_120 compute_120", False),
+        ("12.0", "sm_50 sm_86 sm_90", False),
+        ("12.0", "sm_86 sm_90 compute_90", True),
+        ("8.9", "sm_80 sm_90", True),
+        ("8.0", "sm_86", False),
+        ("9.0", "sm_90a", True),
+        ("10.3", "sm_100a compute_90a", False),
+        ("10.3", "sm_100f", True),
+        ("6.1", "", True),
+        ("gfx90a:sramecc+:xnack-", "gfx90a gfx942", True),
+        ("gfx1031", "gfx90a gfx1030", False),
+    ],
+)
+def test_a_build_is_held_against_the_card(monkeypatch, card, built, runs):
+    is_amd, gpu = card.startswith("gfx"), torch.device("cuda", 0)
+    major, minor = (9, 0) if is_amd else map(int, card.split("."))
+    properties = types.SimpleNamespace(name="the card", major=major, minor=minor, gcnArchName=card)
+    monkeypatch.setattr(_devices, "gpus", lambda: [gpu])
+    monkeypatch.setattr(torch.version, "hip", "6.4" if is_amd else None)
+    monkeypatch.setattr(torch.cuda, "get_device_properties", lambda device: properties)
+    monkeypatch.setattr(torch.cuda, "get_arch_list", built.split)
+    machine = _setup.survey(None)
+    assert machine.usable == [gpu] * runs
+    assert len(machine.checks) == (not runs)
+    assert all(card in check["detail"] and built.split()[0] in check["detail"] for check in machine.checks)
+
+
+@pytest.mark.skipif(DEVICE.type != "cuda", reason="needs a real or simulated GPU")
+def test_a_card_without_kernels_is_one_finding(findings, monkeypatch):
+    monkeypatch.setattr(torch.cuda, "get_arch_list", lambda: ["sm_35"])
+    code, found = findings("--device", "cuda:0", "--model", "absent")
+    (failed,) = (check for check in found["checks"] if check["status"] == "failed")
+    assert (code, failed["name"], list(found["backends"])) == (1, "torch runs on cuda:0", ["cpu"])
+    assert "sm_{}{} ".format(*torch.cuda.get_device_capability()) in failed["detail"]
+
+
 has_levels = pytest.mark.skipif(not hasattr(torch.backends, "fp32_precision"), reason="needs torch 2.9")
 
 
@@ -126,14 +228,12 @@ def test_doctor_compares_a_model_without_the_tf32_that_a_variable_allows(tmp_pat
 
 
 @pytest.fixture
-def model_checks(monkeypatch):
-    """Runs the command without the machine's own checks, and returns its exit code and its checks."""
-    monkeypatch.setattr("safeops.diagnostics._doctor._kernel_checks", lambda device: [])
+def model_checks(findings):
+    """The exit code, and the model's checks."""
 
     def run(*arguments):
-        result = command("doctor --json --model", *arguments)
-        found = json.loads(result.stdout)["checks"]
-        return result.exit_code, [check for check in found if "cuda:" not in check["name"]]
+        code, found = findings("--model", *arguments)
+        return code, [check for check in found["checks"] if not re.search("cuda:|a GPU", check["name"])]
 
     return run
 

@@ -19,6 +19,7 @@ from safeops.attention import varlen_attention
 from safeops.attention.internal import Request, choose_backend
 from safeops.diagnostics import _devices
 from safeops.diagnostics._precision import full_float32
+from safeops.diagnostics._setup import Machine
 from safeops.gnn import GATv2
 from safeops.loss import linear_cross_entropy
 from safeops.padding import SequenceLayout
@@ -43,10 +44,10 @@ _REAL = np.arange(9) < np.array([[9], [4]])
 _Operation = Callable[..., Sequence[Tensor]]
 
 
-def examine() -> dict[str, Any]:
+def examine(machine: Machine) -> dict[str, Any]:
     """The findings, as JSON values. A check's status is "passed", "failed" or "skipped"."""
-    gpus = _devices.gpus()
-    results = [check for device in gpus or [torch.device("cpu")] for check in _kernel_checks(device)]
+    gpus, devices, results = machine.gpus, machine.usable or [torch.device("cpu")], list(machine.checks)
+    results += [check for device in devices for check in _kernel_checks(device)]
     for pair in itertools.combinations(gpus, 2):
         results.append(
             _attempt("copies between {} and {}".format(*pair), functools.partial(checks.verify_copies, pair))
@@ -58,7 +59,7 @@ def examine() -> dict[str, Any]:
     return {
         "ok": all(check["status"] != "failed" for check in results),
         "versions": _versions(),
-        "backends": {str(device): _backends(device) for device in gpus or [torch.device("cpu")]},
+        "backends": {str(device): _backends(device) for device in devices},
         "gpus": memory,
         "checks": results,
     }

@@ -6,6 +6,7 @@ from safeops.diagnostics._memory import readable
 from safeops.diagnostics._models import from_config as model_from_config
 from safeops.diagnostics._models import stored_quantization, translation_model
 from safeops.diagnostics._precision import full_float32
+from safeops.diagnostics._setup import survey as survey_machine
 
 __all__ = [
     "device_memory",
@@ -14,5 +15,6 @@ __all__ = [
     "model_from_config",
     "readable",
     "stored_quantization",
+    "survey_machine",
     "translation_model",
 ]
