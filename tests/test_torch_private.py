@@ -1,7 +1,5 @@
 """Each private torch API that safeops uses still does what it is used for."""
 
-import inspect
-
 import pytest
 import torch
 from torch import nn
@@ -126,13 +124,26 @@ def test_a_watch_notices_an_edit_through_a_view():
 
 @pytest.mark.slow
 @pytest.mark.cpu_only
-def test_compiling_can_be_stopped():
+def test_inductor_can_be_left_out():
     program = (
-        "import torch; from safeops._core.torch_private import stop_compiling; stop_compiling();"
-        "model = torch.compile(torch.nn.Linear(1, 1), backend=lambda *_: 1 / 0, fullgraph=True);"
-        "print(model(torch.ones(1)).numel(), *model.state_dict())"
+        "import torch; from safeops._core.torch_private import ask_before_inductor;"
+        "ask_before_inductor(lambda: print('asked')); model = torch.compile(torch.nn.Linear(1, 1), fullgraph=True);"
+        "print(model(torch.ones(1)).grad_fn.name().startswith('Compiled'), *model.state_dict())"
     )
-    assert run_python("-c", program).split() == ["1", "_orig_mod.weight", "_orig_mod.bias"]
+    assert run_python("-c", program).split() == ["asked", "False", "_orig_mod.weight", "_orig_mod.bias"]
+
+
+@can_compile
+def test_the_outermost_graph_is_told_from_a_higher_order_operators():
+    def number(x):
+        return x + torch_private.is_tracing() + 2 * torch_private.traces_outermost_graph()
+
+    def both(x):
+        return number(x), torch.cond(x.sum() == 0, number, number, (x,))
+
+    torch.compiler.reset()
+    assert torch.compile(both, backend="eager", fullgraph=True)(torch.zeros(1)) == (3, 1)
+    assert not torch_private.is_tracing()
 
 
 def test_only_torchs_own_backward_formulas_are_named():
@@ -151,13 +162,6 @@ def test_only_torchs_own_backward_formulas_are_named():
 def test_torch_function_can_be_left_out():
     with torch.device("meta"), torch_private.without_torch_function():
         assert torch.ones(1).is_cpu
-
-
-def test_the_frame_of_a_module_call_holds_the_module():
-    module, seen = nn.Identity(), []
-    module.forward = lambda: seen.extend(info.frame for info in inspect.stack(0))
-    module()
-    assert [frame.f_locals["self"] for frame in seen if frame.f_code is torch_private.MODULE_CALL] == [module]
 
 
 @pytest.mark.parametrize(

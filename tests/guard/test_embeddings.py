@@ -114,6 +114,27 @@ def test_a_guarded_model_can_be_copied():
             twin(torch.tensor([3]))
 
 
+@pytest.mark.cpu_only
+@pytest.mark.filterwarnings("ignore:.*(deprecated|quantiz)")
+@pytest.mark.parametrize("in_place", [False, True])
+def test_a_guarded_table_can_be_quantised(in_place):
+    def quantised(model):
+        options = {torch.nn.Embedding: torch.ao.quantization.float_qparams_weight_only_qconfig}
+        return torch.ao.quantization.quantize_dynamic(model, options, inplace=in_place)
+
+    model, ids = TINY["GPT2"]().transformer.eval(), IDS.cpu()
+    expected = quantised(copy.deepcopy(model))(ids)[0]
+    with guard_indices(model):
+        small = quantised(model)
+        assert torch.equal(small(ids)[0], expected)
+        assert torch.equal(small.wte(indices=ids), small.wte(ids))
+        with pytest.raises(InputError, match="wte has 50 rows"):
+            small(ids + 50)
+    with pytest.raises((RuntimeError, IndexError)) as caught:
+        small(ids + 50)
+    assert isinstance(caught.value, InputError) != in_place  # A copy has a guard of its own.
+
+
 def test_a_faulty_copy_between_devices(two_devices):
     model = TINY["GPT2"]().to(DEVICE)
     guard_indices(model)

@@ -15,9 +15,10 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from safeops import InputError
+from safeops._core.torch_private import functions_without_kernels
 from safeops.guard import guard_indices
-from safeops.guard._rules import RULES
-from tests.support import DEVICE, randn, tensor
+from safeops.guard._rules import FUNCTION_RULES, RULES
+from tests.support import DEVICE, ROOT, randn, tensor
 from tools import simcuda
 
 NAN, INF = math.nan, math.inf
@@ -75,6 +76,29 @@ def csr(ends, columns):
     return columns
 
 
+def ctc(x, targets, lengths):
+    """Three steps of four classes, in two rows."""
+    steps = torch.tensor([3, 3]) if torch.is_tensor(lengths) else (3, 3)
+    return F.ctc_loss(x.detach().log_softmax(1)[:, None].repeat(1, 2, 1), targets, steps, lengths)
+
+
+def pool(dimensions):
+    def call(x, sample):
+        samples = tensor([[[0.5] * (dimensions - 1) + [sample]]])
+        cube = x.detach().flatten().repeat(6)[: 4**dimensions].view(1, 1, *[4] * dimensions)
+        return getattr(F, f"fractional_max_pool{dimensions}d")(cube, 2, output_size=2, _random_samples=samples)
+
+    return call
+
+
+def jagged(x, offsets, lengths=None):
+    return torch.nested.nested_tensor_from_jagged(x, offsets, lengths).values()
+
+
+def pack(x, lengths, **options):
+    return torch.nn.utils.rnn.pack_padded_sequence(x[..., None], lengths, **options).data
+
+
 FROM_0 = (0, 3), (-1, 4)
 WRAPS = (-4, 3), (-5, 4)
 UNIT = (0.0, 1.0), (-0.001, 1.001, NAN)
@@ -83,6 +107,7 @@ PLACED = "has {} at row 2, column 0, but dimension 1 of a tensor of shape (3, 4)
 CLASSES = "has {} at index 2, but there are 4 classes"
 CSR = "_validate_compressed_sparse_indices"
 NO_CPU_KERNEL = {"_scaled_grouped_mm", "_scaled_grouped_mm_v2"}
+TARGETS = "targets has {} at row 1, column 1, but there are 4 classes"
 CASES = {
     "index": Case(lambda x, n: x[:, ids(n)], *WRAPS, SIZE),
     "index: list": Case(lambda x, n: x[..., [0, 1, n]], *WRAPS, SIZE),
@@ -113,6 +138,12 @@ CASES = {
     "scatter_reduce": Case(lambda x, n: x.scatter_reduce(1, column(n), x[:, :1], "sum"), *FROM_0, PLACED),
     "scatter_reduce_": Case(lambda x, n: x.clone().scatter_reduce_(1, column(n), x[:, :1], "sum"), *FROM_0, PLACED),
     "take": Case(lambda x, n: x.take(ids(n)), (-12, 11), (-13, 12), "has {} at index 2, but the tensor has 12"),
+    "take_along_dim": Case(lambda x, n: x.take_along_dim(column(n), 1), (0, 3), (-5, 4, 9), PLACED),
+    "take_along_dim: flat": Case(lambda x, n: x.take_along_dim(ids(n)), (0, 11), (-13, 12), "has {} at index 2"),
+    "take_along_dim: out": Case(
+        lambda x, n: torch.take_along_dim(x.detach(), column(n), -1, out=x.new_empty(0)), (3,), (4,), "has {} at row 2"
+    ),
+    "unravel_index": Case(lambda x, n: torch.unravel_index(ids(n), (3, 4))[0], (0, 11), (-1, 12), "has {} at index 2"),
     "put_": Case(lambda x, n: x.put(ids(n), x[0, :3]), (-12, 11), (-13, 12), "has {} at index 2"),
     "masked_scatter_": Case(
         lambda x, n: x.masked_scatter(torch.arange(12, device=DEVICE).view(3, 4) < n, x[0]),
@@ -129,11 +160,26 @@ CASES = {
     ),
     "max_unpool2d": Case(unpool(2), *FROM_0, "indices has {} at"),
     "max_unpool3d": Case(unpool(3), *FROM_0, "indices has {} at"),
+    "fractional_max_pool2d": Case(pool(2), (0.0, 0.999), UNIT[1], "_random_samples has {} at"),
+    "fractional_max_pool3d": Case(pool(3), (0.0, 0.999), UNIT[1], "_random_samples has {} at"),
+    "_pack_padded_sequence": Case(lambda x, n: pack(x, [n, 1, 1, 1]), (1, 3), (4,), "but there are 3 time steps"),
+    "_pack_padded_sequence: rows": Case(
+        lambda x, n: pack(x, [1, 2, n], batch_first=True, enforce_sorted=False), (4,), (5,), "has {} at index 0"
+    ),
+    "jagged": Case(lambda x, n: jagged(x, ids(n)), (1, 3), (-1, 4), "offsets has {} at index 2, but there are 3"),
+    "jagged: order": Case(lambda x, n: jagged(x, ids(n)), (2,), (0,), "offsets must not decrease"),
+    "jagged: holes": Case(lambda x, n: jagged(x, ids(3), tensor([1, n - 1])), (1, 3), (4,), "+ lengths has {} at"),
     "_grouped_mm": Case(grouped, (1, 3), (4,), "offs has {} at index 1"),
     "_grouped_mm: order": Case(grouped, (2,), (0,), "offs must not decrease"),
     "segment_reduce": Case(lambda x, n: segments(x, offsets=ids(n)), (1, 3), (0,), "offsets must not decrease"),
     "segment_reduce: unsafe": Case(
         lambda x, n: segments(x, lengths=ids(n), unsafe=True), (0, 2), (-1,), "lengths has {} at index 2"
+    ),
+    "segment_reduce: ends": Case(
+        lambda x, n: segments(x, offsets=tensor([min(n, 0), 2, max(n, 2)])), (0, 3), (-3, 4), "offsets has {} at"
+    ),
+    "segment_reduce: sum": Case(
+        lambda x, n: segments(x, lengths=tensor([[1, n - 1]] * 3), axis=1, unsafe=True), (4,), (5,), "lengths has {} at"
     ),
     CSR: Case(lambda x, n: csr([0, 2, 3], [1, 3, n]), *FROM_0, "col_indices has {} at row 1, column 2"),
     f"{CSR}: order": Case(lambda x, n: csr([0, 2, 3], [1, n, 0]), (2,), (0, 1), "must increase within a row"),
@@ -169,6 +215,14 @@ CASES = {
     "multilabel_margin_loss_forward": Case(
         lambda x, n: F.multilabel_margin_loss(x[0], tensor([0, 1, n, -1])), (-1, 3), (4,), CLASSES
     ),
+    "_ctc_loss": Case(lambda x, n: ctc(x, tensor([[1, -100], [2, n]]), (1, 2)), (1, 3), (-1, 4), TARGETS),
+    "_ctc_loss: tensor": Case(lambda x, n: ctc(x, tensor([[1, 9], [2, n]]), torch.tensor([1, 2])), (3,), (4,), TARGETS),
+    "_ctc_loss: one row": Case(
+        lambda x, n: F.ctc_loss(x.detach(), tensor([[1, n, 9]]), tensor(3), tensor(2)), (3,), (4,), "targets has {} at"
+    ),
+    "_cudnn_ctc_loss": Case(
+        lambda x, n: ctc(x, torch.tensor([2, 1, n], dtype=torch.int32), (1, 2)), (3,), (-1, 4), CLASSES
+    ),
     "binary_cross_entropy": Case(
         lambda x, p: F.binary_cross_entropy(with_value(x, p), x.detach()), *UNIT, "input has {} at row 1, column 2"
     ),
@@ -183,10 +237,15 @@ CASES = {
     ),
     "bernoulli": Case(lambda x, p: torch.bernoulli(with_value(x.detach(), p), out=randn(3, 4)), *UNIT, "has {} at row"),
     "bernoulli_": Case(lambda x, p: with_value(x, p).bernoulli(), *UNIT, "has {} at row 1, column 2"),
+    "binomial": Case(lambda x, p: torch.binomial(x.detach() * 9, with_value(x.detach(), p)), *UNIT, "prob has {} at"),
+    "binomial: count": Case(
+        lambda x, n: torch.binomial(with_value(x.detach(), n), x.detach()), (0.0, 9.0), (-1.0, NAN), "count has {} at"
+    ),
     "poisson": Case(lambda x, p: torch.poisson(with_value(x, p)), (0.0, 9.0), (-0.001, NAN), "has {} at row 1"),
     "_assert_async": Case(lambda x, n: torch._assert_async(tensor([n])) or x, (-1, 2), (0,), "condition is {}"),
 }
 TWO_OPERATORS = ("embedding_renorm_", "repeat_interleave", "repeat_interleave: negative", "index_fill_: tensor")
+TWO_OPERATORS += ("_pack_padded_sequence: rows",)  # It sorts them with index_select.
 
 
 def outcome(case, value):
@@ -197,15 +256,72 @@ def outcome(case, value):
     return out, gradient, torch.rand(2, device=DEVICE)
 
 
+def find_case(name):
+    operator = name.partition(":")[0]
+    if not (hasattr(torch.ops.aten, operator) or operator in functions_without_kernels()):
+        pytest.skip("this torch lacks the operator")
+    return CASES[name]
+
+
 @pytest.fixture(params=CASES)
 def case(request):
-    if not hasattr(torch.ops.aten, request.param.partition(":")[0]):
-        pytest.skip("this torch lacks the operator")
-    return CASES[request.param]
+    return find_case(request.param)
 
 
 def test_every_rule_has_a_case():
-    assert {name.partition(":")[0] for name in CASES} | NO_CPU_KERNEL == set(RULES)
+    assert RULES["miopen_ctc_loss"] is RULES["_cudnn_ctc_loss"]  # The same case reaches it on an AMD GPU.
+    tried = {name.partition(":")[0] for name in CASES} | NO_CPU_KERNEL | {"miopen_ctc_loss"}
+    assert tried == {*RULES, *FUNCTION_RULES}
+
+
+CHECKED = (ROOT / "docs/guard.md").read_text(encoding="utf-8").partition("## What is checked")[2].partition("\n## ")[0]
+DOCUMENTED = [name for cell in re.findall(r"^\| (.*?) \|", CHECKED, re.M) for name in re.findall("`(.*?)`", cell)]
+CASE_OF = {
+    "x[index]": "index",
+    "x[index] = value": "_index_put_impl_",
+    "index_put": "_index_put_impl_: sum",
+    "index_fill": "index_fill_",
+    "put": "put_",
+    "embedding_bag": "_embedding_bag",
+    "max_norm": "embedding_renorm_",
+    "multilabel_margin_loss": "multilabel_margin_loss_forward",
+    "cross_entropy": "nll_loss_forward",
+    "nll_loss": "nll_loss_forward: ignored",
+    "ctc_loss": "_ctc_loss",
+    "masked_scatter": "masked_scatter_",
+    "grouped_mm": "_grouped_mm",
+    "pack_padded_sequence": "_pack_padded_sequence",
+    "nested_tensor_from_jagged": "jagged",
+    "check_invariants": CSR,
+    "torch._assert_async": "_assert_async",
+}
+"""Where the manual's name for an operation is not its case's."""
+
+
+@pytest.mark.parametrize("name", [name for name in DOCUMENTED if f"_{name}" not in NO_CPU_KERNEL])
+def test_every_documented_operation_refuses_a_bad_input(name):
+    """`test_scaled_groups` has those without a CPU kernel."""
+    case = find_case(CASE_OF.get(name, name))
+    with guard_indices(), pytest.raises(InputError):
+        outcome(case, case.invalid[0])
+
+
+def test_every_rule_is_documented():
+    rules = {**RULES, **FUNCTION_RULES}
+    operators = (CASE_OF.get(name, name).partition(":")[0] for name in DOCUMENTED)
+    documented = {(rules.get(name) or rules[f"_{name}"]).title for name in operators}
+    assert documented == {rule.title.rstrip("_") for rule in rules.values()}
+
+
+def test_take_along_dim_counts_from_the_end_where_torch_does():
+    def call(device):
+        return torch.ones(2, 3, device=device).take_along_dim(torch.tensor([[-3]], device=device), 1)
+
+    try:
+        expected = call("cpu")
+    except RuntimeError:
+        expected = None
+    same_or_refused(call, expected is None)
 
 
 def test_valid_values_give_the_same_bits_gradients_and_random_stream(case):
@@ -305,6 +421,9 @@ def test_sparse_tensors():
 
 HOST_ERRORS = {
     "negative lengths that the host reads": lambda x: segments(x, lengths=ids(-1)),
+    "a length of 0": lambda x: pack(x, [1, 1, 1, 0]),
+    "a transcript longer than its row": lambda x: ctc(x, tensor([[9], [9]]), (1, 2)),
+    "a missing dimension to take along": lambda x: x.take_along_dim(column(9), 5),
     "an integer subscript": lambda x: x[9],
     "a 0-D subscript": lambda x: x[tensor(9)],
     "a mask of another shape": lambda x: x[tensor([True])],

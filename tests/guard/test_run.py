@@ -4,6 +4,7 @@ import json
 import os
 import subprocess
 import sys
+from unittest.mock import ANY
 
 import pytest
 
@@ -63,19 +64,43 @@ os.environ["OMP_NUM_THREADS"] = "2"
 {first}
 import torch
 print(os.environ.get("RANK"), torch.get_num_threads())
-loss = torch.compile(torch.nn.functional.cross_entropy, fullgraph=True)
+loss = {loss}
 loss(torch.ones(1, 2), torch.tensor([5]))
 """
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("first", ["", "import safeops.rope"])
-def test_it_guards_by_default_and_after_the_scripts_own_settings(tmp_path, first):
-    (tmp_path / "train.py").write_text(BAD_LABEL.format(first=first))
-    done = python(tmp_path, *RUN, "train.py", OMP_NUM_THREADS="1")
+@pytest.mark.parametrize(
+    ("first", "flags", "loss"),
+    [("", (), "{}"), ("import safeops.rope", ("--eager",), "torch.compile({}, fullgraph=True)")],
+    ids=["plain", "compiled"],
+)
+def test_it_guards_by_default_and_after_the_scripts_own_settings(tmp_path, first, flags, loss):
+    (tmp_path / "train.py").write_text(BAD_LABEL.format(first=first, loss=loss.format("torch.nn.CrossEntropyLoss()")))
+    done = python(tmp_path, *RUN, *flags, "train.py", OMP_NUM_THREADS="1")
     assert (done.returncode, done.stdout) == (1, f"None {min(2, os.cpu_count())}\n"), done.stderr
     assert "InputError: In cross_entropy or nll_loss, target has 5 at index 0" in done.stderr
     assert "train.py:8." in done.stderr
+
+
+@pytest.mark.slow
+def test_unlike_programs_train_to_the_same_weights(tmp_path):
+    def train(*launcher):
+        done = python(tmp_path, *launcher, "-m", "tests.guard.programs", path=[ROOT], OMP_NUM_THREADS="1")
+        assert done.returncode == 0, done.stderr
+        return json.loads(done.stdout), done.stderr.count("pass --eager")
+
+    expected, _ = train()
+    assert train(*RUN) == (expected, 1)
+    # Without its generated kernels, a compiled program draws other random numbers.
+    assert train(*RUN, "--eager") == (expected | {"inductor": ANY}, 0)
+
+
+@pytest.mark.slow
+@pytest.mark.skipif(sys.version_info < (3, 11), reason="a bare raise adds its frame again")
+def test_a_traceback_through_modules_is_pythons_own(tmp_path):
+    (tmp_path / "job.py").write_text("import torch\ntorch.nn.Sequential(torch.nn.Linear(1, 1))(torch.ones(2))")
+    assert seen(python(tmp_path, *RUN, "job.py")) == seen(python(tmp_path, "job.py"))
 
 
 SPAWNS = """

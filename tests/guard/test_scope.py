@@ -2,6 +2,7 @@
 
 import contextlib
 import copy
+import gc
 import pickle
 import threading
 import weakref
@@ -13,9 +14,11 @@ import torch.nn.functional as F
 import transformers
 from torch import nn
 
-from safeops import InputError, UnsupportedError
+from safeops import InputError, PositionError, UnsupportedError
 from safeops._core import backends
 from safeops.guard import guard_indices
+from safeops.llama import patch_flash_attn, patch_info, unpatch
+from tests.guard import programs
 from tests.guard.models import IDS, MASK, TINY, llama
 from tests.support import DEVICE, ROOT, randn, run_python, run_ranks, tensor
 from tools import simcuda
@@ -65,6 +68,98 @@ def test_copies_have_guards_of_their_own():
         assert id(model) not in copied  # A layer does not take its model along.
     assert all(map(is_checked, twins))
     assert not is_checked(copy.deepcopy(model))
+
+
+@pytest.mark.parametrize("name", ["GPT2", "OPT", "Bert"])
+def test_no_part_of_a_guarded_model_holds_the_rest(name):
+    model = TINY[name]()
+    sizes = [len(pickle.dumps(part)) for part in model.modules()]
+    guard_indices(model)
+    for part, size in zip(model.modules(), sizes, strict=True):
+        assert len(pickle.dumps(part)) < size + 600 + 100 * len(list(part.modules()))
+    table, others = model.get_input_embeddings(), [weakref.ref(part) for part in model.modules()]
+    del model, part
+    gc.collect()
+    assert {part() for part in others} == {None, table}
+    with pytest.raises(InputError, match="has 50 rows"):
+        pickle.loads(pickle.dumps(table))(torch.tensor([50]))
+
+
+def test_a_copy_of_a_guard_belongs_to_the_copy_of_its_model():
+    model = nn.Sequential(Picker(), nn.Embedding(3, 2))
+    with guard_indices(model) as guard:
+        twin, twins_guard = copy.deepcopy((model, guard))
+        twins_guard.remove()
+        assert [is_checked(each[n]) for each in (model, twin) for n in (0, 1)] == [True, True, False, False]
+
+
+def test_a_direct_forward_is_covered_and_an_interrupt_ends_it():
+    class Model(Picker):
+        def generate(self, index):
+            if index is None:
+                raise KeyboardInterrupt
+            return torch.ones(3)[index]
+
+    model, other = Model(), Model()
+    with guard_indices(model):
+        with pytest.raises(KeyboardInterrupt):
+            model.generate(None)
+        calls = model.forward, model.generate, other.forward, other.generate, torch.ones(3).take
+        assert list(map(is_checked, calls)) == [True, True, False, False, False]
+
+
+@pytest.mark.slow
+@pytest.mark.cpu_only
+def test_the_last_guard_leaves_every_class_as_it_was():
+    """In a process of its own, since other tests leave guards on."""
+    program = """
+import torch
+from safeops.guard import guard_indices
+from tests.guard.test_scope import Picker
+
+def functions():
+    return torch.nn.Module.__call__, Picker.forward, dict(vars(torch.functional))
+
+before, model = functions(), Picker()
+with guard_indices(model), guard_indices(model), guard_indices():
+    assert functions() != before
+assert functions() == before
+"""
+    run_python("-c", program)
+
+
+@pytest.mark.cpu_only
+@pytest.mark.filterwarnings("ignore:.*torch.jit")
+def test_another_instance_of_a_guarded_class_can_be_scripted_and_traced():
+    model, index = programs.Scripted(), torch.tensor([0, 2])
+    with guard_indices(programs.Scripted()), guard_indices():
+        for converted in (torch.jit.script(model), torch.fx.symbolic_trace(model)):
+            assert torch.equal(converted(index), model(index))
+
+
+@pytest.mark.parametrize("guard_first", [False, True])
+@pytest.mark.parametrize("unguard_first", [False, True])
+def test_the_guard_and_the_patch_come_and_go_in_any_order(guard_first, unguard_first):
+    model = llama().train()
+    batch = {"input_ids": IDS, "attention_mask": MASK, "labels": IDS.masked_fill(MASK == 0, -100), "use_cache": False}
+    guard = guard_indices(model) if guard_first else None
+    patch_flash_attn(model)
+    guard = guard or guard_indices(model)
+    expected = model(**batch).loss
+    assert patch_info(model).path == "whole_stack"
+    for undo in (guard.remove, lambda: unpatch(model))[:: 1 if unguard_first else -1]:
+        undo()
+    with guard_indices(patch_flash_attn(model)):
+        assert torch.equal(model.forward(**batch).loss, expected)
+    unpatch(model)
+
+
+@pytest.mark.slow
+@pytest.mark.cpu_only
+@pytest.mark.filterwarnings("ignore:.*(torch.jit|without torch.compile)")
+@pytest.mark.parametrize("name", programs.PROGRAMS)
+def test_a_guarded_model_trains_to_the_same_weights(name):
+    assert programs.train(name) == programs.train(name, guard_indices)
 
 
 def test_clamping_needs_a_model():
@@ -295,10 +390,32 @@ def test_a_compiled_model_keeps_its_table_checks(backend):
     model = nn.Sequential(nn.Embedding(10, 4), nn.ReLU()).to(DEVICE)
     expected = model(IDS)
     with guard_indices(model):
-        compiled = torch.compile(model, backend=backend)
+        compiled = torch.compile(model, backend=backend, fullgraph=True)
         assert torch.equal(compiled(IDS), expected)
         with pytest.raises(InputError, match="0 has 10 rows"):
             compiled(IDS + 1)
+
+
+@can_compile
+@pytest.mark.slow
+@pytest.mark.parametrize("name", ["GPT2", "GPTJ", "OPT", "Roberta"])
+def test_a_compiled_transformer_is_checked_without_a_further_break(name):
+    def compiled():
+        graphs = []
+        torch.compiler.reset()
+        return torch.compile(model, backend=lambda graph, _: graphs.append(graph) or graph.forward), graphs
+
+    model, positions = TINY[name]().to(DEVICE).eval(), MASK.cumsum(1) - 1
+    (stock, stock_graphs), inputs = compiled(), {"attention_mask": MASK}
+    expected = stock(IDS, position_ids=positions.clamp(min=0), **inputs).logits
+    with guard_indices(model):
+        guarded, graphs = compiled()
+        assert torch.equal(guarded(IDS, position_ids=positions, **inputs).logits[MASK == 1], expected[MASK == 1])
+        assert len(graphs) == len(stock_graphs)
+        with pytest.raises(InputError, match="resize_token_embeddings"):
+            guarded(IDS + 50, position_ids=positions, **inputs)
+        with pytest.raises(PositionError, match="12 at row 0, column 3"):
+            guarded(IDS, position_ids=positions + 9, **inputs)
 
 
 @pytest.mark.simulated

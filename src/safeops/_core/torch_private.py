@@ -3,7 +3,6 @@
 import contextlib
 import functools
 import gc
-import importlib
 import inspect
 import operator
 import weakref
@@ -146,12 +145,50 @@ class TensorWatch:
         return isinstance(tensor, Tensor) and self._reference() is tensor and self._count_edits(tensor) == self._edits
 
 
-def stop_compiling() -> None:
-    """From now on, what `torch.compile` returns runs as plain Python. It keeps its type and its checkpoint keys."""
-    if hasattr(torch.compiler, "set_stance"):
-        torch.compiler.set_stance("force_eager")
-    else:
-        importlib.import_module("torch._dynamo").config.disable = True
+def ask_before_inductor(may_compile: Callable[[], bool]) -> None:
+    """From now on, a graph for which `may_compile()` is false runs on torch's ordinary operators.
+
+    Dynamo still traces it. Without that, what the functions of `cond` or `flex_attention` capture gets no gradient.
+    """
+    backend: Any = torch._TorchCompileInductorWrapper
+    stock = backend.__call__
+
+    def call(self: object, graph: Any, *args: Any, **kwargs: Any) -> Any:
+        return stock(self, graph, *args, **kwargs) if may_compile() else graph.forward
+
+    backend.__call__ = call
+
+
+is_tracing: Callable[[], bool] = getattr(torch.compiler, "is_dynamo_compiling", None) or torch._utils.is_compiling
+"""Whether Dynamo is tracing the caller. Unlike a function of ours, it is never compiled by itself."""
+
+
+def skip_frames(function: _Function) -> _Function:
+    """`compile_only_callees`, on an old torch too."""
+    if not _CAN_COMPILE:
+        cast(Any, torch._C)._dynamo.eval_frame.skip_code(function.__code__)
+    return compile_only_callees(function)
+
+
+def traces_outermost_graph() -> bool:
+    """While Dynamo traces: whether that is for `torch.compile`, and outside any higher-order operator."""
+    tracer = torch._dynamo.symbolic_convert.InstructionTranslator.current_tx()
+    return not tracer.export and tracer.output.current_tracer.parent is None
+
+
+if _CAN_COMPILE:
+    traces_outermost_graph = torch.compiler.assume_constant_result(traces_outermost_graph)
+
+
+def functions_without_kernels() -> dict[str, tuple[Any, str]]:
+    """Where each is looked up at every call, however the user imported it. Only those that this torch has."""
+    places = {"unravel_index": (torch.functional, "_unravel_index"), "jagged": (torch, "_nested_view_from_jagged")}
+    return {name: place for name, place in places.items() if hasattr(*place)}
+
+
+def runs_on_values() -> bool:
+    """False where a mode or a transform has yet to see this call, so that its tensors may have no values."""
+    return not (torch._C._len_torch_dispatch_stack() or is_transformed())
 
 
 def builtin_backward() -> str:
@@ -163,10 +200,6 @@ def builtin_backward() -> str:
 def without_torch_function() -> contextlib.AbstractContextManager[None]:
     """Inside, no subclass or mode sees a call through `__torch_function__`."""
     return torch._C.DisableTorchFunction()
-
-
-MODULE_CALL = nn.Module._call_impl.__code__
-"""The code that runs a module's hooks and `forward`. Its frame has the module as `self`."""
 
 
 class Overload:
@@ -185,20 +218,18 @@ class Overload:
 
     @classmethod
     def all_of(cls, name: str) -> list["Overload"]:
-        """Those with a kernel of their own, or else the default one. None, if this torch lacks the operator."""
+        """Those with a CPU or CUDA kernel, or else the default one and the composite. None, if torch lacks it."""
         packet = getattr(torch.ops.aten, name, None)
         ops = [] if packet is None else [getattr(packet, each) for each in packet.overloads()]
         known = [cls(op) for op in ops if torch._C._dispatch_has_kernel(op.name())]
-        return [each for each in known if each._has_kernel("CPU")] or [
-            each for each in known if not each._op._schema.overload_name
-        ]
+        with_kernels = [each for each in known if each._has_kernel("CPU") or each._has_kernel("CUDA")]
+        return with_kernels or [each for each in known if each._is_composite or not each._op._schema.overload_name]
 
     def _has_kernel(self, key: str) -> bool:
         return torch._C._dispatch_has_kernel_for_dispatch_key(self._op.name(), key)
 
     def has_plain_arguments(self) -> bool:
-        """False where a mode or a transform has yet to see this call, so that its tensors may have no values."""
-        return not self._is_composite or not (torch._C._len_torch_dispatch_stack() or is_transformed())
+        return not self._is_composite or runs_on_values()
 
     def register(self, library: torch.library.Library, kernel: Callable[..., Any]) -> None:
         """Have torch call `kernel(keys, *args, **kwargs)`, which goes on with `proceed`."""
@@ -212,10 +243,14 @@ class Overload:
         """The rest of the call. Run it under `without_torch_function`: those handlers have seen it already."""
         key: Any = torch._C.DispatchKey
         if self._is_composite:
+            if torch._C._dispatch_tls_is_dispatch_key_included(key.PythonDispatcher):  # The compiler's own formula.
+                return functools.partial(self._op.decompose, *args, **kwargs)
             return functools.partial(self._op._op_dk, key.CompositeImplicitAutograd, *args, **kwargs)
         if keys is not None:
             return functools.partial(self._op._handle.redispatch_boxed, keys & _BACKENDS, *args, **kwargs)
         keys = functools.reduce(operator.or_, map(torch._C._dispatch_keys, tensors_in((*args, *kwargs.values()))))
+        # The thread's own keys send a fake tensor to the meta kernel.
+        keys = (keys | torch._C._dispatch_tls_local_include_set()) - torch._C.DispatchKeySet(key.PythonDispatcher)
         backend = torch._ops.resolve_key(self._op, (keys & _BACKENDS).highestPriorityTypeId())
         return functools.partial(self._op._op_dk, backend, *args, **kwargs)
 

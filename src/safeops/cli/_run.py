@@ -11,19 +11,20 @@ import click
 
 @click.command(context_settings={"allow_interspersed_args": False, "ignore_unknown_options": True})
 @click.option("--guard", is_flag=True, help="Name the cause of a device-side assert. The default, given no flag.")
+@click.option("--eager", is_flag=True, help="Guard compiled code too, by running it without its generated kernels.")
 @click.option("--patch", is_flag=True, help="Apply patch_flash_attn to each model that the program builds.")
 @click.option("--fused-loss", is_flag=True, help="Patch, with a loss that never holds all the logits.")
 @click.argument("program", nargs=-1, required=True, type=click.UNPROCESSED, metavar="(SCRIPT | -m MODULE) [ARGS]...")
-def run(guard: bool, patch: bool, fused_loss: bool, program: tuple[str, ...]) -> None:
+def run(guard: bool, eager: bool, patch: bool, fused_loss: bool, program: tuple[str, ...]) -> None:
     """Run an unchanged Python program under the guard, the patch or both."""
     if program[0].startswith("-") and not program[0].startswith("-m"):
-        raise click.NoSuchOption(program[0], possibilities=["--guard", "--patch", "--fused-loss"])
+        raise click.NoSuchOption(program[0], possibilities=["--guard", "--eager", "--patch", "--fused-loss"])
     if program == ("-m",):
         raise click.UsageError("-m needs the name of a module.")
     if sys.flags.ignore_environment or sys.flags.no_site:
         raise click.UsageError("Under -E, -I or -S, Python would not load safeops. Start it without them.")
     patch = patch or fused_loss
-    chosen = {"guard": guard or not patch, "patch": patch, "fused-loss": fused_loss}
+    chosen = {"guard": guard or eager or not patch, "eager": eager, "patch": patch, "fused-loss": fused_loss}
     os.environ["SAFEOPS_RUN"] = ",".join(name for name, is_on in chosen.items() if is_on)
     path = [str(Path(__file__).with_name("_startup")), os.environ.get("PYTHONPATH")]
     os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, path))

@@ -1,188 +1,228 @@
-"""The likely cause of a value that is out of range, and its fix."""
+"""The causes that fit the bad values, the likeliest first, each with its fix. No name is taken for a hint."""
 
 import math
-import re
+from collections.abc import Callable, Iterator
 
 from safeops._core import checks
 from safeops.errors import SafeOpsError
-from safeops.guard._rules import Range
+from safeops.guard._rules import Kind
 from safeops.guard._site import Site
+from safeops.guard._violations import Violation
 
-POSITION_TABLES = (
-    "wpe",
-    "position_embeddings",
-    "position_embedding",
-    "embed_positions",
-    "positions_embed",
-    "pos_encoding",
-)
-_VOCABULARY = (
-    "If tokens were added to the tokenizer, such as a pad token, call "
-    "model.resize_token_embeddings(len(tokenizer)); else check that the tokenizer belongs to this model."
-)
+Causes = Iterator[str]
+
+_PAST_THE_END = "These are positions or time steps, and the sequence is longer than the table or cache."
 
 
-def advise(limits: Range, value: float, site: Site) -> str:
-    if fault := _faulty_copy(site):
-        return fault
-    if isinstance(value, int) and abs(value) > max(2**31, 2 * limits.high):
-        return (
-            "A value this large is likely uninitialised memory, NaN cast to an integer, or a corrupt copy between "
-            "GPUs. Check it where it is made, and run `safeops doctor`."
-        )
-    if not math.isfinite(value) and limits.kind != "target":
-        return (
-            "The model has likely overflowed or diverged. Check its weights and inputs for NaN, use bfloat16 or "
-            "float32 in place of float16, and in training lower the learning rate."
-        )
-    return _BY_KIND[limits.kind](limits, value, site)
-
-
-def too_long(rows: int, site: Site) -> str:
-    usable = rows - _reserved_positions(rows, site)
-    return (
-        f"The input, with any cached or generated tokens, is likely longer than the {usable} positions that this table "
-        f"serves. Pass truncation=True and a max_length of at most {usable} to the tokenizer, or generate fewer tokens."
-    )
-
-
-def _reserved_positions(rows: int, site: Site) -> int:
-    """RoBERTa counts on from its pad id, and BART and OPT from an offset."""
-    for path, table in site.modules[-1].named_modules() if site.modules else ():
-        if path.rpartition(".")[2] in POSITION_TABLES and getattr(table, "num_embeddings", None) == rows:
-            pad = getattr(table, "padding_idx", None)
-            return int(getattr(table, "offset", 0 if pad is None else pad + 1))
-    return 0
-
-
-def _faulty_copy(site: Site) -> str:
+def causes(found: Violation, site: Site) -> list[str]:
     try:
-        checks.verify_copies(checks.devices_of(site.modules[-1]) if site.modules else ())
+        checks.verify_copies(checks.devices_of(site.modules[0]) if site.modules else ())
     except SafeOpsError as fault:
-        return str(fault)
-    return ""
+        return [str(fault)]
+    if isinstance(found.value, int) and abs(found.value) > max(2**31, 2 * found.range.high):
+        return list(_huge(found))
+    if not math.isfinite(found.value) and found.range.kind != "target":
+        return [
+            "The model has overflowed or diverged, or its input holds NaN. Check its weights and inputs, use bfloat16 "
+            "or float32 in place of float16, and in training lower the learning rate."
+        ]
+    advise = _BY_KIND.get(found.range.kind)
+    return list(advise(found, site)) if advise else []
 
 
-def _row(limits: Range, value: float, site: Site) -> str:
-    name, rows = site.path.rpartition(".")[2], int(limits.high) + 1
-    if name in POSITION_TABLES or re.search(r"(^|_)pos(ition(al|s)?)?_?(emb|enc)", name):
-        return too_long(rows, site) if value > 0 else "Count positions from 0, and give padding the position 0."
-    if "token_type" in name or "segment" in name:
-        return (
-            f"token_type_ids number the segments of an input, and this model knows {rows} (type_vocab_size). "
-            "Leave them out, or use the model's own tokenizer."
+def _huge(found: Violation) -> Causes:
+    if found.value in (-(2**63), 2**63 - 1):
+        yield "NaN or infinity was cast to an integer. Look for missing values where it is made."
+    else:
+        yield "These are raw ids or hashes. Number the distinct ones from 0."
+    yield "It is uninitialised memory, or a corrupt copy between GPUs, which `safeops doctor` finds."
+
+
+def _counts_up(found: Violation) -> bool:
+    return found.steps > 1 and found.value == found.range.high + 1
+
+
+def _too_long(found: Violation, site: Site) -> str:
+    text = (
+        f"The values count up like positions, and only {found.steps} of them fit. Shorten the sequence, with any "
+        "cached or generated part, or make the table or cache longer."
+    )
+    if site.token_table() is not None:
+        text += f" truncation=True with a max_length of at most {found.steps} shortens it, and drops the text's end."
+    return text
+
+
+def _position(found: Violation, site: Site) -> Causes:
+    if found.value < 0:
+        yield "It marks padding, as cumsum(mask) - 1 does. Pass the attention mask too, or give padding the position 0."
+    elif _counts_up(found):
+        yield _too_long(found, site)
+    else:
+        yield "The sequence, with any cached or generated part, is longer than the table. Shorten it."
+
+
+def _row(found: Violation, site: Site) -> Causes:
+    rows, top, tokens = int(found.range.high) + 1, int(found.distinct[-1]), site.token_table()
+    if any(module is tokens for module in site.modules):
+        if found.value < 0:
+            yield "A label's -100 or an image placeholder has reached the ids. Replace it before the lookup."
+        else:
+            yield "The tokenizer gained a pad token or others. Call model.resize_token_embeddings(len(tokenizer))."
+            yield f"The ids come from another model's tokenizer, or need a vocab_size of at least {top + 1}."
+        return
+    if found.value < 0:
+        yield "It marks padding, or a missing or unknown value. Give that a row of its own."
+        yield "The ids are offsets or differences. Shift them, so that the lowest that can occur is 0."
+        return
+    if _counts_up(found):
+        yield _too_long(found, site)
+    if top == rows:
+        yield (
+            'The table is one row short. The ids count from 1, or one more stands for padding, a mask or "no class": '
+            f"it needs {rows + 1} rows (num_embeddings)."
         )
-    if rows != site.setting("vocab_size"):
-        if value < 0:
-            return "If it marks padding or a missing value, give it a row of its own, and pass that as padding_idx."
-        return f"Number the ids from 0, or give the table at least {value + 1} rows (num_embeddings)."
-    if value < 0:
-        return "A label's -100 or an image placeholder has probably reached the ids; replace it before the lookup."
-    return _VOCABULARY
-
-
-def _label(limits: Range, value: float, site: Site) -> str:
-    is_vocabulary = limits.high + 1 == site.setting("vocab_size")
-    if value < 0 or (value == 255 and not is_vocabulary):
-        if limits.ignored is None:
-            return f"If {value} marks entries to ignore, leave them out first: this operation has no ignore_index."
-        return (
-            f"If {value} marks entries to ignore, replace it with {limits.ignored} in the labels, "
-            f"or pass ignore_index={value} to the loss."
+    elif not _counts_up(found):
+        yield (
+            "The table was sized by the number of distinct ids, or for other data. Number the ids from 0 without gaps, "
+            f"or give it at least {top + 1} rows (num_embeddings)."
         )
-    if is_vocabulary:
-        return _VOCABULARY
-    if limits.high == 0 and limits.name == "target":
-        return "One output cannot tell classes apart. Give the model one for each, or use BCEWithLogitsLoss for two."
-    size = "num_labels" if site.setting("num_labels") == limits.high + 1 else "num_labels, or the last layer's width"
-    grow = f"it needs at least {value + 1} ({size})"
-    if limits.name != "target":
-        grow = f"pass num_classes of at least {value + 1}"
-    start = "If the labels count from 1, subtract 1. Otherwise there" if value == limits.high + 1 else "There"
-    return f"{start} are more classes in the data than in the model: {grow}."
+    if not _counts_up(found):
+        yield _PAST_THE_END
 
 
-def _index(limits: Range, value: float, site: Site) -> str:
-    size = int(limits.high) + 1
-    if not size:
-        return "The tensor is empty. Check the filter, slice or batch that made it."
-    if re.search(r"unpad|upad|pad_input|first_?axis", site.names):
-        return (
-            "The indices of the real tokens likely come from an attention mask that is larger than the input, or is "
-            "4-D. Pass a 2-D mask with one entry for each token."
-        )
-    if value > 0 and re.search(r"rotary|rope\b|\bcos\b", site.names) and "position_ids" in site.names:
-        return (
-            f"The position ids run past a rotary table of {size} rows, which may have been cut to the key length. "
-            "Shorten the input, or compute the angles from the ids with safeops.rope.RotaryEmbedding."
-        )
-    in_cache = re.search(r"cache\w*\.py|static\w*(cache|layer)|\b(kv_?cache|k_cache)\b", site.names)
-    if value > 0 and in_cache and not re.search(r"beam|reorder|batch_select", site.names):
-        return (
-            f"The cache is likely full: it holds {size} tokens. Make max_cache_len at least the prompt's length plus "
-            "max_new_tokens, and reset the cache between prompts."
-        )
-    tables = (getattr(module, name, None) for module in site.modules[:1] for name in POSITION_TABLES)
-    if value > 0 and any(getattr(getattr(table, "weight", table), "shape", ())[:1] == (size,) for table in tables):
-        return too_long(size, site)
-    if value in (-1, -100):
-        return f"If {value} marks entries to ignore, replace it with 0 for this operation, and mask the result."
-    if re.search(r"edge_index|\bedges\b", site.names):
-        return (
-            f"An edge likely names a node that is not among these {size}. Number the nodes from 0, and again after "
-            "taking a subgraph; pass one row of features for each."
-        )
-    if value == size:
-        return "It is one past the end. Check for ids that count from 1, or a length used as an index."
-    return "Check that the index was made for this tensor and this dimension, and not before a slice or a filter."
-
-
-def _probability(limits: Range, value: float, site: Site) -> str:
-    if limits.high != 1:
-        return "If these are a layer's raw outputs, apply softplus or exp first."
-    if -1e-4 < value < 1 + 1e-4:
-        return "It is likely a rounding error. Apply clamp(0, 1) first."
-    return "These are likely logits. Apply sigmoid first, or for a loss use binary_cross_entropy_with_logits."
-
-
-def _target(limits: Range, value: float, site: Site) -> str:
+def _ignore(found: Violation, marker: float) -> str:
+    if found.range.ignored is None:
+        return f"{marker} marks entries to ignore. There is no ignore_index here, so drop those entries first."
     return (
-        "Targets must be 0, 1 or in between. Divide a mask of 0 and 255 by 255, map -1 and 1 to 0 and 1, and leave "
-        "out missing targets. For more than two classes use cross_entropy."
+        f"{marker} marks entries to ignore. Pass ignore_index={marker}, or replace it with {found.range.ignored}, "
+        "which drops them from the loss."
     )
 
 
-def _sample(limits: Range, value: float, site: Site) -> str:
-    if value < 0:
-        return "These are likely logits or log-probabilities. Apply softmax first."
-    return "A mask or a filter has likely removed every choice in that row. Leave at least one."
-
-
-def _features(limits: Range, value: float, site: Site) -> str:
-    if re.search(r"image|pixel|video|audio|vision", site.names):
-        return (
-            "The prompt likely has more image, video or audio tokens than there are features. Use the model's own "
-            "processor, and pass one item for each placeholder."
+def _label(found: Violation, site: Site) -> Causes:
+    values, bad, classes = found.distinct.tolist(), set(found.distinct_bad.tolist()), found.range.high + 1
+    if values == [-1, 1] and classes == 2:
+        yield "The two classes are -1 and 1. Map them to 0 and 1."
+    if values[0] < 0:
+        yield _ignore(found, found.value if found.value < 0 else values[0])
+    elif classes == 1 and values[-1] == 1 and found.range.name == "target":
+        yield "One output cannot tell classes apart. Give the model one for each, or use BCEWithLogitsLoss for two."
+    elif bad == {255} and classes < 255:
+        rescale = "The mask was saved as 0 and 255. Divide it by 255."
+        if set(values) - {0, 255}:
+            yield _ignore(found, 255)
+        else:
+            ignore = f"{_ignore(found, 255)} Here that is every entry but the 0s, so any foreground would be lost."
+            yield from (rescale, ignore) if classes <= 2 else (ignore, rescale)
+    elif values[-1] == 255 and bad != {classes, 255} and classes < 128:
+        yield (
+            "These are the grey levels of an image. Map each level to its class, or for two classes threshold it "
+            '(mask > 127). Resize masks with mode="nearest", and do not save them as JPEG.'
         )
-    return "Pass one element of source for each place. To copy between tensors of one shape, use torch.where."
+    else:
+        yield from _too_few_classes(found, [value for value in values if value != 255 or classes >= 255])
+        if values[-1] == 255 > classes:
+            yield _ignore(found, 255)
 
 
-def _groups(limits: Range, value: float, site: Site) -> str:
-    return "Pad the groups with zeros, or store the matrix so that they divide its outer dimension."
+def _too_few_classes(found: Violation, values: list[int]) -> Causes:
+    classes, top = found.range.high + 1, values[-1]
+    size = "num_classes" if found.range.name == "the input" else "the last layer's width, such as num_labels"
+    grow = f"There are more classes in the data than in the model, which needs at least {top + 1} ({size})."
+    gaps = "The labels are ids or colours with gaps, or were made for another model. Map them to its classes, from 0."
+    if top == classes:
+        if values[0] > 0:
+            yield "The labels count from 1. Subtract 1."
+        yield f"{grow} A class for the background or for padding counts too."
+    else:
+        has_seen_all = found.range.values.numel() >= 10 * len(values)
+        yield from (gaps, grow) if has_seen_all and len(values) <= classes else (grow, gaps)
 
 
-def _other(limits: Range, value: float, site: Site) -> str:
-    return "Check the code that computes it."
+def _transcript(found: Violation, site: Site) -> Causes:
+    if found.value < 0:
+        yield "It marks padding, and target_lengths counts it. Count only the real entries."
+    else:
+        top = int(found.distinct[-1])
+        yield f"The model needs an output for each symbol and one for the blank: at least {top + 1}."
+        yield "The targets were made with another alphabet, or target_lengths counts their padding."
 
 
-_BY_KIND = {
+def _index(found: Violation, site: Site) -> Causes:
+    size = int(found.range.high) + 1
+    if not size:
+        yield "The tensor is empty. Check the filter, slice or batch that made it."
+        return
+    if found.value in (-1, -100):
+        yield f"{found.value} marks entries to ignore. Replace it with 0 for this operation, and mask the result."
+    elif found.value < 0:
+        yield "An offset was subtracted twice, or the index wrapped around in a narrow dtype."
+    elif _counts_up(found):
+        yield _too_long(found, site)
+    elif found.distinct[-1] == size:
+        yield "It is one past the end. Check for ids that count from 1, or a length used as an index."
+    yield (
+        "The index was made for a larger tensor or another dimension: before a slice, a filter or a subgraph, or from "
+        "a mask of another shape. Make it again from this tensor."
+    )
+    if found.value > 0 and not _counts_up(found):
+        yield _PAST_THE_END
+
+
+def _probability(found: Violation, site: Site) -> Causes:
+    if found.range.high != 1:
+        yield "If these are a layer's raw outputs, apply softplus or exp first."
+    elif found.distinct[0] > -1e-4 and found.distinct[-1] < 1 + 1e-4:
+        yield "All are within rounding of the range. Apply clamp(0, 1) first."
+    else:
+        yield "These are logits. Apply sigmoid first, or for a loss use binary_cross_entropy_with_logits."
+        yield "They are on another scale, such as pixels or a tanh's output. Rescale them to between 0 and 1."
+
+
+def _target(found: Violation, site: Site) -> Causes:
+    values = found.distinct
+    if math.isnan(values[-1]):
+        yield "NaN marks missing targets. Select the others, in the input too, which drops the missing from the loss."
+    elif values[0] >= 0 and values[-1] == 255:
+        is_marker = values.tolist() == [0, 1, 255]
+        yield _ignore(found, 255) if is_marker else "This is an image or a mask saved as 0 to 255. Divide it by 255."
+    elif (values != values.round()).any():
+        yield "The targets were normalised, or are on another scale. Rescale them to between 0 and 1."
+    elif values.tolist() in ([-1, 1], [1, 2]):
+        yield f"The two classes are {values[0]:g} and {values[1]:g}. Map them to 0 and 1."
+    elif values[0] < 0:
+        yield _ignore(found, int(values[0]))
+    else:
+        yield "These are class numbers. For more than two classes use cross_entropy; map two to 0 and 1."
+
+
+def _sample(found: Violation, site: Site) -> Causes:
+    if found.value < 0:
+        yield "These are likely logits or log-probabilities. Apply softmax first."
+    else:
+        yield "A mask or a filter has likely removed every choice in that row. Leave at least one."
+
+
+def _always(*texts: str) -> Callable[[Violation, Site], Causes]:
+    return lambda found, site: iter(texts)
+
+
+_BY_KIND: dict[Kind, Callable[[Violation, Site], Causes]] = {
     "index": _index,
     "row": _row,
+    "position": _position,
     "label": _label,
+    "transcript": _transcript,
     "probability": _probability,
     "target": _target,
     "sample": _sample,
-    "features": _features,
-    "groups": _groups,
-    "other": _other,
+    "features": _always(
+        "Pass one element of source for each place. Where the places are an image's or a sound's placeholders, there "
+        "are more of those than features. To copy between tensors of one shape, use torch.where."
+    ),
+    "lengths": _always(
+        "They were likely counted before the data was cut, filtered or downsampled, or along another dimension. "
+        "Count them again from this tensor."
+    ),
+    "groups": _always("Pad the groups with zeros, or store the matrix so that they divide its outer dimension."),
 }

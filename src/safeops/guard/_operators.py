@@ -14,9 +14,11 @@ import torch
 from torch import Tensor
 
 from safeops._core import torch_private
-from safeops._core.torch_private import Overload, TensorWatch, compile_only_callees, never_compiled, tensors_in
+from safeops._core.torch_private import Overload, TensorWatch, never_compiled, skip_frames, tensors_in
 from safeops.errors import SafeOpsError
-from safeops.guard._rules import RULES, STRICTER_BACKWARDS, Range, Rule
+from safeops.guard import _wrappers
+from safeops.guard._messages import refusal
+from safeops.guard._rules import FUNCTION_RULES, RULES, STRICTER_BACKWARDS, Range, Rule
 from safeops.guard._violations import can_read, first_violation
 
 _Function = TypeVar("_Function", bound=Callable[..., Any])
@@ -40,7 +42,7 @@ def called_by_torch(function: _Function) -> _Function:
     """Keep `function` out of compiled graphs, and its frames out of the traceback of a refusal."""
     plain = never_compiled(function)
 
-    @compile_only_callees
+    @skip_frames
     @functools.wraps(function)
     def entry(*args: Any, **kwargs: Any) -> Any:
         try:
@@ -60,6 +62,24 @@ def install(is_wanted: Callable[[], bool]) -> torch.library.Library:
         for overload in Overload.all_of(name):
             overload.register(library, functools.partial(_kernel, is_wanted, rule, overload))
     return library
+
+
+def wrap_functions(is_wanted: Callable[[], bool]) -> None:
+    """The same for operations that reach no kernel of their own, for as long as the wrappers stay."""
+    for name, (owner, attribute) in torch_private.functions_without_kernels().items():
+        _wrappers.wrap(owner, attribute, functools.partial(_function, is_wanted, FUNCTION_RULES[name]))
+
+
+@never_compiled
+def _function(
+    is_wanted: Callable[[], bool], rule: Rule, stock: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]
+) -> Any:
+    result = stock(*args, **kwargs)  # It indexes nothing yet, and has torch's own checks.
+    if is_wanted() and torch_private.runs_on_values() and all(map(can_read, tensors_in(args[:2]))):
+        with torch_private.without_torch_function():
+            if violation := first_violation(list(rule.ranges(*args, **kwargs))):
+                raise refusal(violation, rule.title)
+    return result
 
 
 @called_by_torch
@@ -100,7 +120,7 @@ def _check(rule: Rule, overload: Overload, keys: Any, arguments: dict[str, Any])
             if all(each.valid is not None for each in ranges):
                 with contextlib.suppress(torch.cuda.OutOfMemoryError):
                     overload.proceed(keys, (), _harmless(overload, arguments, ranges))()
-            raise violation.error(rule.title)
+            raise refusal(violation, rule.title)
 
 
 def _harmless(overload: Overload, arguments: dict[str, Any], ranges: list[Range]) -> dict[str, Any]:
@@ -118,5 +138,5 @@ def _harmless(overload: Overload, arguments: dict[str, Any], ranges: list[Range]
 
     harmless = {name: x.clone() if name in overload.written else valid(x) for name, x in arguments.items()}
     if "generator" in overload.parameters:
-        harmless["generator"] = torch.Generator(arguments["self"].device)
+        harmless["generator"] = torch.Generator(arguments[overload.parameters[0]].device)
     return harmless

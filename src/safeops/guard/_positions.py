@@ -1,18 +1,31 @@
 """A model's position tables, whose ids are checked where it is known which tokens are padding."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
+from safeops._core import backends
 from safeops._core.calls import cache_of, cached_tokens, parameter_names
 from safeops._core.checks import in_range, require_tensor
+from safeops._core.torch_private import is_tracing
 from safeops.errors import PositionError
-from safeops.guard._advice import POSITION_TABLES, too_long
-from safeops.guard._site import Site
+from safeops.guard._messages import details, refusal
+from safeops.guard._rules import table_rows
+from safeops.guard._violations import can_read, first_violation
 from safeops.padding.internal import require_position_ids
-from safeops.rope.internal import FP32_LIMIT, PositionCheck
+from safeops.rope.internal import PositionCheck
+
+POSITION_TABLES = (
+    "wpe",
+    "position_embeddings",
+    "position_embedding",
+    "embed_positions",
+    "positions_embed",
+    "pos_encoding",
+)
+"""Where transformers' models keep them."""
 
 
 @dataclass(frozen=True)
@@ -51,7 +64,7 @@ def position_owners(model: nn.Module) -> dict[nn.Module, Table]:
                 continue
             above = (model.get_submodule(".".join(parts[:depth])) for depth in range(len(parts), -1, -1))
             for owner in above:
-                takes = set(parameter_names(type(owner).forward))
+                takes = set(_parameters(type(owner)))
                 if {"input_ids", "attention_mask", "position_ids"} <= takes:
                     owners.setdefault(owner, table)
                     break
@@ -61,22 +74,52 @@ def position_owners(model: nn.Module) -> dict[nn.Module, Table]:
     return owners
 
 
-def checked_ids(policy: PositionCheck, ids: Tensor, limit: int, mask: Tensor | None, label: str) -> Tensor:
-    """What `policy` makes of the ids, with advice that suits a model's own table."""
+def checked_ids(
+    ids: Tensor, rows: int, label: str, policy: PositionCheck | None, mask: Tensor | None = None, is_given: bool = False
+) -> Tensor:
+    """Ids that are safe to look up. Position ids have a `policy`, and `is_given` if a model takes them as such."""
+    if is_tracing():
+        checked: Tensor = torch.ops.safeops.check_ids(ids, rows, label, policy and policy.on_invalid, mask, is_given)
+        return checked
+    limits = table_rows(ids, rows, label)
+    if policy is None:
+        if found := first_violation([limits]):
+            raise refusal(found, "embedding", label)
+        return ids
     try:
-        return policy(ids, limit, mask, label)
+        return policy(ids, rows, mask, label)
     except PositionError as error:
-        if in_range(ids if mask is None else ids * (mask[:, -ids.shape[1] :] != 0).to(ids.device), FP32_LIMIT):
-            found = str(error).partition("\n")[0]
-            error.args = (f"{found}\n{too_long(limit, Site.of_caller())}",)
+        if mask is not None:
+            padding = (mask[:, -ids.shape[1] :] == 0).to(ids.device)
+            limits = replace(limits, skipped=padding if len(ids) > 1 else padding.all(0, keepdim=True))
+        if found := first_violation([replace(limits, kind="position") if is_given else limits]):
+            error.args = (f"{str(error).splitlines()[0]}\n{details(found, label)}",)
         raise
+
+
+if backends.HAS_CUSTOM_OPS:
+    # As an operator whose result is used, the check stays in a compiled graph without breaking it.
+    @torch.library.custom_op("safeops::check_ids", mutates_args=(), **backends.READS_ON_HOST)
+    def _check_ids(
+        ids: Tensor, rows: int, label: str, on_invalid: str | None, mask: Tensor | None, is_given: bool
+    ) -> Tensor:
+        if can_read(ids):
+            ids = checked_ids(ids, rows, label, PositionCheck(on_invalid) if on_invalid else None, mask, is_given)
+        return ids.clone(memory_format=torch.contiguous_format)
+
+    _check_ids.register_fake(lambda ids, *_: ids.new_empty(ids.shape))
+
+
+@backends.while_tracing
+def _parameters(kind: type[nn.Module]) -> tuple[str, ...]:
+    return parameter_names(kind.forward)
 
 
 def checked_call(
     policy: PositionCheck, place: Table, owner: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]
 ) -> tuple[tuple[Any, ...], dict[str, Any]] | None:
     """The arguments for `owner` with safe position ids, or None if they need no change."""
-    named = dict(zip(parameter_names(type(owner).forward), args, strict=False))
+    named = dict(zip(_parameters(type(owner)), args, strict=False))
     arguments = {**named, **kwargs}
     embeds, table = arguments.get("inputs_embeds"), place.get()
     tokens = embeds[..., 0] if isinstance(embeds, Tensor) else arguments.get("input_ids")
@@ -95,13 +138,14 @@ def checked_call(
             return None
     elif isinstance(ids, Tensor) and ids.ndim == 1:
         ids = ids[None]  # These models broadcast it.
-    if in_range(require_position_ids(ids, rows, length), limit):
+    ids = require_position_ids(ids, rows, length)
+    if not is_tracing() and in_range(ids, limit):
         return None
 
     mask = arguments.get("attention_mask")
     if not (isinstance(mask, Tensor) and mask.ndim == 2 and len(mask) == rows and mask.shape[1] >= length):
         mask = None
-    checked = checked_ids(policy, ids, limit, mask, place.label)
+    checked = checked_ids(ids, limit, place.label, policy, mask, is_given=True)
     if offset and mask is not None:
         # OPT itself marks padding with -1, for which its offset keeps a row.
         own_mark = (mask[:, -length:] == 0).to(ids.device) & (ids < 0) & (ids >= -offset)

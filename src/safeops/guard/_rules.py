@@ -1,19 +1,23 @@
 """The operators that can assert on a CUDA device, and the values that each of them accepts.
 
 The ranges are those of the asserts in torch's aten/src/ATen/native/cuda. Operations that torch builds from these,
-such as `take_along_dim` and `cross_entropy`, need no rule. A rule takes its operator's arguments by name, with
-`input` for `self`.
+such as `cross_entropy`, need no rule. Some operators have no assert, and read other memory or the wrong element:
+their ranges are those of torch's manual. A rule takes its operator's arguments by name, with `input` for `self`.
 """
 
+import functools
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, Literal
 
 import torch
 from torch import Tensor
 
-Kind = Literal["index", "row", "label", "probability", "target", "sample", "features", "groups", "other"]
+Kind = Literal[
+    "index", "row", "position", "label", "transcript", "probability", "target", "sample", "features", "lengths",
+    "groups", "other",
+]  # fmt: skip
 
 
 @dataclass(frozen=True)
@@ -29,6 +33,9 @@ class Range:
     kind: Kind = "other"
     """What the values stand for, which decides the advice."""
     ignored: int | None = None
+    """The operator's `ignore_index`."""
+    skipped: Tensor | None = None
+    """True for each value that is not read."""
     source: Tensor | None = None
     """The argument that the values were computed from, if they are not one themselves."""
     valid: int | None = 0
@@ -96,9 +103,29 @@ def _filled_slices(input: Tensor, dim: int, index: Tensor, **_: Any) -> Ranges:
     return _slices(input, dim, index, wraps=True)
 
 
-def _flat(input: Tensor, index: Tensor, **_: Any) -> Ranges:
+def _flat(input: Tensor, index: Tensor, wraps: bool = True, **_: Any) -> Ranges:
     if input.numel():  # The host refuses an empty one.
-        yield _indices("index", index, input.numel(), f"the tensor has {input.numel()} elements", wraps=True)
+        yield _indices("index", index, input.numel(), f"the tensor has {input.numel()} elements", wraps)
+
+
+@functools.cache
+def _wraps_along(dim: int | None) -> bool:
+    """Newer releases count a negative index from the end."""
+    try:
+        torch.take_along_dim(torch.zeros(1, device="cpu"), torch.tensor([-1], device="cpu"), dim)
+    except (IndexError, RuntimeError):
+        return False
+    return True
+
+
+def _along(input: Tensor, indices: Tensor, dim: int | None = None, **_: Any) -> Ranges:
+    """Those releases take any index modulo the size, so the `gather` inside sees none that is bad."""
+    return _flat(input, indices, _wraps_along(None)) if dim is None else _slices(input, dim, indices, _wraps_along(0))
+
+
+def _unravelled(indices: Tensor, shape: int | Sequence[int]) -> Ranges:
+    sizes = (shape,) if isinstance(shape, int) else tuple(shape)
+    yield _indices("indices", indices, math.prod(sizes), f"shape {sizes} has {math.prod(sizes)} elements")
 
 
 def table_rows(indices: Tensor, rows: int, table: str = "the table", wraps: bool = False) -> Range:
@@ -118,14 +145,23 @@ def _steps(name: str, ends: Tensor, **more: Any) -> Range:
     return Range(f"the step between {name}", ends.diff(), 0, math.inf, f"{name} must not decrease", **more)
 
 
+def _not_negative(name: str, values: Tensor, **more: Any) -> Range:
+    return Range(name, values, 0, math.inf, "it must not be negative", **more)
+
+
 def _from_0(ends: Tensor) -> Tensor:
     return torch.cat([ends.new_zeros(1), ends])
 
 
+def _up_to(name: str, values: Tensor, total: int, unit: str, low: float = 0, **more: Any) -> Range:
+    allowed = f"from 0 to {total}" if low == 0 else f"at most {total}"
+    return Range(name, values, low, total, f"there are {total} {unit}, so it must be {allowed}", "lengths", **more)
+
+
 def _ends(name: str, ends: Tensor, total: int, unit: str, **more: Any) -> Ranges:
-    """Where each of several consecutive parts stops."""
-    yield Range(name, ends, 0, total, f"there are {total} {unit}, so it must be from 0 to {total}", **more)
-    yield _steps(name, _from_0(ends), **more)
+    """Where each of several consecutive parts starts or stops."""
+    yield _up_to(name, ends, total, unit, **more)
+    yield _steps(name, ends, **{"source": ends, **more})
 
 
 def _bags(weight: Tensor, indices: Tensor, offsets: Tensor, include_last_offset: bool = False, **_: Any) -> Ranges:
@@ -136,12 +172,33 @@ def _bags(weight: Tensor, indices: Tensor, offsets: Tensor, include_last_offset:
         yield from _ends("offsets", starts, indices.numel(), "ids", source=offsets)
 
 
-def _segments(lengths: Tensor | None = None, offsets: Tensor | None = None, unsafe: bool = False, **_: Any) -> Ranges:
+def _segments(
+    data: Tensor, lengths: Tensor | None = None, offsets: Tensor | None = None, axis: int = 0, **more: Any
+) -> Ranges:
+    total, unit = data.shape[axis], f"values along dimension {axis}"
     if offsets is not None:
         if offsets.ndim:
-            yield _steps("offsets", offsets, source=offsets)
-    elif lengths is not None and unsafe:  # Otherwise the host checks them.
-        yield Range("lengths", lengths, 0, math.inf, "it must not be negative")
+            yield from _ends("offsets", offsets, total, unit)
+    elif lengths is not None and lengths.ndim and more.get("unsafe"):  # Otherwise the host checks them.
+        yield _not_negative("lengths", lengths)
+        yield _up_to("the sum of lengths", lengths.sum(-1), total, unit, source=lengths)
+
+
+def _jagged(
+    values: Tensor, offsets: Tensor, dummy: Tensor, lengths: Tensor | None = None, ragged_idx: int = 1, *_: Any
+) -> Ranges:
+    total = values.shape[ragged_idx - 1]
+    if lengths is None:
+        yield from _ends("offsets", offsets, total, "values")
+    elif lengths.shape == offsets[:-1].shape:  # The rows may leave holes, in any order.
+        yield _not_negative("lengths", lengths)
+        yield _up_to("offsets", offsets[:-1], total, "values")
+        yield _up_to("offsets + lengths", offsets[:-1] + lengths.to(offsets.device), total, "values")
+
+
+def _packed(input: Tensor, lengths: Tensor, batch_first: bool, **_: Any) -> Ranges:
+    # The host refuses a length below 1.
+    yield _up_to("lengths, longest first,", lengths, input.shape[batch_first], "time steps", -math.inf, valid=1)
 
 
 def _groups(input: Tensor, mat2: Tensor, offs: Tensor | None = None, **_: Any) -> Ranges:
@@ -190,7 +247,10 @@ def _compressed(is_crow: bool, compressed_idx: Tensor, plain_idx: Tensor, dim: i
 def _classes(name: str, labels: Tensor, count: int, ignored: int | None = None, **more: Any) -> Range:
     needed = f"there are {count} classes, so it must be from 0 to {count - 1}"
     needed += "" if ignored is None else f", or ignore_index, which is {ignored}"
-    return Range(name, labels, 0, count - 1, needed, "label", ignored, valid=0 if count else None, **more)
+    valid = count - 1 if count else None  # In ctc_loss, 0 is the blank.
+    if ignored is not None:
+        more["skipped"] = labels.long() == ignored  # In uint8, -100 would compare as 156.
+    return Range(name, labels, 0, count - 1, needed, ignored=ignored, **{"kind": "label", "valid": valid, **more})
 
 
 def _one_hot(input: Tensor, num_classes: int = -1, **_: Any) -> Ranges:
@@ -211,8 +271,17 @@ def _margin_targets(input: Tensor, target: Tensor, **_: Any) -> Ranges:
 
 def _target_lists(input: Tensor, target: Tensor, **_: Any) -> Ranges:
     if input.numel():
-        listed = target.masked_fill((target < 0).cumsum(-1) > 0, 0)  # A negative entry ends a row's list.
-        yield _classes("target", listed, input.shape[-1] if input.ndim else 1, source=target)
+        ended = (target < 0).cumsum(-1) > 0  # A negative entry ends a row's list.
+        yield _classes("target", target, input.shape[-1] if input.ndim else 1, skipped=ended)
+
+
+def _transcripts(log_probs: Tensor, targets: Tensor, target_lengths: Tensor | list[int], **_: Any) -> Ranges:
+    lengths = torch.as_tensor(target_lengths, device=getattr(target_lengths, "device", "cpu"))
+    lengths = lengths.to(targets.device, non_blocking=targets.is_cuda).reshape(-1, 1)
+    if targets.ndim == 1 or targets.shape[:-1] == (len(lengths),):  # The host refuses any other shape.
+        places, classes = torch.arange(targets.shape[-1], device=targets.device), log_probs.shape[-1]
+        padding = places >= (lengths if targets.ndim > 1 else lengths.sum())
+        yield _classes("targets", targets, classes, kind="transcript", skipped=padding)
 
 
 def _probabilities(name: str, values: Tensor, kind: Kind = "probability") -> Range:
@@ -231,6 +300,16 @@ def _bernoulli(input: Tensor, **_: Any) -> Ranges:
 def _bernoulli_in_place(input: Tensor, p: Tensor | float = 0.5, **_: Any) -> Ranges:
     if isinstance(p, Tensor) and input.numel():
         yield from _bernoulli(p)
+
+
+def _binomial(count: Tensor, prob: Tensor, **_: Any) -> Ranges:
+    if count.numel() and prob.numel():
+        yield _not_negative("count", count)
+        yield _probabilities("prob", prob)
+
+
+def _pooling_samples(random_samples: Tensor, **_: Any) -> Ranges:
+    yield _probabilities("_random_samples", random_samples, "other")
 
 
 def _poisson(input: Tensor, **_: Any) -> Ranges:
@@ -257,7 +336,7 @@ def _masked_scatter(input: Tensor, mask: Tensor, source: Tensor, **_: Any) -> Ra
 def _repeats(repeats: Tensor, output_size: int | None = None, **_: Any) -> Ranges:
     # Without output_size the host reads the repeats, and checks them.
     if output_size is not None and repeats.ndim == 1 and len(repeats) and repeats.dtype in (torch.int32, torch.int64):
-        yield Range("repeats", repeats, 0, math.inf, "it must not be negative", valid=None)
+        yield _not_negative("repeats", repeats, valid=None)
         needed = f"output_size is {output_size}"
         yield Range("the sum of repeats", repeats.sum(), output_size, output_size, needed, valid=None)
 
@@ -286,11 +365,15 @@ RULES = {
     "gather": Rule("gather", _elements),
     **_with_in_place(_elements, "scatter", "scatter_add", "scatter_reduce"),
     "take": Rule("take", _flat),
+    "take_along_dim": Rule("take_along_dim", _along),
     "put_": Rule("put", _flat),
     "masked_scatter_": Rule("masked_scatter", _masked_scatter),
     "repeat_interleave": Rule("repeat_interleave", _repeats),
     "max_unpool2d": Rule("max_unpool", _unpooled),
     "max_unpool3d": Rule("max_unpool3d", _unpooled),
+    "fractional_max_pool2d": Rule("fractional_max_pool2d", _pooling_samples),
+    "fractional_max_pool3d": Rule("fractional_max_pool3d", _pooling_samples),
+    "_pack_padded_sequence": Rule("pack_padded_sequence", _packed),
     "_grouped_mm": Rule("grouped_mm", _groups),
     "_scaled_grouped_mm": Rule("scaled_grouped_mm", _scaled_groups),
     "_scaled_grouped_mm_v2": Rule("scaled_grouped_mm", _scaled_groups),
@@ -305,14 +388,22 @@ RULES = {
     "nll_loss2d_forward": Rule("cross_entropy or nll_loss", _targets),
     "multi_margin_loss": Rule("multi_margin_loss", _margin_targets),
     "multilabel_margin_loss_forward": Rule("multilabel_margin_loss", _target_lists),
+    **dict.fromkeys(("_ctc_loss", "_cudnn_ctc_loss", "miopen_ctc_loss"), Rule("ctc_loss", _transcripts)),
     "binary_cross_entropy": Rule("binary_cross_entropy", _binary_cross_entropy),
     "multinomial": Rule("multinomial", _multinomial),
     "bernoulli": Rule("bernoulli", _bernoulli),
     "bernoulli_": Rule("bernoulli", _bernoulli_in_place),
+    "binomial": Rule("binomial", _binomial),
     "poisson": Rule("poisson", _poisson),
     "_assert_async": Rule("an assertion on a tensor", _assertion),
 }
 """By the operator's name in aten."""
+
+FUNCTION_RULES = {
+    "unravel_index": Rule("unravel_index", _unravelled),
+    "jagged": Rule("a jagged nested tensor", _jagged),
+}
+"""For operations that reach no kernel of their own. These rules take their arguments in order."""
 
 STRICTER_BACKWARDS = ("IndexFillBackward1", "GroupedMmBackward0")
 """Torch's other backward formulas accept what their forward did. These may fail on a negative index or a layout."""

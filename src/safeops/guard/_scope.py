@@ -1,22 +1,23 @@
-"""Which calls are checked: all of them, or those that a guarded model makes.
+"""Which calls are checked: all of them, or those made while a marked module runs.
 
-A model's calls are recognised by the Python stack. Hooks would miss `generate()`, a direct `forward()` as PEFT makes
-it, and the end of a call that Ctrl-C interrupts.
+Wrappers keep the list of running modules. Hooks would miss `generate()`, a direct `forward()` as PEFT makes it and
+the end of a call that Ctrl-C interrupts, and torch leaves its fused encoder where it finds one.
 """
 
 import inspect
-import sys
 import threading
 import weakref
-from types import CodeType, FrameType
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 import torch
 from torch import nn
 
-from safeops._core import torch_private
-from safeops.guard import _operators
-from safeops.guard._site import stack
+from safeops._core import checks, torch_private
+from safeops._core.torch_private import never_compiled, skip_frames
+from safeops.guard import _operators, _wrappers
+from safeops.guard._messages import explain_devices
+from safeops.guard._site import running
 
 _MARK = "_safeops_guards"
 
@@ -24,70 +25,103 @@ _lock = threading.RLock()
 _library: torch.library.Library | None = None
 _everywhere: set["Scope"] = set()
 _of_models: "weakref.WeakSet[Scope]" = weakref.WeakSet()
-_entry_points: set[CodeType] = set()
-"""The `forward` and `generate` of guarded models' classes. No other function's variables are read."""
 
 
 class Scope:
-    """Open from the moment that it is made, copied or unpickled. It does not refer to its model, so that a copy of
-    one layer is not a copy of them all.
+    """Open from the moment that it is made, copied or unpickled. It refers to no module.
+
+    Args:
+        classes: None for all code. Otherwise the marked module's class, if that is a model and not just a layer.
     """
 
     def __init__(self, classes: tuple[type, ...] | None) -> None:
         global _library
         self._classes = classes
-        methods = (getattr(kind, name, None) for kind in classes or () for name in ("forward", "generate"))
-        functions = (inspect.unwrap(method) for method in methods if method is not None)
+        self.has_untested_copies = bool(classes)
         with _lock:
-            _entry_points.update(function.__code__ for function in functions if inspect.isfunction(function))
             (_everywhere if classes is None else _of_models).add(self)
             _library = _library or _operators.install(_covers_caller)
-
-    @classmethod
-    def of(cls, model: nn.Module | None) -> "Scope":
-        if model is None:
-            return cls(None)
-        scope = cls(tuple({type(part) for part in model.modules() if part is model or hasattr(type(part), "generate")}))
-        for part in model.modules():
-            vars(part)[_MARK] = (*vars(part).get(_MARK, ()), scope)
-        return scope
-
-    def close(self, model: nn.Module | None) -> None:
-        global _library
-        for part in () if model is None else model.modules():
-            if others := tuple(scope for scope in vars(part).pop(_MARK, ()) if scope is not self):
-                vars(part)[_MARK] = others
-        with _lock:
-            _everywhere.discard(self)
-            _of_models.discard(self)
-            # A kernel must not be freed under a thread that is about to run it. One that stays only passes calls on.
-            if _library and not _everywhere and not _of_models and threading.active_count() == 1:
-                torch_private.unregister(_library)
-                _library = None
+            _operators.wrap_functions(_covers_caller)
+            _wrappers.wrap(nn.Module, "__call__", _run)
+            for kind in classes or ():
+                _wrap_entry_points(kind)
 
     def __reduce__(self) -> tuple[Any, ...]:
         return (Scope, (self._classes,)) if self in _everywhere or self in _of_models else (type(None), ())
 
 
-def _is_guarded(module: object) -> bool:
-    return any(scope in _of_models for scope in getattr(module, "__dict__", {}).get(_MARK, ()) if scope)
+def open_scopes(model: nn.Module | None) -> list[Scope]:
+    if model is None:
+        return [Scope(None)]
+    scopes = [Scope(())]  # The layers' own, so that a pickle of one names no other class.
+    for part in model.modules():
+        is_model = part is model or hasattr(type(part), "generate")
+        scopes += [Scope((type(part),))] if is_model else []
+        vars(part)[_MARK] = (*vars(part).get(_MARK, ()), scopes[-1 if is_model else 0])
+    return scopes
 
 
-def _self_of(frame: FrameType) -> object:
-    """Before Python 3.13, reading a frame's variables leaves it a copy of them, which would keep activations alive."""
-    variables = frame.f_locals
-    found = variables.get("self")
-    # Three references are the frame's and ours. A further one is the function's own `locals()`.
-    if type(variables) is dict and sys.getrefcount(variables) == 3 and frame.f_trace is None:
-        variables.clear()
-    return found
+def close_scopes(scopes: list[Scope], model: nn.Module | None) -> None:
+    global _library
+    for part in () if model is None else model.modules():
+        if others := tuple(scope for scope in vars(part).pop(_MARK, ()) if scope not in scopes):
+            vars(part)[_MARK] = others
+    for scope in scopes:  # A shallow copy of the model still has them.
+        scope.has_untested_copies = False
+    with _lock:
+        _everywhere.difference_update(scopes)
+        _of_models.difference_update(scopes)
+        if not _everywhere and not _of_models:
+            _wrappers.unwrap_all()
+            # A kernel must not be freed under a thread that is about to run it. One that stays only passes calls on.
+            if _library and threading.active_count() == 1:
+                torch_private.unregister(_library)
+                _library = None
+
+
+def _wrap_entry_points(kind: type) -> None:
+    for name in ("forward", "generate"):
+        owner = next((each for each in kind.__mro__ if name in vars(each)), nn.Module)
+        # The compiler has rules of its own for torch's classes, which a wrapper would hide.
+        if not owner.__module__.startswith("torch.") and inspect.isfunction(vars(owner)[name]):
+            _wrappers.wrap(owner, name, _run)
+
+
+@skip_frames
+def _run(stock: _wrappers.Function, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    """The compiler may be waiting for a frame to trace, so this calls no function of ours that is open to it."""
+    outer, module = running.modules, args[0] if args else None
+    if not isinstance(module, nn.Module) or (outer and outer[-1] is module):
+        return stock(*args, **kwargs)
+    try:
+        running.modules = (*outer, module)
+        for scope in module.__dict__.get(_MARK, ()):
+            if scope and scope.has_untested_copies:
+                _test_copies(module)
+        return stock(*args, **kwargs)
+    except RuntimeError as error:
+        _explain(error, args[1:], kwargs)
+        raise
+    finally:
+        running.modules = outer
+
+
+@never_compiled
+def _test_copies(model: nn.Module) -> None:
+    checks.verify_copies(checks.devices_of(model))
+    for scope in _scopes_of(model.modules()):
+        scope.has_untested_copies = False
+
+
+@never_compiled
+def _explain(error: RuntimeError, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+    if _covers_caller():
+        explain_devices(error, args, kwargs)
+
+
+def _scopes_of(modules: Iterable[nn.Module]) -> Iterator[Scope]:
+    return (scope for module in modules for scope in vars(module).get(_MARK, ()) if scope in _of_models)
 
 
 def _covers_caller() -> bool:
-    if _everywhere or not _of_models:
-        return bool(_everywhere)
-    return any(
-        _is_guarded(_self_of(frame))
-        for frame in stack()
-        if frame.f_code is torch_private.MODULE_CALL or frame.f_code in _entry_points
-    )
+    return bool(_everywhere) or any(_scopes_of(running.modules))

@@ -1,62 +1,64 @@
-"""Where a refused operation was called, read from the Python stack."""
+"""Where an operation was called: in which modules, and on which line."""
 
+import contextlib
 import inspect
 import os
-from collections.abc import Iterator
+import site
+import sysconfig
+import threading
+import traceback
 from dataclasses import dataclass
-from types import FrameType
+from types import TracebackType
+from typing import Any
 
 import torch
 from torch import nn
 
-_NOT_THE_CALLER = tuple(os.path.dirname(path) + os.sep for path in (inspect.getfile(torch), __file__))
+_NOT_THE_CALLER = (*(os.path.dirname(path) + os.sep for path in (inspect.getfile(torch), __file__)), "<eval_with_key>")
+_LIBRARIES = (sysconfig.get_path("stdlib"), *site.getsitepackages(), site.getusersitepackages(), "<frozen")
 
 
-def stack() -> Iterator[FrameType]:
-    """This thread's frames, innermost first."""
-    frame = inspect.currentframe()
-    while frame := frame and frame.f_back:
-        yield frame
+class _Running(threading.local):
+    modules: tuple[nn.Module, ...] = ()
+    """Those with a call in progress, outermost first."""
+
+
+running = _Running()
 
 
 @dataclass(frozen=True)
 class Site:
-    modules: list[nn.Module]
-    """Those with a method in progress, innermost first."""
-    path: str
-    """Of the innermost one that belongs to the outermost."""
-    line: str
-    names: str
-    """Hints at the cause, in lower case: the caller's file, class, function and variables, and its module's inputs."""
+    modules: tuple[nn.Module, ...]
+    lines: tuple[str, ...]
+    """The nearest outside torch and, if that is in a library, the nearest in the user's own code."""
 
     @classmethod
-    def of_caller(cls) -> "Site":
-        frames = list(stack())
-        owners = (frame.f_locals.get("self") for frame in frames if "self" in frame.f_code.co_varnames[:1])
-        modules = list({id(owner): owner for owner in owners if isinstance(owner, nn.Module)}.values())
-        path = ""
-        if modules:
-            paths = {id(part): name for name, part in modules[-1].named_modules(prefix=type(modules[-1]).__name__)}
-            path = next(paths[id(module)] for module in modules if id(module) in paths)
-        callers = [frame for frame in frames if not frame.f_code.co_filename.startswith(_NOT_THE_CALLER)]
-        if not callers:  # On a GPU the backward pass has a thread of its own.
-            return cls(modules, path, "", "")
-        code = callers[0].f_code
-        owner = type(callers[0].f_locals.get("self")).__name__
-        functions = (frame.f_code.co_name for frame in callers[:2])
-        forward = next((frame.f_code for frame in callers if frame.f_code.co_name == "forward"), code)
-        inputs = forward.co_varnames[: forward.co_argcount]
-        names = " ".join([os.path.basename(code.co_filename), owner, *functions, *code.co_varnames, *inputs])
-        return cls(modules, path, f"{code.co_filename}:{callers[0].f_lineno}", names.lower())
+    def of_caller(cls, *, table: str = "", trace: TracebackType | None = None) -> "Site":
+        """`table` is the path of a table whose lookup may have been compiled, so that it is not seen to run."""
+        frames = (*reversed(list(traceback.walk_tb(trace))), *traceback.walk_stack(inspect.currentframe()))
+        lines = [f"{frame.f_code.co_filename}:{number}" for frame, number in frames]
+        lines = [line for line in lines if not line.startswith(_NOT_THE_CALLER)]  # None, in a GPU's backward thread.
+        own = [line for line in lines if not line.startswith(_LIBRARIES)]
+        found = (part for module in running.modules for path, part in module.named_modules() if table and path == table)
+        unseen = [part for part in found if not any(part is module for module in running.modules)]
+        return cls((*running.modules, *unseen[:1]), tuple(dict.fromkeys(lines[:1] + own[:1])))
 
-    def describe(self, device: torch.device) -> str:
-        parts = (self.path and f"in {self.path}", f"on {device}", self.line and f"at {self.line}")
-        return f"This is {', '.join(filter(None, parts))}."
+    def describe(self, device: torch.device | None = None) -> str:
+        parts = (self._path(), device and f"on {device}", self.lines and f"at {', called from '.join(self.lines)}")
+        return f"This is {', '.join(str(part) for part in parts if part)}."
 
-    def setting(self, name: str) -> object:
-        """From the nearest transformers config that has it."""
-        configs = (getattr(module, "config", None) for module in self.modules)
-        found = (
-            getattr(each, name, None) for config in configs for each in (config, getattr(config, "text_config", 0))
-        )
-        return next((value for value in found if value is not None), None)
+    def _path(self) -> str:
+        """Of the innermost module that belongs to the outermost."""
+        if not self.modules:
+            return ""
+        paths = {id(part): path for path, part in self.modules[0].named_modules(prefix=type(self.modules[0]).__name__)}
+        return f"in {next(paths[id(module)] for module in reversed(self.modules) if id(module) in paths)}"
+
+    def token_table(self) -> nn.Module | None:
+        """The input embedding of the nearest transformers model, if that declares that it reads text."""
+        model: Any = next((each for each in reversed(self.modules) if hasattr(type(each), "main_input_name")), None)
+        if model is not None and "text" in getattr(model, "input_modalities", "text"):
+            with contextlib.suppress(AttributeError, NotImplementedError):
+                table: nn.Module = model.get_input_embeddings()
+                return table if any(hasattr(part, "num_embeddings") for part in table.modules()) else None
+        return None

@@ -1,41 +1,32 @@
-"""Holding values to their ranges, and the error for the first one that is outside."""
+"""Holding values to their ranges, and the facts about those that are outside."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
 
+import numpy as np
 import torch
 from torch import Tensor
 
-from safeops._core.checks import INTEGERS, fetch, first, place
+from safeops._core.checks import INTEGERS, Array, fetch, first
 from safeops._core.torch_private import has_own_dispatch
-from safeops.errors import InputError
-from safeops.guard._advice import advise
 from safeops.guard._rules import Range, unexpanded
-from safeops.guard._site import Site
 
 # torch refuses every other dtype on the host, or has no assert for it.
 _READABLE = (*INTEGERS, torch.float16, torch.bfloat16, torch.float32, torch.float64)
 
 
-class HostInputError(InputError, IndexError, RuntimeError):
-    """Stands in for an error that torch raises on the host, so a program that catches that one keeps working."""
-
-
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class Violation:
     range: Range
     value: float
+    """The first bad one."""
     at: tuple[int, ...]
-
-    def error(self, operation: str) -> InputError:
-        site, limits = Site.of_caller(), self.range
-        found = f"has {self.value} at {place(self.at)}" if self.at else f"is {self.value}"
-        # Older versions of torch check the input of multinomial on the host, for CUDA tensors too.
-        error = HostInputError if limits.values.is_cpu or limits.kind == "sample" else InputError
-        return error(
-            f"In {operation}, {limits.name} {found}, but {limits.needed}.\n"
-            f"{site.describe(limits.values.device)}\n{advise(limits, self.value, site)}"
-        )
+    count: int
+    distinct: Array
+    """The values that count, in increasing order."""
+    distinct_bad: Array
+    steps: int
+    """How many valid values count up by 1 to the first bad one, as positions do."""
 
 
 def can_read(x: Tensor) -> bool:
@@ -46,24 +37,41 @@ def can_read(x: Tensor) -> bool:
 
 
 def _counted(limits: Range) -> Tensor:
-    values = unexpanded(limits.values.detach())
-    if limits.ignored is None:
-        return values
-    values = values.long()  # In uint8, -100 would compare as 156.
-    return values.masked_fill(values == limits.ignored, 0)
+    values = limits.values.detach()
+    return unexpanded(values) if limits.skipped is None else values.masked_fill(limits.skipped, 0)
 
 
 def first_violation(ranges: Sequence[Range]) -> Violation | None:
     """If there is none, this costs one transfer of two numbers for each range."""
     ranges = [each for each in ranges if each.values.numel() and each.values.dtype in _READABLE]
-    counted = [_counted(each) for each in ranges]
-    ends = fetch({f"{n} {end}": x for n, values in enumerate(counted) for end, x in enumerate(torch.aminmax(values))})
-    for n, (limits, values) in enumerate(zip(ranges, counted, strict=True)):
-        if limits.low <= ends[f"{n} 0"].item() and ends[f"{n} 1"].item() <= limits.high:  # False for NaN.
-            continue
-        if all(mask.any() for mask in limits.masks):
-            host = fetch({"values": values})["values"]
-            at = first(~((host >= limits.low) & (host <= limits.high)))
-            # Through str, so that a float32 shows no more digits than it has.
-            return Violation(limits, float(str(host[at])) if values.is_floating_point() else int(host[at]), at)
+    ends = fetch({f"{n} {end}": x for n, each in enumerate(ranges) for end, x in enumerate(_counted(each).aminmax())})
+    for n, limits in enumerate(ranges):
+        is_inside = limits.low <= ends[f"{n} 0"].item() and ends[f"{n} 1"].item() <= limits.high  # False for NaN.
+        if not is_inside and all(mask.any() for mask in limits.masks):
+            return _violation(limits)
     return None
+
+
+def _violation(limits: Range) -> Violation:
+    host = fetch({"values": _counted(limits), "skipped": limits.skipped})
+    values = host["values"]
+    bad = ~((values >= limits.low) & (values <= limits.high))
+    at = first(bad)
+    return Violation(
+        range=limits,
+        # Through str, so that a float32 shows no more digits than it has.
+        value=float(str(values[at])) if limits.values.is_floating_point() else int(values[at]),
+        at=at,
+        count=int(bad.sum()) * (limits.values.numel() // values.size),
+        distinct=np.unique(values[~host["skipped"]] if "skipped" in host else values),
+        distinct_bad=np.unique(values[bad]),
+        steps=_steps(values.reshape(-1)[: int(bad.argmax()) + 1]),
+    )
+
+
+def _steps(values: Array) -> int:
+    if values.dtype.kind == "f":
+        return 0
+    gaps = np.diff(values.astype(np.int64))[::-1]
+    steps = int(np.append(gaps != 1, True).argmax())
+    return max(steps - int(steps < len(gaps) and gaps[steps] == 0), 0)  # A start that repeats may be padding.

@@ -4,6 +4,7 @@ It imports nothing heavy, and waits until the program does. Programs set variabl
 HF_HOME before their imports, and those must still take effect.
 """
 
+import functools
 import importlib
 import importlib.util
 import os
@@ -17,11 +18,22 @@ _HEAVY = {"torch", "transformers", "safeops", "accelerate", "peft", "deepspeed"}
 """What the guard and the patch may import. They must not find one of these half imported."""
 
 
+def _say(text: str) -> None:
+    if os.environ.get("RANK", "0") == "0":
+        print(f"safeops: {text}", file=sys.stderr)
+
+
 def _guard() -> None:
-    from safeops._core.torch_private import stop_compiling
+    from safeops._core.torch_private import ask_before_inductor
     from safeops.guard import guard_indices
 
-    stop_compiling()  # The guard cannot see into a compiled kernel.
+    @functools.cache
+    def may_compile() -> bool:
+        if "eager" not in _CHOSEN:
+            _say("the kernels that torch.compile generates are not checked. To check that code too, pass --eager.")
+        return "eager" not in _CHOSEN
+
+    ask_before_inductor(may_compile)
     guard_indices()
 
 
@@ -30,9 +42,7 @@ def _patch() -> None:
     from safeops.llama.internal import patch_new_models
 
     def report(name: str, why_not: str | None) -> None:
-        if os.environ.get("RANK", "0") == "0":
-            outcome = f"patched {name}" if why_not is None else f"did not patch {name}: {why_not}"
-            print(f"safeops: {printable(outcome)}", file=sys.stderr)
+        _say(printable(f"patched {name}" if why_not is None else f"did not patch {name}: {why_not}"))
 
     patch_new_models(report, fused_loss="fused-loss" in _CHOSEN)
 
