@@ -221,6 +221,19 @@ def test_soft_targets_are_not_told_to_become_integers():
         linear_cross_entropy(x, weight, tensor([0.0, 2.0]))
 
 
+def test_a_detectors_raw_category_ids(guard):
+    model = Own(lambda scores, labels: scores[:, labels])
+    text = refusal(guard, model, lambda: model(randn(4, 3), tensor([1, 17])))
+    assert re.search(r"classes, actions.*has only 3", causes(text)[0])
+
+
+def test_an_image_models_input_embedding_has_no_tokenizer(guard):
+    if not hasattr(transformers.PreTrainedModel, "input_modalities"):
+        pytest.skip("this release does not declare what a model reads")
+    model = transformers.ImageGPTModel(transformers.ImageGPTConfig(n_embd=8, n_layer=1, n_head=1, vocab_size=17))
+    assert "tokenizer" not in refusal(guard, model, lambda: model(tensor([[1, 40]])))
+
+
 def test_the_models_own_gather(guard):
     model = nn.Sequential(Own(lambda x: x.gather(1, tensor([[0], [-100]]))))
     text = refusal(guard, model, lambda: model(randn(2, 3)))
@@ -274,7 +287,7 @@ def test_a_rotary_table(guard):
         return cos[position_ids]
 
     model = Own(apply_rotary_pos_emb)
-    assert "longer than the table" in refusal(guard, model, lambda: model(randn(4, 8), tensor([[100, 101]])))
+    assert "positions" in refusal(guard, model, lambda: model(randn(4, 8), tensor([[100, 101]])))
 
 
 def test_unpadding_with_a_larger_mask(guard):

@@ -397,6 +397,33 @@ def test_a_compiled_model_keeps_its_table_checks(backend):
 
 
 @can_compile
+def test_like_layers_still_share_one_graph():
+    class Layer(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.table = nn.Embedding(10, 4)
+
+        def forward(self, ids):
+            return self.table(ids).argmax(-1)
+
+    def backend(graph, inputs):
+        return graphs.append(graph) or graph.forward
+
+    model, graphs = nn.Sequential(Layer(), Layer(), Layer()).to(DEVICE), []
+    torch.compiler.reset()
+    for layer in model:
+        layer.compile(backend=backend)
+    model(IDS)
+    stock = len(graphs)
+    torch.compiler.reset()
+    with guard_indices(model):
+        model(IDS)
+        assert len(graphs) == 2 * stock
+        with pytest.raises(InputError, match=r"0\.table has 10 rows"):
+            model(IDS + 1)
+
+
+@can_compile
 @pytest.mark.slow
 @pytest.mark.parametrize("name", ["GPT2", "GPTJ", "OPT", "Roberta"])
 def test_a_compiled_transformer_is_checked_without_a_further_break(name):

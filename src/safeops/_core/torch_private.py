@@ -266,7 +266,8 @@ def has_own_dispatch(tensor: Tensor) -> bool:
 
 def tensors_in(arguments: Iterable[object]) -> list[Tensor]:
     """The tensors among an operator's arguments, and in its lists."""
-    parts = (part for each in arguments for part in (each if isinstance(each, list | tuple) else (each,)))
+    # Dynamo in torch 2.4 cannot trace `list | tuple`.
+    parts = (part for each in arguments for part in (each if isinstance(each, (list, tuple)) else (each,)))
     return [part for part in parts if isinstance(part, Tensor)]
 
 

@@ -11,8 +11,6 @@ from safeops.guard._violations import Violation
 
 Causes = Iterator[str]
 
-_PAST_THE_END = "These are positions or time steps, and the sequence is longer than the table or cache."
-
 
 def causes(found: Violation, site: Site) -> list[str]:
     try:
@@ -87,7 +85,7 @@ def _row(found: Violation, site: Site) -> Causes:
             f"or give it at least {top + 1} rows (num_embeddings)."
         )
     if not _counts_up(found):
-        yield _PAST_THE_END
+        yield "These are positions or time steps, and the sequence is longer than the table."
 
 
 def _ignore(found: Violation, marker: float) -> str:
@@ -159,14 +157,17 @@ def _index(found: Violation, site: Site) -> Causes:
         yield "An offset was subtracted twice, or the index wrapped around in a narrow dtype."
     elif _counts_up(found):
         yield _too_long(found, site)
-    elif found.distinct[-1] == size:
-        yield "It is one past the end. Check for ids that count from 1, or a length used as an index."
+    if found.distinct[-1] == size:
+        yield "It is one past the end. Check for ids that count from 1, one class too few, or a length as an index."
+    elif found.value > 0 and not _counts_up(found):
+        yield (
+            f"These are classes, actions, nodes or positions, and the model's output or table has only {size}. Number "
+            "them from 0 without gaps, or make it larger."
+        )
     yield (
         "The index was made for a larger tensor or another dimension: before a slice, a filter or a subgraph, or from "
         "a mask of another shape. Make it again from this tensor."
     )
-    if found.value > 0 and not _counts_up(found):
-        yield _PAST_THE_END
 
 
 def _probability(found: Violation, site: Site) -> Causes:

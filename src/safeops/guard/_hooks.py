@@ -26,7 +26,15 @@ from safeops._core.torch_private import (
 )
 from safeops.errors import InputError, PositionError, UnsupportedError
 from safeops.guard._operators import called_by_torch, skip_next_lookup
-from safeops.guard._positions import POSITION_TABLES, Table, checked_call, checked_ids, position_owners, rows_of
+from safeops.guard._positions import (
+    ANY_TABLE,
+    POSITION_TABLES,
+    Table,
+    checked_call,
+    checked_ids,
+    position_owners,
+    rows_of,
+)
 from safeops.guard._violations import can_read
 from safeops.rope.internal import PositionCheck
 
@@ -85,6 +93,7 @@ def _leaves_to_operators(policy: Policy, is_positions: bool, *arguments: object)
 def _checked(policy: Policy, label: str, is_positions: bool, ids: Any, rows: int) -> Any:
     if not policy.is_on or (isinstance(ids, Tensor) and _leaves_to_operators(policy, is_positions, ids)):
         return ids
+    label = ANY_TABLE if is_tracing() else label  # Layers that differ only in their path must share one graph.
     ids = as_index(require_integers(f"The input of {label}", ids, PositionError if is_positions else InputError))
     checked = checked_ids(ids, rows, label, policy.positions if is_positions else None)
     if not is_tracing():

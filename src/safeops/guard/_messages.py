@@ -16,7 +16,9 @@ from safeops.guard._site import Site, running
 from safeops.guard._violations import Violation
 
 _FEW = 8
-_TWO_DEVICES = re.compile(r"same device|expected device|^Input type (?=.*\(torch\.cuda\.)(?=.*\(torch\.[A-Z])")
+_TWO_DEVICES = re.compile(
+    r"same device|expected device|^Input type (?=.*\((torch\.cuda\.|CUDA))(?=.*\((torch\.[A-Z]|CPU))"
+)
 """Torch's error has no type of its own. A convolution's names a CUDA and a CPU tensor type."""
 
 

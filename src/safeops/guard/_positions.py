@@ -7,12 +7,13 @@ import torch
 from torch import Tensor, nn
 
 from safeops._core import backends
-from safeops._core.calls import cache_of, cached_tokens, parameter_names
+from safeops._core.calls import cache_length, cache_of, parameter_names
 from safeops._core.checks import in_range, require_tensor
 from safeops._core.torch_private import is_tracing
 from safeops.errors import PositionError
 from safeops.guard._messages import details, refusal
 from safeops.guard._rules import table_rows
+from safeops.guard._site import running
 from safeops.guard._violations import can_read, first_violation
 from safeops.padding.internal import require_position_ids
 from safeops.rope.internal import PositionCheck
@@ -26,6 +27,7 @@ POSITION_TABLES = (
     "pos_encoding",
 )
 """Where transformers' models keep them."""
+ANY_TABLE = "the table"
 
 
 @dataclass(frozen=True)
@@ -37,11 +39,12 @@ class Table:
     name: str
 
     def get(self) -> nn.Embedding | Tensor | None:
-        table = getattr(self.holder, self.name, None)
+        table: Any = getattr(self.holder, self.name, None)
         # GPT-J, CodeGen and CTRL keep sines and cosines in a plain tensor, and XGLM in a module's `weights`.
-        table = getattr(table, "weights", table)
-        is_angles = self.name in ("embed_positions", "pos_encoding") and isinstance(table, Tensor) and table.ndim == 2
-        return table if is_angles or isinstance(table, nn.Embedding) else None
+        table = getattr(table, "weights", table) if isinstance(table, nn.Module) else table
+        if isinstance(table, Tensor):
+            return table if self.name in ("embed_positions", "pos_encoding") and table.ndim == 2 else None
+        return table if isinstance(table, nn.Embedding) else None
 
 
 def rows_of(table: nn.Embedding) -> int:
@@ -97,13 +100,24 @@ def checked_ids(
         raise
 
 
+def _running_table(rows: int) -> str:
+    """The path of the table that a compiled module is reading, if only one of its tables has that many rows."""
+    fitting: list[nn.Embedding] = []
+    for module in reversed(running.modules):  # The innermost may be the graph itself.
+        fitting = fitting or [x for x in module.modules() if isinstance(x, nn.Embedding) and rows_of(x) == rows]
+    if len({id(table.weight) for table in fitting}) != 1:
+        return ANY_TABLE
+    return next((path for path, part in running.modules[0].named_modules() if part is fitting[0]), "") or ANY_TABLE
+
+
 if backends.HAS_CUSTOM_OPS:
     # As an operator whose result is used, the check stays in a compiled graph without breaking it.
     @torch.library.custom_op("safeops::check_ids", mutates_args=(), **backends.READS_ON_HOST)
     def _check_ids(
         ids: Tensor, rows: int, label: str, on_invalid: str | None, mask: Tensor | None, is_given: bool
     ) -> Tensor:
-        if can_read(ids):
+        if can_read(ids) and not in_range(ids, rows):
+            label = _running_table(rows) if label == ANY_TABLE else label
             ids = checked_ids(ids, rows, label, PositionCheck(on_invalid) if on_invalid else None, mask, is_given)
         return ids.clone(memory_format=torch.contiguous_format)
 
@@ -119,7 +133,7 @@ def checked_call(
     policy: PositionCheck, place: Table, owner: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]
 ) -> tuple[tuple[Any, ...], dict[str, Any]] | None:
     """The arguments for `owner` with safe position ids, or None if they need no change."""
-    named = dict(zip(_parameters(type(owner)), args, strict=False))
+    named = {name: args[n] for n, name in enumerate(_parameters(type(owner))[: len(args)])}
     arguments = {**named, **kwargs}
     embeds, table = arguments.get("inputs_embeds"), place.get()
     tokens = embeds[..., 0] if isinstance(embeds, Tensor) else arguments.get("input_ids")
@@ -130,10 +144,10 @@ def checked_call(
     offset = int(getattr(module, "offset", 0))
     limit = (len(table) if isinstance(table, Tensor) else rows_of(table)) - offset
     if hasattr(module, "make_weights"):  # It grows to fit the input.
-        limit = max(limit, cached_tokens(cache_of(arguments)) + length)
+        limit = max(limit, _cached_tokens(arguments) + length)
     ids = arguments.get("position_ids")
     if ids is None:
-        ids = _default_positions(place, tokens, cached_tokens(cache_of(arguments)), limit)
+        ids = _default_positions(place, tokens, _cached_tokens(arguments), limit)
         if ids is None:
             return None
     elif isinstance(ids, Tensor) and ids.ndim == 1:
@@ -152,6 +166,14 @@ def checked_call(
         checked = torch.where(own_mark, ids, checked)
     arguments["position_ids"] = checked
     return tuple(arguments.pop(name) for name in named), arguments
+
+
+def _cached_tokens(arguments: dict[str, Any]) -> int:
+    """A graph must not be tied to one length, and cannot read a static cache's, which is a tensor."""
+    length: int | Tensor = cache_length(cache_of(arguments))
+    if isinstance(length, Tensor):
+        return 0 if is_tracing() else int(length)
+    return length
 
 
 def _default_positions(place: Table, tokens: Tensor, past: int, limit: int) -> Tensor | None:
