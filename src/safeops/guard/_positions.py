@@ -140,7 +140,8 @@ def checked_call(
     if table is None or tokens is None or require_tensor("input_ids", tokens).ndim != 2:
         return None
     rows, length = tokens.shape
-    module = getattr(place.holder, place.name)
+    held = getattr(place.holder, place.name)
+    module = held if isinstance(held, nn.Module) else None
     offset = int(getattr(module, "offset", 0))
     limit = (len(table) if isinstance(table, Tensor) else rows_of(table)) - offset
     if hasattr(module, "make_weights"):  # It grows to fit the input.
