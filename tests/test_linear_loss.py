@@ -353,3 +353,8 @@ def test_bad_input(change, message):
     arguments = {"input": randn(2, 2, 3), "linear_weight": randn(5, 3), "target": tensor([[0, 4], [-100, 2]])}
     with pytest.raises(InputError, match=message):
         linear_cross_entropy(**arguments | change)
+
+
+def test_ignore_index_none_means_the_default_as_in_torch():
+    x, weight, target = randn(3, 4), randn(11, 4), tensor([1, -100, 10])
+    assert_near(linear_cross_entropy(x, weight, target, ignore_index=None), F.cross_entropy(x @ weight.T, target))

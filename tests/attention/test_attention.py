@@ -137,3 +137,11 @@ def test_bad_input(change, message):
 def test_a_forced_back_end_that_cannot_run(backend):
     with pytest.raises(UnsupportedError, match=backend):
         varlen_attention(*inputs(5, 5), layout_of([5]), backend=backend)
+
+
+def test_offsets_that_end_short_of_a_buffer_get_advice_that_works():
+    x, offsets = randn(12, 2, 8), [0, 3, 8]
+    with pytest.raises(InputError, match="append its end, 12, to cu_seqlens"):
+        varlen_attention(x, x, x, SequenceLayout.from_cu_seqlens(tensor(offsets)))
+    whole = varlen_attention(x, x, x, SequenceLayout.from_cu_seqlens(tensor([*offsets, 12])))
+    assert_near(whole[:8], varlen_attention(x[:8], x[:8], x[:8], SequenceLayout.from_cu_seqlens(tensor(offsets))))
