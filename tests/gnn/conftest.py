@@ -6,7 +6,7 @@ from safeops._core import backends
 @pytest.fixture
 def triton_kernels(monkeypatch, launches):
     """Run the GPU kernels, in the interpreter if there is no GPU."""
-    from safeops_kernels.gatv2 import _kernel
+    from safeops_kernels.graph_attention import _kernel
 
     monkeypatch.setattr(_kernel, "uses_triton", lambda device: True)
     return launches
@@ -14,11 +14,11 @@ def triton_kernels(monkeypatch, launches):
 
 @pytest.fixture
 def short_runs(monkeypatch, triton_kernels):
-    """Makes a small graph cross many runs and several levels of the tree that joins them."""
-    from safeops_kernels.gatv2 import _runs
+    """Makes a small graph have hubs, whose runs take several steps to join."""
+    from safeops_kernels.graph_attention import _gpu, sorting
 
-    monkeypatch.setattr(_runs, "RUN", 2)
-    monkeypatch.setattr(_runs, "FAN_IN", 3)
+    monkeypatch.setattr(sorting, "HUB", 2)
+    monkeypatch.setattr(_gpu, "JOINED", 2)
     return triton_kernels
 
 

@@ -8,11 +8,14 @@ import torch.nn.functional as F
 from hypothesis import strategies as st
 
 from safeops.gnn import GATv2, Graph
+from safeops_kernels.graph_attention import reference
+from safeops_kernels.graph_attention.problem import Problem, Projected
 from tests.support import DEVICE, assert_near, randn, tensor
 
 # A hub, a duplicate edge, two loops on one node, a node with one edge and an isolated one.
 EDGES = tensor([[1, 2, 3, 1, 0, 2, 2, 3], [0, 0, 0, 0, 1, 2, 2, 2]])
 NODES = 5
+SCORES = ["gatv2", "gat", "dot"]
 
 
 def import_dgl():
@@ -79,6 +82,29 @@ def everything(backend, size=3, dtype=torch.float32, snapshots=3, varying=True, 
         return out, alpha
 
     return function, [x, attr, *layer.parameters()]
+
+
+def operands(score, edges, counts, heads=2, size=3, snapshots=2, mean=True, shared=True):
+    """All that the operator takes with this score, on a graph whose self loops are replaced."""
+    graph, width = Graph(edges, counts, self_loops="replace")._on(DEVICE), heads * size
+    rows = *counts, *[counts[0]] * (score == "dot")
+    features, edges = Projected(*(randn(snapshots, n, width, grad=True) for n in rows)), graph.ends.shape[1]
+    given = {"factor": randn(snapshots, edges, heads, grad=True), "live": randn(snapshots, edges) > -1}
+    if score != "dot":
+        given["att"] = randn(1 + (score == "gat"), heads, size, grad=True)
+    if score == "gat":
+        given["bias"] = randn(snapshots, edges, heads, grad=True)
+    else:
+        given["edge_weight"] = randn(2, width, grad=True)
+        given["edge_attr"] = randn(1 if shared else snapshots, edges, 2, grad=True)
+    return features, Problem(graph, score, heads, 0.2, mean, True, **given)
+
+
+def assert_kernel_is_reference(features, problem):
+    from safeops_kernels.graph_attention import op
+
+    inputs = [x for x in (*features, *problem) if isinstance(x, torch.Tensor) and x.requires_grad]
+    assert_all_near(*(with_gradients(own.attend(features, problem), inputs) for own in (op, reference)), 1e-4)
 
 
 def with_gradients(outputs, inputs):

@@ -7,7 +7,8 @@ import pytest
 import torch
 from torch.utils.flop_counter import FlopCounterMode
 
-from safeops.gnn import GATv2, Graph
+from safeops.gnn import GATConv, GATv2, GATv2Conv, Graph, _operation
+from tests.gnn.graphs import import_dgl
 from tests.support import DEVICE, randn
 from tools import simcuda
 
@@ -60,7 +61,7 @@ def test_edge_features_add_almost_nothing_to_the_kernels_work():
 
 
 def test_matmul_work_is_linear_in_edge_dim(monkeypatch):
-    from safeops_kernels.gatv2 import _tiles
+    from safeops_kernels.graph_attention import _tiles
 
     def added_product(total, left, right, **unused):
         return 2 * math.prod(left) * right[-1]
@@ -72,6 +73,7 @@ def test_matmul_work_is_linear_in_edge_dim(monkeypatch):
         flops[edge_dim] += counter.get_total_flops()
         return result
 
+    monkeypatch.setattr(_operation, "KEPT", 0)
     for name in ("forward", "backward"):  # From outside, a counter would see only our operator.
         monkeypatch.setattr(_tiles, name, functools.partial(counting_flops, getattr(_tiles, name)))
     flops, edges = dict.fromkeys((None, 3, 48), 0), random_edges(32, 96)
@@ -79,7 +81,7 @@ def test_matmul_work_is_linear_in_edge_dim(monkeypatch):
         with simcuda.skip_kernels():
             train_step(*case(edges, 32, 4, edge_dim))
     # The projection is made for the scores and for each end's gradient, and has two gradients of its own.
-    for_each_feature = 5 * 2 * 4 * Graph(edges, 32).num_edges * HEADS * SIZE
+    for_each_feature = 5 * 2 * 4 * (96 + 32) * HEADS * SIZE
     assert [flops[edge_dim] - flops[None] for edge_dim in (3, 48)] == [3 * for_each_feature, 48 * for_each_feature]
 
 
@@ -110,7 +112,7 @@ def test_peak_memory_is_at_most_pygs(degree, snapshots, dtype, size, edge_dim):
 
 @pytest.mark.parametrize("edge_dim", [None, 3])
 def test_a_large_snapshot_holds_no_tensor_of_edges_by_channels(edge_dim, monkeypatch):
-    from safeops_kernels.gatv2 import _gpu
+    from safeops_kernels.graph_attention import _gpu
 
     monkeypatch.setattr(_gpu, "EDGE_TILE", 2**16)
     assert peak_memory(*case(random_edges(64, 2**14), 64, 1, edge_dim)) < 2**14 * HEADS * SIZE * 4 / 4
@@ -128,10 +130,7 @@ def test_one_snapshot_costs_a_sixteenth_of_sixteen():
 def test_one_snapshot_has_a_program_for_every_multiprocessor(edges):
     with simcuda.skip_kernels():
         kernels = counted(edges, 2**13).kernels
-    # The others have one value for each head, or one row for each run.
-    by_channel = [kernel for kernel in kernels if kernel.name not in ("_gatv2_reduce", "_gatv2_join")]
-    assert len(by_channel) == 5
-    assert min(kernel.programs for kernel in by_channel) >= 128
+    assert min(kernel.programs for kernel in kernels) >= 128
 
 
 @pytest.mark.parametrize("flip", [False, True], ids=["incoming", "outgoing"])
@@ -152,11 +151,55 @@ def test_no_option_makes_the_host_wait():
     assert (counts.syncs, counts.uploads) == (0, 0)
 
 
-@pytest.mark.parametrize("drop_in", [False, True])
-def test_a_new_edge_list_stays_on_its_device(drop_in):
-    kind = pytest.importorskip("safeops.gnn.pyg").GATv2Conv if drop_in else GATv2
-    layer, edges = kind(FEATURES, SIZE, HEADS, edge_dim=3).to(DEVICE), random_edges(32, 96).to(DEVICE)
-    x, attr = randn(32, FEATURES, grad=True), randn(96, 3, grad=True)
+def pyg_step(name, module="safeops.gnn.pyg", edge_dim=None):
+    layer = getattr(pytest.importorskip(module), name)(FEATURES, SIZE, HEADS, edge_dim=edge_dim).to(DEVICE)
+    return lambda x, edges, attr: layer(x, edges, edge_dim and attr)
+
+
+def dgl_step(kind):
+    layer = kind(FEATURES, SIZE, HEADS, allow_zero_in_degree=True).to(DEVICE)
+    return lambda x, edges, attr: layer(edges, x)
+
+
+def own_step(edge_dim=None):
+    layer = GATv2(FEATURES, SIZE, HEADS, edge_dim=edge_dim).to(DEVICE)
+    return lambda x, edges, attr: layer(x, edges, edge_attr=edge_dim and attr)
+
+
+PYG = ["GATv2Conv", "GATConv", "TransformerConv"]
+STEPS = {
+    **{f"PyG's {name}, {n}": functools.partial(pyg_step, name, edge_dim=n) for name in PYG for n in (None, 3)},
+    **{f"DGL's {kind.__name__}": functools.partial(dgl_step, kind) for kind in (GATv2Conv, GATConv)},
+    **{f"GATv2, {n}": functools.partial(own_step, n) for n in (None, 3)},
+}
+
+
+def counts_of_a_new_graph(step, edges, source=lambda edges: edges.to(DEVICE)):
+    x, attr, graph = randn(200, FEATURES, grad=True), randn(edges.shape[1], 3, grad=True), source(edges)
     with simcuda.skip_kernels(), simcuda.counting() as counts:
-        train_step(layer, x, edges, attr)
-    assert (counts.syncs, counts.uploads) == (1 if drop_in else 2, 0)
+        step(x, graph, attr).sum().backward()
+    return counts
+
+
+@pytest.mark.parametrize("name", STEPS)
+@pytest.mark.parametrize(("edges", "launches"), [(random_edges(200, 600), 3), (star(200), 6)], ids=["random", "hub"])
+def test_a_new_graph_costs_one_sync_and_few_launches(name, edges, launches):
+    counts = counts_of_a_new_graph(STEPS[name](), edges)
+    assert (len(counts.kernels), counts.syncs, counts.uploads) == (launches, 1, 0)
+
+
+@pytest.mark.parametrize("kind", [GATv2Conv, GATConv])
+def test_a_new_dgl_graph_on_the_host_costs_one_sync(kind):
+    dgl = import_dgl()
+    counts = counts_of_a_new_graph(dgl_step(kind), random_edges(200, 600), lambda e: dgl.graph(tuple(e), num_nodes=200))
+    assert (len(counts.kernels), counts.syncs) == (3, 1)
+
+
+@pytest.mark.parametrize("name", PYG)
+@pytest.mark.parametrize("edge_dim", [None, 3])
+def test_a_new_graph_takes_fewer_launches_of_all_kinds_than_in_pyg(name, edge_dim):
+    ours, theirs = (
+        counts_of_a_new_graph(pyg_step(name, module, edge_dim), random_edges(200, 600)).launches
+        for module in ("safeops.gnn.pyg", "torch_geometric.nn")
+    )
+    assert ours < (theirs if edge_dim else 0.6 * theirs)

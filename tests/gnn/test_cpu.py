@@ -12,7 +12,7 @@ import torch.nn.functional as F
 from safeops._core import backends
 from safeops.gnn import GATv2, Graph
 from safeops_kernels import _threads
-from safeops_kernels.gatv2 import _cpu
+from safeops_kernels.graph_attention import _cpu, _loops
 from tests.gnn.graphs import EDGES, NODES, assert_all_near, randomised, with_gradients
 from tests.support import randn, run_python
 
@@ -30,10 +30,10 @@ def three_threads():
 @pytest.mark.parametrize("is_pair", [False, True])
 def test_one_snapshot_is_spread_over_the_threads(is_pair, three_threads, monkeypatch):
     monkeypatch.setattr(_cpu, "THREAD_WORK", 1)
-    threads = {"_forward": set(), "_backward": set()}
+    threads = {"forward": set(), "backward": set()}
     for name, seen in threads.items():
-        kernel = getattr(_cpu, name)
-        monkeypatch.setattr(_cpu, name, lambda *args, f=kernel, s=seen: s.add(threading.get_ident()) or f(*args))
+        kernel = getattr(_loops, name)
+        monkeypatch.setattr(_loops, name, lambda *args, f=kernel, s=seen: s.add(threading.get_ident()) or f(*args))
     layer, graph = randomised(GATv2(4, 3, 2, edge_dim=2)), Graph(torch.randint(30, (2, 200)), 33)
     x, attr, edge_mask, found = randn(33, 4, grad=True), randn(200, 2, grad=True), randn(200) > -1, []
     for layer.backend in ("kernel", "reference"):

@@ -9,7 +9,7 @@ from torch import nn
 from safeops import GraphError, InputError
 from safeops._core import backends
 from safeops.gnn import Graph, TemporalGATEncoder
-from safeops_kernels.gatv2 import _chunks
+from safeops_kernels.graph_attention import _chunks
 from tests.gnn.graphs import EDGES, NODES, assert_all_near, by_hand, import_dgl, randomised, with_gradients
 from tests.support import DEVICE, assert_near, host_syncs, randn, run_ranks, tensor
 

@@ -12,15 +12,18 @@ from torch.utils.checkpoint import checkpoint
 from safeops import GraphError, InputError, UnsupportedError
 from safeops._core import backends
 from safeops.gnn import GATv2, GATv2Conv, Graph
-from safeops_kernels.gatv2 import _chunks
+from safeops_kernels.graph_attention import _chunks
 from tests.gnn.graphs import (
     EDGES,
     NODES,
+    SCORES,
     assert_all_near,
+    assert_kernel_is_reference,
     by_hand,
     everything,
     graphs,
     import_dgl,
+    operands,
     randomised,
     with_gradients,
 )
@@ -171,18 +174,23 @@ def test_one_compiled_graph_serves_each_graph(backend, edge_dim):
 
 
 @needs_kernels
-@pytest.mark.parametrize("projected", [False, True])
-def test_opcheck(projected):
-    from safeops_kernels.gatv2 import op
-    from safeops_kernels.gatv2.problem import Problem, Projected, Unprojected
+@pytest.mark.parametrize(("score", "projected"), [("gatv2", False), *((score, True) for score in SCORES)])
+def test_opcheck(score, projected):
+    from safeops_kernels.graph_attention import op
+    from safeops_kernels.graph_attention.problem import Unprojected
 
-    graph = Graph(EDGES, (4, 3) if projected else NODES, self_loops="keep")._on(DEVICE).topology
-    shapes = [(2, 4, 2, 3), (2, 3, 2, 3)] if projected else [(2, NODES, 4), (6, 4), (6,), (6, 4), (6,)]
-    features = (Projected if projected else Unprojected)(*(randn(*shape, grad=True) for shape in shapes))
-    weights = randn(2, 3, grad=True), randn(2, 2, 3, grad=True), randn(1, 8, 2, grad=True)
-    problem = Problem(graph, *weights, randn(2, 8) > -1, randn(2, 8, 2) > -1, 1.25, 0.2, True)
-    found = torch.library.opcheck(op.on_projected if projected else op.on_unprojected, op.flatten(features, problem))
-    assert set(found.values()) == {"SUCCESS"}
+    features, problem = operands(score, EDGES, (4, 3) if projected else (NODES, NODES))
+    if not projected:
+        features = Unprojected(*(randn(*shape, grad=True) for shape in [(2, NODES, 4), (6, 4), (6,), (6, 4), (6,)]))
+    operator = op.on_projected if projected else op.on_unprojected
+    assert set(torch.library.opcheck(operator.registered, op.flatten(features, problem)).values()) == {"SUCCESS"}
+
+
+@needs_kernels
+@pytest.mark.parametrize("score", SCORES)
+@pytest.mark.parametrize("mean", [False, True])
+def test_each_score_with_every_operand(score, mean):
+    assert_kernel_is_reference(*operands(score, EDGES, (4, 3), mean=mean))
 
 
 def test_projections_that_are_pruned_wrapped_or_hooked_are_honoured(backend):
@@ -242,12 +250,12 @@ def test_each_snapshot_has_its_first_unmasked_loop_or_a_new_one(backend, edge_di
 
 
 @pytest.mark.parametrize("self_loops", ["ensure", "keep", "replace"])
-def test_a_new_edge_list_costs_two_syncs(backend, self_loops):
+def test_a_new_edge_list_costs_one_sync(backend, self_loops):
     layer, x = GATv2(4, 3, 2, edge_dim=1, self_loops=self_loops, backend=backend).to(DEVICE), randn(NODES, 4)
     attr = randn(8)
     with host_syncs() as syncs:
         layer(x, EDGES, edge_attr=attr)
-    assert len(syncs) == 2
+    assert len(syncs) == 1
 
 
 def test_checkpointing_and_an_edit_in_place(backend):

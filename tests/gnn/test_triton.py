@@ -3,12 +3,23 @@
 import pytest
 import torch
 
-from safeops.gnn import GATv2, Graph
-from tests.gnn.graphs import EDGES, NODES, assert_all_near, everything, randomised, with_gradients
+from safeops.gnn import GATv2, Graph, _operation
+from tests.gnn.graphs import (
+    EDGES,
+    NODES,
+    SCORES,
+    assert_all_near,
+    assert_kernel_is_reference,
+    everything,
+    operands,
+    randomised,
+    with_gradients,
+)
 from tests.support import DEVICE, assert_near, randn, tensor
 
 # Node 1 receives nine edges and node 2 sends nine.
 HUBS = tensor([[0, 3, 2, 2, 2, 2, 2, 4, 0, 2, 2, 2, 2], [1, 1, 1, 1, 1, 1, 1, 1, 1, 0, 3, 3, 0]])
+DEGREES = [[1], [40], [0, 2, 0, 19, 1, 7, 0], [1, 36, 3], [18, 18], [3] * 9]
 
 
 def results(*args, **options):
@@ -34,19 +45,37 @@ def on_both_backends(layer, call, inputs):
 def test_every_option(options, short_runs):
     tolerance = 2**-8 if "dtype" in options else 1e-4
     assert_all_near(results("kernel", **options), results("reference", **options), tolerance)
-    assert {"_gatv2_score", "_gatv2_send", "_gatv2_join", "_gatv2_target_grad", "_gatv2_source_grad"} <= set(short_runs)
+    assert set(short_runs) == {"_graph_forward", "_graph_targets", "_graph_sources", "_graph_join"}
+
+
+@pytest.mark.parametrize("score", SCORES)
+@pytest.mark.parametrize(("hub", "launches_made"), [(4, 6), (64, 3)])
+def test_each_score_with_every_operand(score, hub, launches_made, short_runs, monkeypatch):
+    from safeops_kernels.graph_attention import sorting
+
+    monkeypatch.setattr(sorting, "HUB", hub)
+    assert_kernel_is_reference(*operands(score, HUBS, (NODES, 4), mean=hub == 4, shared=hub == 4))
+    assert len(short_runs) == launches_made
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("score", SCORES)
+@pytest.mark.parametrize(("heads", "size"), [(1, 1), (3, 16), (8, 8), (6, 20), (2, 1024)])
+def test_heads_of_any_number_and_size(score, heads, size, triton_kernels):
+    features, problem = operands(score, HUBS, (NODES, 4), heads, size, snapshots=1, mean=False)
+    assert_kernel_is_reference(features._replace(dst=features.dst / size), problem)
 
 
 @pytest.mark.slow
 @pytest.mark.parametrize("varying", [False, True])
-def test_hubs_that_cross_tiles_of_edges_and_of_snapshots(varying, short_runs, monkeypatch):
-    from safeops_kernels.gatv2 import _gpu, _tiles
+def test_hubs_that_cross_windows_of_edges_and_tiles_of_snapshots(varying, short_runs, monkeypatch):
+    from safeops_kernels.graph_attention import _gpu, _tiles
 
+    monkeypatch.setattr(_operation, "KEPT", 0)
     monkeypatch.setattr(_tiles, "GPU_TILE", 2 * 18 * 2)
     monkeypatch.setattr(_gpu, "EDGE_TILE", 2 * 4 * 6)
     assert_all_near(*(results(backend, edges=HUBS, varying=varying) for backend in ("kernel", "reference")), 1e-4)
-    assert short_runs.count("_gatv2_score") == 5 + 3  # Two snapshots in tiles of 4 edges, and one in tiles of 8.
-    assert short_runs.count("_gatv2_send") == 3 + 2
+    assert short_runs.count("_graph_forward") == 5 + 3  # Two snapshots in windows of 4 edges, and one in windows of 8.
 
 
 @pytest.mark.parametrize("edges", [EDGES, EDGES[:, 4:5], EDGES[:, :0]], ids=["edges", "one", "none"])
@@ -62,7 +91,7 @@ def test_sources_and_targets_of_their_own(counts, short_runs):
     layer, graph = randomised(GATv2((4, 5), 3, 2, edge_dim=2)), Graph(EDGES, counts, self_loops="keep")
     x, attr = (randn(2, counts[0], 4, grad=True), randn(2, counts[1], 5, grad=True)), randn(8, 2, grad=True)
     assert_all_near(*on_both_backends(layer, lambda: [layer(x, graph, edge_attr=attr)], [*x, attr]), 1e-4)
-    assert "_gatv2_source_grad" in short_runs
+    assert "_graph_sources" in short_runs
 
 
 def test_an_input_without_a_gradient_and_wider_than_the_heads(short_runs):
@@ -87,19 +116,33 @@ def test_huge_scores_still_give_weights_that_sum_to_one(short_runs):
     assert_near(weights.new_zeros(NODES, 2).index_add(0, target, weights), weights.new_ones(NODES, 2), 1e-6)
 
 
-@pytest.mark.parametrize("degrees", [[1], [40], [0, 2, 0, 19, 1, 7, 0], [1, 36, 3], [18, 18], [3] * 9], ids=str)
-def test_sums_by_node_take_each_edge_once(degrees, short_runs):
-    from safeops_kernels.gatv2.node_sums import node_sums
+@pytest.mark.parametrize("degrees", DEGREES, ids=str)
+def test_a_hubs_runs_take_each_edge_once(degrees, short_runs, monkeypatch):
+    from safeops_kernels.graph_attention import sorting
 
+    monkeypatch.setattr(sorting, "HUB", 6)
     target = torch.arange(len(degrees)).repeat_interleave(torch.tensor(degrees)).to(DEVICE)
-    values = (100 * randn(2, len(target), 3)).round()  # Whole numbers add exactly.
-    expected = values.new_zeros(2, len(degrees), 3).index_add(1, target, values)
-    assert torch.equal(node_sums(values, target.int(), len(degrees)), expected)
+    edges = torch.stack((target.flip(0), target))
+    assert_kernel_is_reference(*operands("gat", edges, (len(degrees), len(degrees) + 1), heads=1, snapshots=1))
+
+
+def sums_operands(degrees):
+    target = torch.arange(len(degrees)).repeat_interleave(torch.tensor(degrees))[torch.randperm(sum(degrees))]
+    target, starts = target.to(DEVICE), tensor([0, *degrees]).cumsum(0)
+    return (100 * randn(len(target), 3)).round(), target, target.argsort(), starts  # Whole numbers add exactly.
+
+
+@pytest.mark.parametrize("degrees", [[0], *DEGREES], ids=str)
+def test_sums_by_node_take_each_edge_once(degrees, triton_kernels):
+    from safeops_kernels.graph_attention.node_sums import node_sums
+
+    values, target, *rest = sums_operands(degrees)
+    assert torch.equal(node_sums(values, target, *rest), values.new_zeros(len(degrees), 3).index_add(0, target, values))
 
 
 @pytest.mark.slow
-def test_the_operator_for_sums_by_node(short_runs):
-    from safeops_kernels.gatv2.node_sums import node_sums
+def test_the_operator_for_sums_by_node(triton_kernels):
+    from safeops_kernels.graph_attention.node_sums import node_sums
 
-    arguments = randn(2, 2, 3, grad=True), tensor([1, 1], torch.int32), 3
-    assert set(torch.library.opcheck(node_sums, arguments).values()) == {"SUCCESS"}
+    values, *rest = sums_operands([0, 2, 3])
+    assert set(torch.library.opcheck(node_sums.registered, (values.requires_grad_(), *rest)).values()) == {"SUCCESS"}

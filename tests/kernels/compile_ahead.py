@@ -12,13 +12,13 @@ import triton
 from triton.backends.compiler import GPUTarget
 from triton.compiler import ASTSource
 
-from safeops.gnn import GATv2
+from safeops.gnn import Graph
 from safeops_kernels import _launch
 from safeops_kernels.capped_attention import capped_attention
 from safeops_kernels.gather_qkv import gather_qkv
 from safeops_kernels.gather_rows import gather_rows
-from safeops_kernels.gatv2 import _kernel
-from safeops_kernels.gatv2.node_sums import node_sums
+from safeops_kernels.graph_attention import _kernel, op
+from safeops_kernels.graph_attention.problem import Problem, Projected
 from safeops_kernels.rotary import rotate
 from safeops_kernels.softmax_tile import accumulate, gradient
 
@@ -54,17 +54,25 @@ def cases():
     def softmax(operation, dtype, smoothing, softcap):
         return lambda: operation(torch.empty(10, 4096, dtype=dtype), index, smoothing, torch.empty(10, 4), 0, softcap)
 
-    def gatv2(size, dtype, everything):
-        options = {"edge_dim": 3, "attn_dropout": 0.1, "concat": False} if everything else {}
-        layer = GATv2(16, size, HEADS, **options, backend="kernel").to(dtype)
-        attr = torch.ones(20, 3, requires_grad=True)
-        edges = {"edge_attr": attr, "edge_mask": torch.ones(20) > 0} if everything else {}
+    def graph(score, size, dtype, everything):
+        """With everything, the graph also has a hub."""
+        edges = 100 if everything else 20
+
+        def ones(*shape, dtype=dtype):
+            return torch.ones(shape, dtype=dtype, requires_grad=True)
 
         def call():
-            out, (_, weights) = layer(
-                torch.ones(2, 3, 16, dtype=dtype), [[0, 1] * 10, [1, 2] * 10], **edges, return_attention=True
-            )
-            (out.sum() + weights.sum() if everything else out.sum()).backward()
+            given = {} if score == "dot" else {"att": ones(1 + (score == "gat"), HEADS, size)}
+            if everything:
+                given |= {"factor": ones(2, edges, HEADS, dtype=torch.float32), "live": torch.ones(1, edges) > 0}
+            if everything and score == "gat":
+                given["bias"] = ones(2, edges, HEADS)
+            elif everything:
+                given |= {"edge_weight": ones(3, HEADS * size), "edge_attr": ones(1, edges, 3)}
+            topology = Graph([[0] * edges, [1] * edges], 3, self_loops="keep")._on(torch.device("cpu"))
+            features = Projected(*(ones(2, 3, HEADS * size) for _ in range(2 + (score == "dot"))))
+            out, weights = op.attend(features, Problem(topology, score, HEADS, 0.2, everything, everything, **given))
+            (out.sum() + weights.sum()).backward()
 
         return call
 
@@ -76,10 +84,11 @@ def cases():
     return {
         "capped attention 128": capped(128, torch.empty(16)),
         "capped attention 256": capped(256, None),
-        "gatv2 fp32": gatv2(64, torch.float32, False),
-        "gatv2 bf16, all options": gatv2(256, half, True),
-        "gatv2 odd": gatv2(300, torch.float16, True),
-        "node sums": lambda: node_sums(torch.ones(2, 20, 48), torch.zeros(20, dtype=torch.int32), 3),
+        "gatv2 fp32": graph("gatv2", 64, torch.float32, False),
+        "gatv2 odd": graph("gatv2", 300, torch.float16, True),
+        "gat fp32": graph("gat", 32, torch.float32, False),
+        "gat bf16, all options": graph("gat", 256, half, True),
+        "graph dot, all options": graph("dot", 1024, torch.float32, True),
         "softmax sums": softmax(accumulate, half, None, 0.0),
         "softmax sums, all options": softmax(accumulate, torch.float32, torch.empty(4096), 30.0),
         "softmax gradient": softmax(gradient, half, None, 0.0),
@@ -101,7 +110,9 @@ def source_of(kernel, args, constants):
     signature, fixed, attributes = dict.fromkeys(kernel.arg_names, "constexpr"), dict(constants), {}
     for number, (parameter, arg) in enumerate(zip(kernel.params, args, strict=False)):
         is_tensor, special = isinstance(arg, torch.Tensor), not parameter.do_not_specialize
-        if isinstance(arg, float):
+        if arg is None:
+            fixed[parameter.name] = None
+        elif isinstance(arg, float):
             signature[parameter.name] = "fp32"
         elif not is_tensor and special and arg == 1:
             fixed[parameter.name] = 1
@@ -141,9 +152,7 @@ def main():
             compiled = triton.compile(source_of(kernel, args, fixed), GPUTarget(*target), options)
             if compiled.hash not in seen:
                 seen.add(compiled.hash)
-                # GATv2's softmax has one value for each head, not rows of channels.
-                streams = "odd" not in name and not ("gatv2" in name and fixed["D"] == HEADS)
-                found = {"name": f"{name} {kernel.fn.__name__}", "target": label, "streams_rows": streams}
+                found = {"name": f"{name} {kernel.fn.__name__}", "target": label, "streams_rows": "odd" not in name}
                 report.append(found | inspect(compiled))
     print(json.dumps(report))
 

@@ -1,35 +1,21 @@
-"""GATv2 behind DGL's interface."""
+"""The layers that take the place of DGL's. They need no DGL."""
 
+import math
 from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.utils.weak import WeakIdKeyDictionary
 
-from safeops._core.torch_private import never_compiled
-from safeops.errors import GraphError
-from safeops.gnn import _operation
-from safeops.gnn._graph import Graph, build_graph
-from safeops.gnn._layer import GATv2, require_features, require_pair
-from safeops.gnn._sources import NodeCount, as_pair
-
-_CHECKED = WeakIdKeyDictionary()
-"""For each DGL graph, its index object and our copy. Any change to a DGL graph gives it a new index."""
+from safeops._core import backends
+from safeops._core.backends import Backend
+from safeops._core.checks import require_count
+from safeops.gnn._dgl_forward import GATForward, GATv2Forward
+from safeops.gnn._layer import GATv2, require_probability, require_slope
+from safeops.gnn._sources import as_pair, require_counts
 
 
-@never_compiled
-def _checked(graph: Any, rows: NodeCount, device: torch.device) -> Graph:
-    index = getattr(graph, "_graph", None) if hasattr(graph, "is_block") else None
-    if index is None:
-        return build_graph(graph, rows, "keep", device)
-    known: tuple[object, Graph] | None = _CHECKED.get(graph)
-    if known is None or known[0] is not index:
-        known = _CHECKED[graph] = index, build_graph(graph, rows, "keep", device)
-    return known[1]
-
-
-class GATv2Conv(GATv2):
+class GATv2Conv(GATv2Forward, GATv2):  # type: ignore[misc]
     """Takes the place of `dgl.nn.GATv2Conv`: its arguments, calls, outputs and keys."""
 
     share_weights = False  # For layers that release 0.2.0 pickled.
@@ -75,50 +61,65 @@ class GATv2Conv(GATv2):
         self.attn_drop = nn.Dropout(self.attn_dropout).train(self.training)
         del self.feat_dropout, self.attn_dropout
 
-    def _attention_dropout(self) -> float:
-        return self.attn_drop.p if self.attn_drop.training else 0.0
+    def _slope_and_leniency(self) -> tuple[float, bool]:
+        return self.negative_slope, self.allow_zero_in_degree
 
     def set_allow_zero_in_degree(self, set_value: bool) -> None:
         self.allow_zero_in_degree = set_value
 
-    def forward(  # type: ignore[override]
-        self, graph: object, feat: Tensor | tuple[Tensor, Tensor], get_attention: bool = False
-    ) -> Any:
-        """Features to [N, H, out_feats], and with `get_attention` the [E, H, 1] weights in edge order.
 
-        As in DGL, all axes of `feat` but the last count the nodes together. A pair gives the sources and the targets.
-        Without one, a block's targets are its first sources.
-        """
-        is_pair = isinstance(feat, tuple | list)
-        # DGL gives a pair of in_feats two projections, and under share_weights uses the second only for a pair.
-        fc_dst = self.fc_src if self.share_weights and not is_pair else self.fc_dst
-        src, dst = require_pair("feat", feat) if isinstance(feat, tuple | list) else (feat, feat)
-        src = require_features("feat[0]" if is_pair else "feat", src, self.fc_src, self.attn, range(1, 64), "(N, F)")
-        dst = require_features("feat[1]" if is_pair else "feat", dst, fc_dst, self.attn, range(1, 64), "(N, F)")
-        src, dst = src.reshape(-1, src.shape[-1]), dst.reshape(-1, dst.shape[-1])
-        rows = (src.shape[0], dst.shape[0]) if is_pair else src.shape[0]
-        checked = graph if isinstance(graph, Graph) else _checked(graph, rows, src.device)
-        sources, targets = as_pair(checked.num_nodes)
-        takes_first = not is_pair and getattr(graph, "is_block", False) and targets < sources
-        if (src.shape[0], targets if takes_first else dst.shape[0]) != (sources, targets):
-            fix = "a pair, with a row for each source and each target" if sources != targets else "a row for each node"
-            raise GraphError(
-                f"feat has {rows} rows, counting all axes but the last, and the graph has {checked.num_nodes} nodes.\n"
-                f"Pass {fix}. For several snapshots of one graph, use GATv2."
-            )
-        if checked._has_unreached_nodes and not self.allow_zero_in_degree:
-            raise GraphError(
-                "The graph has nodes with no incoming edge, which would get no message.\n"
-                "Pass allow_zero_in_degree=True, or add self loops to the graph, before any sampling."
-            )
+class GATConv(GATForward, nn.Module):
+    """Takes the place of `dgl.nn.GATConv`: its arguments, calls, outputs and keys.
 
-        src = self.feat_drop(src)
-        dst = self.feat_drop(dst) if is_pair else src[:targets] if takes_first else src
-        problem = self._problem(src, checked)
-        out, alpha = self._convolve(src, dst, fc_dst, problem)
-        out = out.unflatten(-1, problem.att.shape)
-        out = out if self.activation is None else self.activation(out)
-        if not get_attention:
-            return out
-        weights = _operation.reported_weights(alpha, problem, checked._on(src.device).listed)
-        return out, weights.squeeze(0).unsqueeze(-1).to(out.dtype)
+    Examples:
+        >>> GATConv(8, 16, num_heads=4)([[0, 1, 2], [1, 2, 0]], torch.randn(3, 8)).shape
+        torch.Size([3, 4, 16])
+    """
+
+    def __init__(
+        self,
+        in_feats: int | tuple[int, int],
+        out_feats: int,
+        num_heads: int,
+        feat_drop: float = 0.0,
+        attn_drop: float = 0.0,
+        negative_slope: float = 0.2,
+        residual: bool = False,
+        activation: Callable[[Tensor], Tensor] | None = None,
+        allow_zero_in_degree: bool = False,
+        bias: bool = True,
+        *,
+        backend: Backend = "auto",
+    ) -> None:
+        super().__init__()
+        widths = require_counts("in_feats", in_feats, 1)
+        inner = require_count("out_feats", out_feats, 1) * require_count("num_heads", num_heads, 1)
+        # In DGL's order, so that a seed gives the same weights.
+        if isinstance(widths, tuple):
+            self.fc_src, self.fc_dst = (nn.Linear(width, inner, bias=False) for width in widths)
+        else:
+            self.fc = nn.Linear(widths, inner, bias=False)
+        self.attn_l, self.attn_r = (nn.Parameter(torch.empty(1, num_heads, out_feats)) for _ in range(2))
+        self.feat_drop = nn.Dropout(require_probability("feat_drop", feat_drop))
+        self.attn_drop = nn.Dropout(require_probability("attn_drop", attn_drop))
+        self.leaky_relu = nn.LeakyReLU(require_slope(negative_slope))
+        self.res_fc: nn.Module | None = None
+        if residual:
+            self.res_fc = nn.Identity() if as_pair(widths)[1] == inner else nn.Linear(as_pair(widths)[1], inner, bias)
+        self.bias = nn.Parameter(torch.empty(inner)) if bias and not isinstance(self.res_fc, nn.Linear) else None
+        self.activation, self._allow_zero_in_degree = activation, allow_zero_in_degree
+        self.backend = backends.require_backend(backend)
+        self.reset_parameters()
+
+    def reset_parameters(self) -> None:
+        """Xavier-normal weights with the gain of a ReLU, and zero biases."""
+        layers = (self.fc_src, self.fc_dst) if hasattr(self, "fc_src") else (self.fc,)
+        residual = [self.res_fc] if isinstance(self.res_fc, nn.Linear) else []
+        for weight in (*(own.weight for own in layers), self.attn_l, self.attn_r, *(own.weight for own in residual)):
+            nn.init.xavier_normal_(weight, math.sqrt(2))
+        for bias in (self.bias, *(own.bias for own in residual)):
+            if bias is not None:
+                nn.init.zeros_(bias)
+
+    def set_allow_zero_in_degree(self, set_value: bool) -> None:
+        self._allow_zero_in_degree = set_value

@@ -1,6 +1,4 @@
-"""Checking masks and edge features, and putting them in the graph's own order."""
-
-import math
+"""Checking masks and edge features, and extending them to the loops that a graph adds."""
 
 import torch
 import torch.nn.functional as F
@@ -9,7 +7,8 @@ from torch import Tensor
 from safeops._core.checks import fetch, first, place, require_tensor
 from safeops._core.torch_private import never_compiled
 from safeops.errors import InputError, MaskError
-from safeops.gnn._placement import Placed, first_loops
+from safeops.gnn._placement import first_loops
+from safeops_kernels.graph_attention.problem import Topology
 
 
 def require_on(name: str, value: object, x: Tensor) -> Tensor:
@@ -74,65 +73,71 @@ def check_edge_inputs(
 
 
 def live_edges(
-    graph: Placed, edge_mask: Tensor | None, src_mask: Tensor | None, dst_mask: Tensor | None
+    graph: Topology, edge_mask: Tensor | None, src_mask: Tensor | None, dst_mask: Tensor | None
 ) -> Tensor | None:
     """[..., E] bool: unmasked edges between present nodes. No edge mask takes away a loop that the graph promises."""
-    live = None if edge_mask is None else F.pad(edge_mask, (0, 1), value=True).index_select(-1, graph.given)
-    if live is not None and graph.loops is not None:
-        live = live.index_fill(-1, graph.loops, True)
-    for mask, ends in ((src_mask, graph.topology.source), (dst_mask, graph.topology.target)):
+    live = None if edge_mask is None else F.pad(edge_mask, (0, graph.ends.shape[1] - edge_mask.shape[-1]), value=True)
+    for side, mask in enumerate((src_mask, dst_mask)):
         if mask is not None:
-            live = mask.index_select(-1, ends) if live is None else live & mask.index_select(-1, ends)
+            is_present = mask.index_select(-1, graph.ends[side])
+            live = is_present if live is None else live & is_present
     return live
 
 
-def origins(graph: Placed, edge_mask: Tensor | None) -> Tensor:
-    """[..., E]: `graph.given`, where a node's loop is its first one that the mask leaves, or else a new one."""
-    if edge_mask is None or graph.loop_of is None or graph.loops is None:
-        return graph.given
-    chosen = first_loops(graph.loop_of, graph.loops.shape[0], edge_mask)
-    return graph.given.expand(*chosen.shape[:-1], -1).index_copy(-1, graph.loops, chosen)
+def narrowing(weight: Tensor) -> tuple[Tensor | None, Tensor]:
+    """An [F, C] weight as two factors. Features wider than C take the first early, since they are copied on the way."""
+    if weight.shape[0] <= weight.shape[1]:
+        return None, weight
+    return weight, torch.eye(weight.shape[1], dtype=weight.dtype, device=weight.device)
 
 
-def without_unused(edge_attr: Tensor, given: Tensor, live: Tensor | None) -> Tensor:
-    """Zeros on masked and dropped edges, still in the user's order, so that they pass no NaN to a gradient."""
-    edges = edge_attr.shape[-2]
-    places = given if live is None else torch.where(live, given, edges)
-    used = places.new_zeros(*places.shape[:-1], edges + 1, dtype=torch.bool).scatter(-1, places, True)
-    return torch.where(used[..., :edges, None], edge_attr, 0)
+def edge_features(
+    graph: Topology,
+    edge_attr: Tensor,
+    weight: Tensor | None,
+    targets: int,
+    by_kernel: bool,
+    live: Tensor | None = None,
+    keeps_loops: bool = False,
+) -> Tensor:
+    """[..., E, F] features times `weight`, with zeros on unused edges, so that those pass no NaN to a gradient.
+
+    An added loop gets the mean of its node's other live edges; or with `keeps_loops`, its first live given loop.
+    """
+    given = edge_attr.shape[-2]
+    loops, used = graph.ends.shape[1] - given, None if live is None else live[..., :given]
+    if not loops:
+        edge_attr = edge_attr if used is None else torch.where(used[..., None], edge_attr, 0)
+        return edge_attr if weight is None else edge_attr @ weight
+    source, target = graph.ends[:, :given]
+    feeds = used = source != target if used is None else used & (source != target)
+    if keeps_loops:
+        is_loop = source == target if live is None else live[..., :given] & (source == target)
+        own = first_loops(target, is_loop, loops).index_select(-1, target)
+        feeds = torch.where(own < given, own == torch.arange(given, device=own.device), used)
+        used = used | feeds
+    edge_attr = torch.where(used[..., None], edge_attr, 0)
+    edge_attr = edge_attr if weight is None else edge_attr @ weight
+    fed = torch.where(feeds[..., None], edge_attr, 0) if keeps_loops else edge_attr
+    is_counted = feeds[..., None].expand(*fed.shape[:-1], 1).to(fed.dtype)
+    sums, counts = _node_sums(graph, torch.cat((fed, is_counted), -1), targets, by_kernel).split(fed.shape[-1], -1)
+    means = sums / counts.detach().clamp(min=1)
+    return torch.cat((edge_attr, means[..., :loops, :].to(edge_attr.dtype)), -2)
 
 
-def edge_features(graph: Placed, edge_attr: Tensor, given: Tensor, live: Tensor | None, by_kernel: bool) -> Tensor:
-    """[..., E, F]: zeros on masked edges, and on an added loop the mean of its node's other live edges."""
-    attr = F.pad(edge_attr, (0, 0, 0, 1))
-    if given.ndim == 1:
-        attr = attr.index_select(-2, given)
-    else:
-        leading = torch.broadcast_shapes(attr.shape[:-2], given.shape[:-1])
-        attr = attr.expand(*leading, -1, -1).gather(-2, given[..., None].expand(*leading, -1, attr.shape[-1]))
-    is_given = given < edge_attr.shape[-2]
-    if live is not None:
-        attr = torch.where(live[..., None], attr, 0)
-    if graph.loops is None:
-        return attr
-    counted, nodes = is_given if live is None else is_given & live, graph.loops.shape[0]
-    counts = _node_sums(graph, counted[..., None].to(attr.dtype), by_kernel)[..., :nodes, :].clamp(min=1)
-    is_added = ~is_given.index_select(-1, graph.loops)[..., None]
-    means = (_node_sums(graph, attr, by_kernel)[..., :nodes, :] * (is_added / counts)).to(attr.dtype)
-    # An added loop's row is zeros so far. Unlike index_add, this does not keep `means` for the backward.
-    return attr.scatter_add(-2, graph.loops[:, None].expand_as(means), means)
-
-
-def _node_sums(graph: Placed, values: Tensor, by_kernel: bool) -> Tensor:
-    """[..., E, C] to [..., N, C] in float32 or wider, with the same bits on every run."""
-    target, nodes, leading = graph.topology.target, graph.topology.targets, values.shape[:-2]
+def _node_sums(graph: Topology, values: Tensor, targets: int, by_kernel: bool) -> Tensor:
+    """[..., E, C] for the given edges to [..., N, C] in float32 or wider, with the same bits on every run."""
+    values, edges = values.movedim(-2, 0), graph.ends.shape[1]
     if by_kernel and values.is_cuda:
-        from safeops_kernels.gatv2.node_sums import node_sums
+        from safeops_kernels.graph_attention.node_sums import node_sums
 
-        sums: Tensor = node_sums(values.reshape(math.prod(leading), *values.shape[-2:]), target, nodes)
-        return sums.view(*leading, *sums.shape[1:])
-    values = values.movedim(-2, 0).to(torch.promote_types(values.dtype, torch.float32))
-    sums, index = values.new_zeros(nodes, *values.shape[1:]), target.long()
+        padded = F.pad(values.flatten(1), (0, 0, 0, edges - values.shape[0]))
+        flat: Tensor = node_sums(
+            padded, graph.ends[1], graph.order[edges:] - edges, graph.starts[-targets - 1 :] - edges
+        )
+        return flat.view(targets, *values.shape[1:]).movedim(0, -2)
+    values, index = values.to(torch.promote_types(values.dtype, torch.float32)), graph.ends[1, : values.shape[0]].long()
+    sums = values.new_zeros(targets, *values.shape[1:])
     # On a GPU, index_put adds in a fixed order and index_add does not; on a CPU it is the other way round.
     sums = sums.index_put((index,), values, accumulate=True) if values.is_cuda else sums.index_add(0, index, values)
     return sums.movedim(0, -2)

@@ -10,10 +10,10 @@ from torch import Tensor
 from safeops._core import backends
 from safeops._core.torch_private import never_compiled
 from safeops.errors import GraphError, UnsupportedError
-from safeops.gnn import _sources
-from safeops.gnn._placement import Placed, SelfLoops, place
+from safeops.gnn import _placement, _sources
+from safeops.gnn._placement import SelfLoops
 from safeops.gnn._sources import NodeCount, as_pair
-from safeops_kernels.gatv2 import sorting
+from safeops_kernels.graph_attention.problem import Topology
 
 _GRAPHS: "weakref.WeakValueDictionary[str, Graph]" = weakref.WeakValueDictionary()
 _NUMBERS = itertools.count()
@@ -27,7 +27,7 @@ def require_self_loops(self_loops: str) -> SelfLoops:
 
 def unpack(source: object) -> tuple[Tensor, NodeCount | None]:
     """The user's [2, E] edges, unchecked, and the node count if the source has one."""
-    return (source._given_edges, source._count) if isinstance(source, Graph) else _sources.unpack(source)
+    return (source._given_edges(), source._count) if isinstance(source, Graph) else _sources.unpack(source)
 
 
 class Graph:
@@ -58,39 +58,44 @@ class Graph:
             if count is not None and as_pair(count) != as_pair(wanted) and not isinstance(source, Graph):
                 raise GraphError(f"num_nodes is {num_nodes} but the graph has {count} nodes. Leave num_nodes out.")
             count = wanted
-        self._build(edges, _sources.check_ids(edges, count), self_loops)
+        self._build(edges, _sources.check_ids(edges, None) if count is None else count, self_loops)
 
     @staticmethod
-    def _of_checked(edges: Tensor, count: NodeCount, self_loops: SelfLoops, used: Tensor | None = None) -> "Graph":
+    def _for_call(edges: Tensor, count: NodeCount, self_loops: SelfLoops) -> "Graph":
+        """Without the work that only a graph that is used again repays."""
         graph = Graph.__new__(Graph)
-        graph._build(edges, count, self_loops, used)
+        graph._build(edges, count, self_loops, is_kept=False)
         return graph
 
-    def _build(self, edges: Tensor, count: NodeCount, self_loops: SelfLoops, used: Tensor | None = None) -> None:
+    def _build(self, edges: Tensor, count: NodeCount, self_loops: SelfLoops, is_kept: bool = True) -> None:
         if isinstance(count, tuple) and self_loops == "ensure":
             raise GraphError(
                 f"The graph is bipartite, with {count[0]} sources and {count[1]} targets, so a node may have no loop "
                 'to ensure.\nPass self_loops="keep". If target i is source i, as in a sampled block, "replace" '
                 "joins the two."
             )
-        with torch.inference_mode(False):  # Autograd saves these tensors.
-            self._given_edges = edges.to(torch.int64, copy=True, memory_format=torch.contiguous_format)
-            placed, self._has_unreached_nodes, self._drops_edges = place(self._given_edges, count, self_loops, used)
-            self._placed = {str(edges.device): _for_its_device(placed)}
-        self._count, self._self_loops, self._used = count, self_loops, used
-        self._num_edges, self._num_given = len(placed.given), edges.shape[1]
-        self._replaced: Graph | None = None
+        self._count, self._self_loops, self._num_given, self._is_kept = count, self_loops, edges.shape[1], is_kept
+        self._placed: dict[str, Topology] = {}
+        self._listed: dict[str, Tensor] = {}
+        self._variants: dict[SelfLoops, Graph] = {}
+        self._place(edges)
         self._key = str(next(_NUMBERS))
         _GRAPHS[self._key] = self
 
+    def _place(self, edges: Tensor) -> None:
+        with torch.inference_mode(False):  # Autograd saves these tensors.
+            placed, self._has_unreached_nodes = _placement.place(edges, self._count, self._self_loops != "keep")
+            if self._is_kept:
+                self._listed[str(edges.device)] = _placement.listed(placed, self._num_given, self._self_loops)
+        self._placed[str(edges.device)] = placed
+
     def __getstate__(self) -> dict[str, Any]:
         # Arrays only: they open on a machine that lacks the device.
-        state = {"_given_edges": self._given_edges.numpy(force=True), "_self_loops": self._self_loops}
-        return state | {"_count": self._count, "_used": None if self._used is None else self._used.numpy(force=True)}
+        edges = self._given_edges().numpy(force=True)
+        return {"_given_edges": edges, "_self_loops": self._self_loops, "_count": self._count}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        used = None if state.get("_used") is None else torch.from_numpy(state["_used"].copy())
-        self._build(torch.from_numpy(state["_given_edges"].copy()), state["_count"], state["_self_loops"], used)
+        self._build(torch.from_numpy(state["_given_edges"].copy()), state["_count"], state["_self_loops"])
 
     @property
     def num_nodes(self) -> int | tuple[int, int]:
@@ -100,40 +105,37 @@ class Graph:
     @property
     def num_edges(self) -> int:
         """After self loops were settled."""
-        return self._num_edges
+        return len(self._listed_on(self._given_edges().device))
 
     @property
     def edge_index(self) -> Tensor:
         """A new [2, E] tensor on the CPU: the given edges that remain, in their order, and then the added loops."""
-        return self._edge_index_on(self._given_edges.device).cpu()
+        device = self._given_edges().device
+        return self._on(device).ends.index_select(1, self._listed_on(device)).long().cpu()
 
     def __repr__(self) -> str:
         return f"Graph(num_nodes={self.num_nodes}, num_edges={self.num_edges}, self_loops={self._self_loops!r})"
 
-    def _edge_index_on(self, device: torch.device) -> Tensor:
-        placed = self._on(device)
-        edges = torch.stack((placed.topology.source, placed.topology.target)).long()
-        return edges.index_copy(1, placed.listed, edges)
+    def _given_edges(self) -> Tensor:
+        return next(iter(self._placed.values())).ends[:, : self._num_given]
 
-    def _on(self, device: torch.device) -> Placed:
+    def _on(self, device: torch.device) -> Topology:
         _place(self._key, device)
         return self._placed[str(device)]
 
-    def _with_replaced_loops(self) -> "Graph":
-        _replace_loops(self._key)
-        return self._replaced or self
+    def _listed_on(self, device: torch.device) -> Tensor:
+        """The places of `edge_index` in the topology's edges."""
+        placed = self._on(device)
+        if self._is_kept:
+            return self._listed[str(device)]
+        return _placement.listed(placed, self._num_given, self._self_loops)
 
-
-def _for_its_device(placed: Placed) -> Placed:
-    is_ready = placed.given.is_cpu or placed.topology.outgoing is not None
-    return placed if is_ready else placed._replace(topology=sorting.with_outgoing(placed.topology))
-
-
-def induced(edges: Tensor, count: int, self_loops: SelfLoops, nodes: Tensor) -> Graph:
-    """The graph among distinct `nodes`, numbered in their order. Edges keep their places in the user's list."""
-    number = nodes.new_full((count,), -1).scatter_(0, nodes, torch.arange(len(nodes), device=nodes.device))
-    edges = number[edges.to(nodes.device)]
-    return Graph._of_checked(edges, len(nodes), self_loops, (edges >= 0).all(0))
+    def _under(self, self_loops: SelfLoops) -> "Graph":
+        """The same edges under another rule."""
+        if self_loops == self._self_loops:
+            return self
+        _vary(self._key, self_loops)
+        return self._variants[self_loops]
 
 
 @never_compiled
@@ -142,8 +144,9 @@ def build_graph(source: object, rows: NodeCount, self_loops: SelfLoops, device: 
     if torch.jit.is_tracing():  # type: ignore[attr-defined]
         raise UnsupportedError("torch.jit.trace would keep this graph's sizes for every other. Pass a Graph.")
     edges, count = unpack(source)
-    count = _sources.check_ids(edges, rows if count is None else count)
-    return Graph._of_checked(edges.to(device), count, self_loops)
+    # The check waits for the device, and so for this copy too.
+    edges = edges.to(device, non_blocking=device.type == "cuda")
+    return Graph._for_call(edges, rows if count is None else count, self_loops)
 
 
 # These fill caches. torch.compile runs them while it traces, so that its graph only reads the result.
@@ -154,12 +157,11 @@ def build_graph(source: object, rows: NodeCount, self_loops: SelfLoops, device: 
 def _place(key: str, device: torch.device) -> None:
     graph = _GRAPHS[key]
     if str(device) not in graph._placed:
-        with torch.inference_mode(False):
-            graph._placed[str(device)] = _for_its_device(next(iter(graph._placed.values())).to(device))
+        graph._place(graph._given_edges().to(device))
 
 
 @backends.while_tracing
-def _replace_loops(key: str) -> None:
+def _vary(key: str, self_loops: SelfLoops) -> None:
     graph = _GRAPHS[key]
-    if graph._replaced is None and graph._self_loops != "replace":
-        graph._replaced = Graph._of_checked(graph._given_edges, graph._count, "replace", graph._used)
+    if self_loops not in graph._variants:
+        graph._variants[self_loops] = Graph(graph, self_loops=self_loops)

@@ -17,13 +17,19 @@ from safeops.gnn import _edges, _import, _operation
 from safeops.gnn._graph import Graph, build_graph, require_self_loops
 from safeops.gnn._placement import SelfLoops
 from safeops.gnn._sources import as_pair, require_counts
-from safeops_kernels.gatv2.problem import Problem, Projected, Unprojected
+from safeops_kernels.graph_attention.problem import Problem
 
 
 def require_probability(name: str, value: float) -> float:
     if not (isinstance(value, numbers.Real) and 0 <= float(value) <= 1):
         raise InputError(f"{name} is {value!r}. Pass a probability from 0 to 1.")
     return float(value)
+
+
+def require_slope(slope: float) -> float:
+    if not (isinstance(slope, float | numbers.Real) and math.isfinite(slope)):
+        raise InputError(f"negative_slope is {slope!r}. Pass a finite number, such as 0.2.")
+    return float(slope)
 
 
 def require_features(name: str, x: object, layer: nn.Module, weight: Tensor, ranks: range, layout: str) -> Tensor:
@@ -98,9 +104,7 @@ class GATv2(nn.Module):
             raise InputError(f"in_dim is {in_dim}, but one projection has one width. Pass share_weights=False.")
         inner = require_count("out_dim", out_dim, 1) * require_count("num_heads", num_heads, 1)
         width = inner if concat else out_dim
-        if not (isinstance(negative_slope, float | numbers.Real) and math.isfinite(negative_slope)):
-            raise InputError(f"negative_slope is {negative_slope!r}. Pass a finite number, such as 0.2.")
-        self.concat, self.negative_slope, self.edge_dim = concat, float(negative_slope), edge_dim
+        self.concat, self.negative_slope, self.edge_dim = concat, require_slope(negative_slope), edge_dim
         self.feat_dropout = require_probability("feat_dropout", feat_dropout)
         self.attn_dropout = require_probability("attn_dropout", attn_dropout)
         self.self_loops, self.backend = require_self_loops(self_loops), backends.require_backend(backend)
@@ -189,16 +193,35 @@ class GATv2(nn.Module):
 
         src = self._drop(src, src_mask)
         dst = self._drop(dst, dst_mask) if is_pair else src
-        live = _edges.live_edges(graph._on(src.device), edge_mask, src_mask, dst_mask)
-        problem = self._problem(src, graph, live, edge_mask, edge_attr)
-        out, alpha = self._convolve(src, dst, self.fc_dst, problem)
+        placed, by_kernel = graph._on(src.device), _operation.uses_kernel(self.backend, src, self.attn.shape[2])
+        live, heads = _edges.live_edges(placed, edge_mask, src_mask, dst_mask), self.attn.shape[1]
+        weight = None
+        if self.fc_edge is not None and edge_attr is not None:
+            dtype, keeps_loops = compute_dtype(src.device, src.dtype), graph._self_loops == "ensure"
+            early, weight = _edges.narrowing(_edge_weight(self.fc_edge).T.to(dtype))
+            options = early, dst.shape[-2], by_kernel, live, keeps_loops
+            edge_attr = _by_snapshot(_edges.edge_features(placed, edge_attr.to(dtype), *options), leading)
+        rate = self.attn_dropout if self.training else 0.0
+        problem = Problem(
+            *(placed, "gatv2", heads, self.negative_slope, not self.concat, return_attention),
+            att=self.attn,
+            edge_weight=weight,
+            edge_attr=edge_attr,
+            factor=_operation.dropout(rate, src, math.prod(leading), placed.ends.shape[1], heads),
+            live=None if live is None else _by_snapshot(live, leading),
+        )
+        out, alpha = _operation.attend(_operation.features(src, dst, self.fc_src, self.fc_dst), problem, by_kernel)
+        out = out if out.ndim == dst.ndim else out.reshape(*dst.shape[:-1], out.shape[-1])
+        out = out if self.res_fc is None else out + self.res_fc(dst)
+        out = out if self.output_bias is None else out + self.output_bias
         out = out if self.activation is None else self.activation(out)
         if dst_mask is not None:
             out = torch.where(dst_mask[..., None], out, 0)
         if not return_attention:
             return out
-        weights = _operation.reported_weights(alpha, problem, graph._on(src.device).listed)
-        return out, (graph._edge_index_on(src.device), weights.reshape(*leading, *alpha.shape[1:]).to(out.dtype))
+        listed = graph._listed_on(src.device)
+        weights = _operation.reported_weights(alpha, problem, listed).reshape(*leading, listed.shape[0], heads)
+        return out, (placed.ends.index_select(1, listed).long(), weights.to(out.dtype))
 
     def _check_graph(self, source: object, src: Tensor, dst: Tensor, is_pair: bool) -> Graph:
         if src.shape[:-2] != dst.shape[:-2]:
@@ -214,75 +237,11 @@ class GATv2(nn.Module):
             raise GraphError(
                 f"x has shape {tuple(src.shape)}, with {rows} rows, but the graph has {graph.num_nodes} nodes.\n{fix}"
             )
-        return graph._with_replaced_loops() if self.self_loops == "replace" else graph
+        return graph._under("replace") if self.self_loops == "replace" else graph
 
     def _drop(self, x: Tensor, mask: Tensor | None = None) -> Tensor:
-        return F.dropout(x if mask is None else torch.where(mask[..., None], x, 0), self.feat_dropout, self.training)
-
-    def _attention_dropout(self) -> float:
-        return self.attn_dropout if self.training else 0.0
-
-    def _problem(
-        self,
-        x: Tensor,
-        graph: Graph,
-        live: Tensor | None = None,
-        edge_mask: Tensor | None = None,
-        edge_attr: Tensor | None = None,
-    ) -> Problem:
-        leading, placed, att = x.shape[:-2], graph._on(x.device), _operation.widened(self.attn)
-
-        def by_snapshot(values: Tensor) -> Tensor:
-            own, tail = values.shape[: len(leading)], values.shape[len(leading) :]
-            return (
-                values.reshape(1, *tail)
-                if math.prod(own) == 1
-                else values.expand(*leading, *tail).flatten(0, len(own) - 1)
-            )
-
-        weight = None
-        if self.fc_edge is not None and edge_attr is not None:
-            dtype, given = compute_dtype(x.device, x.dtype), _edges.origins(placed, edge_mask)
-            weight, edge_attr = _edge_weight(self.fc_edge).T.to(dtype), edge_attr.to(dtype)
-            if weight.shape[0] > weight.shape[1]:
-                # Sorting and the loops' means copy the features, and are linear, so they can take the narrower form.
-                if live is not None or graph._drops_edges:
-                    edge_attr = _edges.without_unused(edge_attr, given, live)
-                edge_attr, weight = edge_attr @ weight, torch.eye(weight.shape[1], dtype=dtype, device=x.device)
-            weight, by_kernel = weight.unflatten(1, att.shape), _operation.uses_kernel(self.backend, x)
-            edge_attr = by_snapshot(_edges.edge_features(placed, edge_attr, given, live, by_kernel))
-        rate = self._attention_dropout()
-        keep, keep_scale = _operation.dropout(rate, x, math.prod(leading), placed.given.shape[0], att.shape[0])
-        return Problem(
-            graph=placed.topology,
-            att=att,
-            edge_weight=weight,
-            edge_attr=edge_attr,
-            live=None if live is None else by_snapshot(live),
-            keep=keep,
-            keep_scale=keep_scale,
-            slope=self.negative_slope,
-            mean=not self.concat,
-        )
-
-    def _convolve(self, src: Tensor, dst: Tensor, fc_dst: nn.Module, problem: Problem) -> tuple[Tensor, Tensor]:
-        """The [..., N, C] output before the activation, and the [S, E, H] weights before dropout."""
-        snapshots, dtype = math.prod(src.shape[:-2]), compute_dtype(src.device, src.dtype)
-        features: Projected | Unprojected
-        if dst is src and _operation.is_plain(self.fc_src) and _operation.is_plain(fc_dst):
-            x = src.reshape(snapshots, *src.shape[-2:]).to(dtype)
-            features = Unprojected(x, *_parameters(self.fc_src, dtype), *_parameters(fc_dst, dtype))
-        else:
-            by_head = [
-                layer(x).to(dtype).reshape(snapshots, x.shape[-2], *problem.att.shape)
-                for layer, x in ((self.fc_src, src), (fc_dst, dst))
-            ]
-            features = Projected(*by_head)
-        out, alpha = _operation.attend(features, problem, _operation.uses_kernel(self.backend, src))
-        out = out.reshape(*dst.shape[:-1], out.shape[2] * out.shape[3])
-        if self.res_fc is not None:
-            out = out + self.res_fc(dst)
-        return out if self.output_bias is None else out + self.output_bias, alpha
+        x = x if mask is None else torch.where(mask[..., None], x, 0)
+        return F.dropout(x, self.feat_dropout) if self.training and self.feat_dropout else x
 
     def extra_repr(self) -> str:
         return f"heads={self.attn.shape[1]}, concat={self.concat}"
@@ -293,15 +252,16 @@ def _check_mask(name: str, mask: object, x: Tensor) -> Tensor:
     return _edges.require_shape(name, present, tuple(x.shape[:-2]), (x.shape[-2],), "one for each node")
 
 
-def _parameters(layer: Any, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
-    weight = layer.weight.to(dtype)
-    return weight, weight.new_zeros(weight.shape[0]) if layer.bias is None else layer.bias.to(dtype)
+def _by_snapshot(values: Tensor, leading: tuple[int, ...]) -> Tensor:
+    """With one leading axis, of 1 if all those of `values` are."""
+    own, tail = values.shape[: len(leading)], values.shape[len(leading) :]
+    return values.reshape(1, *tail) if math.prod(own) == 1 else values.expand(*leading, *tail).flatten(0, len(own) - 1)
 
 
 def _edge_weight(layer: nn.Linear) -> Tensor:
-    if type(layer).forward is not nn.Linear.forward or torch_private.forward_hooks(layer):
+    if type(layer).forward is not nn.Linear.forward or torch_private.forward_hooks(layer) or layer.bias is not None:
         raise UnsupportedError(
-            "fc_edge is wrapped, quantised or has a forward hook, but GATv2 reads its weight and does not call it.\n"
+            "fc_edge is wrapped, quantised, or has a forward hook or a bias, but GATv2 only reads its weight.\n"
             "Leave it a plain nn.Linear."
         )
     if torch_private.forward_pre_hooks(layer):  # Pruning and the older weight norms remake `weight` in one.

@@ -1,18 +1,29 @@
-"""What every GATv2 layer does once its input is checked."""
+"""What every layer does once its input is checked."""
+
+import math
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from safeops._core import backends, torch_private
 from safeops._core.backends import Backend, compute_dtype
-from safeops_kernels.gatv2 import reference
-from safeops_kernels.gatv2.problem import Problem, Projected, Unprojected
+from safeops_kernels.graph_attention import reference
+from safeops_kernels.graph_attention.problem import Problem, Projected, Unprojected
+
+WIDEST_HEAD = 1024
+"""On a GPU, where a head's rows stay in registers."""
+KEPT = 2**22
+"""On a GPU, projections of up to this many elements are kept for the backward: there the host sets the pace."""
 
 
-def uses_kernel(backend: Backend, x: Tensor, obstacle: str | None = None) -> bool:
+def uses_kernel(backend: Backend, x: Tensor, size: int, obstacle: str | None = None) -> bool:
+    """For features like `x`, and heads of `size`."""
     dtype = compute_dtype(x.device, x.dtype)
     if x.is_cuda and dtype == torch.float64:
         obstacle = "on a GPU it takes no float64"
+    elif x.is_cuda and size > WIDEST_HEAD:
+        obstacle = f"on a GPU it takes heads of at most {WIDEST_HEAD} channels"
     return backends.use_kernel(backend, x.device, dtype, obstacle=obstacle, has_cpu_kernel=True)
 
 
@@ -22,27 +33,39 @@ def is_plain(layer: nn.Module, kind: type[nn.Module] = nn.Linear) -> bool:
     return type(layer).forward is kind.forward and "forward" not in layer.__dict__ and not (before or others)
 
 
-def widened(att: Tensor) -> Tensor:
-    """[1, H, D] to [H, D], in float32 or wider."""
-    return att.squeeze(0).to(torch.promote_types(att.dtype, torch.float32))
+def _parameters(layer: Any, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
+    weight = layer.weight.to(dtype)
+    return weight, weight.new_zeros(weight.shape[0]) if layer.bias is None else layer.bias.to(dtype)
 
 
-def dropout(rate: float, like: Tensor, *shape: int) -> tuple[Tensor | None, float]:
-    """`keep` and `keep_scale`, as in `Problem`."""
-    keep = like.new_empty(shape, dtype=torch.bool).bernoulli_(1 - rate) if rate else None
-    return keep, 1 / (1 - rate) if rate < 1 else 0.0
+def features(src: Tensor, dst: Tensor, fc_src: Any, fc_dst: Any) -> Projected | Unprojected:
+    """[..., N, F] through two layers: now, or if those are plain, in tiles that the backward makes again."""
+    dtype, snapshots = compute_dtype(src.device, src.dtype), math.prod(src.shape[:-2])
+    is_small = src.is_cuda and snapshots * src.shape[-2] * getattr(fc_src, "out_features", 0) <= KEPT
+    if not is_small and dst is src and is_plain(fc_src) and is_plain(fc_dst):
+        x = src.reshape(snapshots, *src.shape[-2:]).to(dtype)
+        return Unprojected(x, *_parameters(fc_src, dtype), *_parameters(fc_dst, dtype))
+    return Projected(fc_src(src).to(dtype), fc_dst(dst).to(dtype))
+
+
+def dropout(rate: float, like: Tensor, *shape: int) -> Tensor | None:
+    """The `factor` of a `Problem`."""
+    if not rate:
+        return None
+    keep = like.new_empty(shape, dtype=torch.promote_types(like.dtype, torch.float32)).bernoulli_(1 - rate)
+    return keep.div_(1 - rate) if rate < 1 else keep
 
 
 def attend(features: Projected | Unprojected, problem: Problem, by_kernel: bool) -> tuple[Tensor, Tensor]:
-    """The [S, N, H or 1, D] messages, and the [S, E, H] weights before dropout."""
+    """The [..., N, C or D] messages, and if `problem` asks for them the [S, E, H] weights before `factor`."""
     if not by_kernel:
-        return reference.gatv2(features, problem)
-    from safeops_kernels.gatv2.op import gatv2
+        return reference.attend(features, problem)
+    from safeops_kernels.graph_attention import op
 
-    return gatv2(features, problem)
+    return op.attend(features, problem)
 
 
-def reported_weights(alpha: Tensor, problem: Problem, listed: Tensor) -> Tensor:
-    """After dropout, with edge e at `listed[e]`."""
-    alpha = alpha if problem.keep is None else alpha * problem.keep * problem.keep_scale
-    return torch.empty_like(alpha).index_copy(1, listed, alpha)
+def reported_weights(alpha: Tensor, problem: Problem, listed: Tensor | None) -> Tensor:
+    """After dropout, for the `listed` edges or for all."""
+    alpha = alpha if problem.factor is None else alpha * problem.factor
+    return alpha if listed is None else alpha.index_select(1, listed)

@@ -1,16 +1,22 @@
-"""Checking a call of the PyG layer. The check of the ids is an operator, which a compiled or exported graph keeps."""
+"""Checking a call of a PyG layer. The check of the ids is an operator, which a compiled or exported graph keeps."""
 
 import math
 from typing import Any
 
 import torch
 from torch import Tensor
+from torch_geometric import EdgeIndex  # type: ignore[import-untyped]
+from torch_geometric.nn import Linear  # type: ignore[import-untyped]
+from torch_geometric.utils import to_edge_index  # type: ignore[import-untyped]
 
 from safeops._core import backends
-from safeops._core.checks import require_integers, require_tensor
+from safeops._core.checks import require_count, require_integers, require_tensor
 from safeops.errors import GraphError, InputError
 from safeops.gnn._layer import require_dtype, require_pair
-from safeops.gnn._sources import check_ids
+from safeops.gnn._placement import place
+from safeops.gnn._sources import NodeCount, check_ids
+from safeops_kernels.graph_attention import sorting
+from safeops_kernels.graph_attention.problem import Topology
 
 
 def plain(edge_index: Tensor) -> Tensor:
@@ -18,8 +24,12 @@ def plain(edge_index: Tensor) -> Tensor:
     return edge_index.as_tensor() if hasattr(edge_index, "as_tensor") else edge_index
 
 
+def _count(sources: int, targets: int) -> NodeCount:
+    return sources if sources == targets else (sources, targets)
+
+
 def _require_ids(edges: Tensor, sources: int, targets: int) -> None:
-    check_ids(edges, sources if sources == targets else (sources, targets))
+    check_ids(edges, _count(sources, targets))
 
 
 if backends.HAS_CUSTOM_OPS:
@@ -46,14 +56,13 @@ def _width(layer: Any) -> int | None:
     return width if width > 0 else None
 
 
-def check_features(conv: Any, x: Any) -> tuple[Tensor, Tensor]:
-    """The sources and the targets."""
+def check_features(x: Any, lin_src: Any, lin_dst: Any, needs_targets: bool = True) -> tuple[Tensor, Any]:
+    """The sources and the targets, for these two projections."""
     is_pair = isinstance(x, tuple | list)
     src, dst = require_pair("x", x) if isinstance(x, tuple | list) else (x, x)
-    for name, own, layer in (
-        ("x[0]" if is_pair else "x", src, conv.lin_l),
-        ("x[1]" if is_pair else "x", dst, conv.lin_r),
-    ):
+    for name, own, layer in (("x[0]" if is_pair else "x", src, lin_src), ("x[1]" if is_pair else "x", dst, lin_dst)):
+        if own is None and name == "x[1]" and not needs_targets:
+            continue
         if not isinstance(own, Tensor):
             raise InputError(f"{name} is a {type(own).__name__}. Pass a torch.Tensor.")
         if own.ndim != 2 or own.shape[1] != (_width(layer) or own.shape[1]):
@@ -62,23 +71,59 @@ def check_features(conv: Any, x: Any) -> tuple[Tensor, Tensor]:
                 "For several snapshots of one graph, use safeops.gnn.GATv2."
             )
         # A wrapped or quantised layer may take other dtypes than its own.
-        if own.dtype != conv.att.dtype and type(layer).__name__ == "Linear" and isinstance(layer.weight, Tensor):
+        if type(layer) in (Linear, torch.nn.Linear) and own.dtype != layer.weight.dtype:
             require_dtype(name, own, layer.weight)
     return src, dst
 
 
-def check_graph(conv: Any, edge_index: Any, edge_attr: Tensor | None, src: Tensor, dst: Tensor) -> Any:
-    """`edge_index`, in the form to go on with."""
-    sources, targets = src.shape[0], dst.shape[0]
-    if hasattr(edge_index, "sparse_sizes") or (isinstance(edge_index, Tensor) and edge_index.layout != torch.strided):
-        return _check_sparse(conv, edge_index, edge_attr, sources, targets)
+def is_sparse(edge_index: Any) -> bool:
+    return edge_index.layout != torch.strided if isinstance(edge_index, Tensor) else hasattr(edge_index, "sparse_sizes")
+
+
+def count_nodes(conv: Any, edge_index: Any, src: Tensor, dst: Tensor | None, size: Any = None) -> tuple[int, int]:
+    """The sources and the targets. `size`, and the sizes that an `EdgeIndex` holds, must agree with the features."""
+    stated = {} if size is None else {"size": size}
+    if isinstance(edge_index, EdgeIndex):
+        stated["The EdgeIndex's sparse_size"] = edge_index.sparse_size()
+    targets = edge_index.size(0) if dst is None and is_sparse(edge_index) else None if dst is None else dst.shape[0]
+    for name, counts in stated.items():
+        if not (isinstance(counts, tuple | list) and len(counts) == 2):
+            raise GraphError(f"{name} is {counts!r}. Pass a pair: the numbers of sources and of targets.")
+        if conv.flow != "source_to_target" and src.shape[0] != targets:
+            continue  # PyG's own code runs, and has its own idea of which is which.
+        if targets is None and counts[1] is not None:
+            targets = require_count(name, counts[1])
+        if counts[0] not in (None, src.shape[0]) or counts[1] not in (None, targets):
+            raise GraphError(
+                f"{name} is {tuple(counts)}, but x has {src.shape[0]} sources and {targets} targets.\n"
+                "Give each node a row."
+            )
+    return src.shape[0], src.shape[0] if targets is None else targets
+
+
+def check_graph(conv: Any, edge_index: Any, edge_attr: Tensor | None, x: Tensor, counts: tuple[int, int]) -> Any:
+    """`edge_index`, in the form to go on with. The ids of an edge list are left to `arranged` or `with_checked_ids`."""
+    if is_sparse(edge_index):
+        return _check_sparse(conv, edge_index, edge_attr, *counts)
     if require_integers("edge_index", edge_index, GraphError).ndim != 2 or edge_index.shape[0] != 2:
         raise GraphError(
             f"edge_index has shape {tuple(edge_index.shape)}.\nPass shape (2, E): transpose a list of pairs."
         )
-    if edge_index.device != src.device:
-        raise GraphError(f"edge_index is on {edge_index.device} but x is on {src.device}. Move both to one device.")
-    _check_attr(conv, edge_attr, edge_index.shape[1], src.device)
+    if edge_index.device != x.device:
+        raise GraphError(f"edge_index is on {edge_index.device} but x is on {x.device}. Move both to one device.")
+    _check_attr(conv, edge_attr, edge_index.shape[1], x.device)
+    return edge_index
+
+
+def arranged(edges: Tensor, sources: int, targets: int, adds_loops: bool) -> Topology:
+    """Checked and sorted, for the kernel."""
+    if backends.is_compiling():
+        return sorting.arrange(_checked_edges(edges, sources, targets), sources, targets, adds_loops)
+    return place(edges, _count(sources, targets), adds_loops)[0]
+
+
+def with_checked_ids(conv: Any, edge_index: Tensor, sources: int, targets: int) -> Any:
+    """For PyG's own code."""
     if conv.flow == "source_to_target" or sources == targets:
         return _with_checked_ids(edge_index, sources, targets)
     fewer = min(sources, targets)
@@ -102,14 +147,12 @@ def _with_checked_ids(edge_index: Tensor, sources: int, targets: int) -> Any:
 
 
 def _check_sparse(conv: Any, adj_t: Any, edge_attr: Tensor | None, sources: int, targets: int) -> Any:
-    from torch_geometric.utils import to_edge_index  # type: ignore[import-untyped]
-
     if (shape := (adj_t.size(0), adj_t.size(1))) != (targets, sources):
         raise GraphError(
             f"adj_t has shape {shape}, but x has {sources} sources and {targets} targets.\n"
             f"Pass a row for each target and a column for each source: shape {(targets, sources)}."
         )
-    if edge_attr is not None and conv.add_self_loops:
+    if edge_attr is not None and getattr(conv, "add_self_loops", False):
         raise InputError("PyG adds no self loops to a sparse adj_t with edge_attr. Pass add_self_loops=False.")
     if isinstance(adj_t, Tensor):
         adj_t = adj_t.clone()  # PyG marks a COO tensor as coalesced, whether or not it is.
@@ -121,6 +164,8 @@ def _check_sparse(conv: Any, adj_t: Any, edge_attr: Tensor | None, sources: int,
 
 def _check_attr(conv: Any, edge_attr: Tensor | None, edges: int, device: torch.device) -> None:
     if edge_attr is None:
+        if conv._needs_edge_attr and conv.lin_edge is not None:
+            raise InputError(f"The layer has edge_dim={conv.edge_dim}, but edge_attr is missing. Set both or neither.")
         return
     if conv.lin_edge is None:
         raise InputError("The edges have features, but the layer has edge_dim=None. Set edge_dim, or leave them out.")

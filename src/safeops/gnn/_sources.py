@@ -119,25 +119,30 @@ def unpack(source: object) -> tuple[Tensor, NodeCount | None]:
     return edges, count
 
 
-def read_numbers(*scalars: Tensor) -> list[Any]:
+def read_numbers(numbers: Tensor) -> list[Any]:
     """In one transfer, except under `torch.func`, where older releases of torch have no `tolist`."""
-    return [own.item() for own in scalars] if torch_private.is_transformed() else torch.stack(scalars).tolist()
+    return [own.item() for own in numbers] if torch_private.is_transformed() else numbers.tolist()
+
+
+def require_size(edges: Tensor, count: NodeCount | None) -> None:
+    most = MAX_SIZE if edges.is_cpu else MAX_SIZE // 2  # A GPU sorts both ends of every edge at once.
+    if max(as_pair(count or 0)) + edges.shape[1] > most:
+        raise GraphError(f"The graph has {count} nodes and {edges.shape[1]} edges; together they may be {most}.")
 
 
 def check_ids(edges: Tensor, count: NodeCount | None, name: Callable[[int], str] = "Edge {}".format) -> NodeCount:
     """Refuse an id that is no node, and return the node count. Only three numbers leave the device."""
-    if max(as_pair(count or 0)) + edges.shape[1] > MAX_SIZE:
-        raise GraphError(f"The graph has {count} nodes and {edges.shape[1]} edges; together they may be {MAX_SIZE}.")
+    require_size(edges, count)
     if edges.shape[1] == 0:
         return count or 0
     # Without a count, a station number in place of an index would allocate that many nodes.
     limits = as_pair(min(max(2**20, 16 * edges.numel()), MAX_SIZE - edges.shape[1]) if count is None else count)
     ids = torch.where(edges == edges.floor(), edges, -1) if edges.is_floating_point() else edges
-    lowest, *highest = read_numbers(ids.amin(), *ids.amax(1))
+    lowest, *highest = read_numbers(torch.cat((ids.amin()[None], ids.amax(1))))
     if lowest >= 0 and highest[0] < limits[0] and highest[1] < limits[1]:
         return int(max(highest)) + 1 if count is None else count
     is_bad = (ids < 0) | (ids >= torch.tensor(limits, device=ids.device)[:, None])
-    side, edge = read_numbers(*is_bad.nonzero()[0])
+    side, edge = read_numbers(is_bad.nonzero()[0])
     end = ("source", "target")[side]
     counted = end if isinstance(count, tuple) else "node"
     known = f"{limits[0]} unless num_nodes is given" if count is None else f"the {counted} count, {limits[side]}"

@@ -14,7 +14,7 @@ from safeops._core.checks import fetch, first, require_integers, upload
 from safeops._core.torch_private import never_compiled
 from safeops.errors import GraphError, InputError
 from safeops.gnn import _edges
-from safeops.gnn._graph import Graph, induced, unpack
+from safeops.gnn._graph import Graph, unpack
 from safeops.gnn._placement import SelfLoops
 from safeops.gnn._sources import NodeCount, check_ids
 
@@ -64,12 +64,13 @@ def is_series(graph: object) -> bool:
 def one_graph(request: Request, source: object) -> tuple[list[Span], Span]:
     """The spans of the steps shown, and that of the last step."""
     x = request.x
-    if isinstance(source, Graph) and request.self_loops in ("ensure", source._self_loops) and request.node_ids is None:
-        graph = source if x.shape[-3] else _graph_for_call(request, source)
-        _require_rows(x, graph.num_nodes)
+    is_ready = isinstance(source, Graph) and request.self_loops in ("ensure", source._self_loops)
+    if isinstance(source, Graph) and is_ready and request.node_ids is None and x.shape[-3]:
+        _require_rows(x, source.num_nodes)
+        graph, kept, given = source, None, source._num_given
     else:
-        graph = _graph_for_call(request, source)
-    edges = _by_step(request, graph._num_given, request.edge_mask, request.edge_attr)
+        graph, kept, given = _graph_for_call(request, source)
+    edges = _among(kept, *_by_step(request, given, request.edge_mask, request.edge_attr))
 
     def last(steps: int) -> Span:
         edge_mask, edge_attr = (e if e is None or len(e) == 1 else e[len(e) - steps :] for e in edges)
@@ -79,17 +80,18 @@ def one_graph(request: Request, source: object) -> tuple[list[Span], Span]:
 
 
 @never_compiled
-def _graph_for_call(request: Request, source: object) -> Graph:
+def _graph_for_call(request: Request, source: object) -> tuple[Graph, Tensor | None, int]:
+    """What `_join` gives, and the number of edges in the source."""
     edges, own_count = unpack(source)
     count, ids = _check_nodes(request, own_count)
     try:
-        if not isinstance(source, Graph):
+        if ids is not None and not isinstance(source, Graph):  # Otherwise the graph checks them as it is built.
             check_ids(edges, count)
+        return *_join([edges.to(request.x.device)], count, _rule(request, source), ids), edges.shape[1]
     except GraphError:
         steps = request.x.shape[-2]
         _refuse_time_first(request.x, steps > count and bool(edges.max() == steps - 1), f"the edges name {steps} nodes")
         raise
-    return _join([edges.to(request.x.device)], count, _rule(request, source), ids)
 
 
 @never_compiled
@@ -126,8 +128,9 @@ def graph_for_each_step(request: Request, sources: Any, width: int) -> tuple[lis
     rules = [_rule(request, source) for source in sources]
 
     def span(own: Sequence[int]) -> Span:
-        graph = _join([lists[step] for step in own], count, rules[own[0]], ids)
-        return Span(len(own), graph, True, *(_side_by_side([part[step] for step in own]) for part in (masks, attrs)))
+        graph, kept = _join([lists[step] for step in own], count, rules[own[0]], ids)
+        edges = (_side_by_side([part[step] for step in own]) for part in (masks, attrs))
+        return Span(len(own), graph, True, *_among(kept, *edges))
 
     most, spans = max(JOINED["cpu" if x.is_cpu else "cuda"] // max(count * width, 1), 1), []
     for _, alike in itertools.groupby(range(steps - request.shown, steps), rules.__getitem__):
@@ -140,13 +143,23 @@ def _rule(request: Request, source: object) -> SelfLoops:
     return source._self_loops if isinstance(source, Graph) and request.self_loops == "ensure" else request.self_loops
 
 
-def _join(lists: list[Tensor], count: int, self_loops: SelfLoops, ids: Tensor | None) -> Graph:
-    """Checked graphs of `count` nodes side by side, each cut down to `ids`."""
-    edges = torch.cat([own.long() + step * count for step, own in enumerate(lists)], 1)
+def _join(lists: list[Tensor], count: int, self_loops: SelfLoops, ids: Tensor | None) -> tuple[Graph, Tensor | None]:
+    """Graphs of `count` nodes side by side. Given `ids`, only the edges among those nodes, whose places come second."""
+    edges = lists[0] if len(lists) == 1 else torch.cat([own + step * count for step, own in enumerate(lists)], 1)
     if ids is None:
-        return Graph._of_checked(edges, len(lists) * count, self_loops)
-    nodes = ids + count * torch.arange(len(lists), device=ids.device)[:, None]
-    return induced(edges, len(lists) * count, self_loops, nodes.flatten())
+        return Graph._for_call(edges, len(lists) * count, self_loops), None
+    nodes = (ids + count * torch.arange(len(lists), device=ids.device)[:, None]).flatten()
+    number = nodes.new_full((len(lists) * count,), -1).scatter_(0, nodes, torch.arange(len(nodes), device=ids.device))
+    edges = number[edges.long()]
+    kept = (edges >= 0).all(0).nonzero().squeeze(1)
+    return Graph._for_call(edges.index_select(1, kept), len(nodes), self_loops), kept
+
+
+def _among(
+    kept: Tensor | None, edge_mask: Tensor | None, edge_attr: Tensor | None
+) -> tuple[Tensor | None, Tensor | None]:
+    mask, attr = (own if own is None or kept is None else own.index_select(2, kept) for own in (edge_mask, edge_attr))
+    return mask, attr
 
 
 def _side_by_side(parts: list[Tensor | None]) -> Tensor | None:

@@ -172,21 +172,33 @@ def add_scaled_backward(grad: _Lanes, x: _Lanes, factor: _Lanes, x_grad: _Lanes)
 
 
 @_over_channels
-def score(src: _Lanes, rest: _Lanes, att: _Lanes, slope: _Lanes) -> _Lanes:
-    z = src + rest
+def dot(a: _Lanes, b: _Lanes) -> _Lanes:
+    return a * b
+
+
+@_over_channels
+def dot_backward(a: _Lanes, b: _Lanes, grad: _Lanes, a_grad: _Lanes, b_grad: _Lanes) -> None:
+    """Adds to the last two."""
+    a_grad.store(a_grad + grad * b)
+    b_grad.store(b_grad + grad * a)
+
+
+@_over_channels
+def gatv2(src: _Lanes, dst: _Lanes, att: _Lanes, slope: _Lanes) -> _Lanes:
+    z = src + dst
     return att * z.if_positive(z, slope * z)
 
 
 # fmt: off
 @_over_channels
-def score_backward(
-    src: _Lanes, rest: _Lanes, att: _Lanes, slope: _Lanes, grad: _Lanes, src_grad: _Lanes, rest_grad: _Lanes,
+def gatv2_backward(
+    src: _Lanes, dst: _Lanes, att: _Lanes, slope: _Lanes, grad: _Lanes, src_grad: _Lanes, dst_grad: _Lanes,
     att_grad: _Lanes,
 ) -> None:
     # fmt: on
     """Adds to the last three."""
-    z = src + rest
+    z = src + dst
     through = z.if_positive(grad, slope * grad)
     att_grad.store(att_grad + through * z)
     src_grad.store(src_grad + through * att)
-    rest_grad.store(rest_grad + through * att)
+    dst_grad.store(dst_grad + through * att)
