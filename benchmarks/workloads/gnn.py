@@ -194,26 +194,6 @@ def changing(nodes, steps, edges):
     return Workload({side: functools.partial(build, way) for side, way in ways.items()})
 
 
-def lstm(nodes, steps, hidden):
-    """`pre_fc` and the LSTM alone: the CPU kernel, beside torch's LSTM as the encoder would otherwise call it."""
-
-    def build(backend):
-        if CUDA:
-            raise NotRun("the LSTM kernel is for a CPU")
-        torch.manual_seed(0)
-        model, x = TemporalGATEncoder(24, hidden, 1, None, backend=backend), torch.randn(steps, nodes, 24)
-
-        def step():
-            out = model._over_time(x, None, None, slice(None))[0]
-            return out.detach(), torch.autograd.grad(
-                out, (*model.lstm.parameters(), model.pre_fc.weight), out.detach()
-            )[-1]
-
-        return step
-
-    return Workload({"safeops": lambda: build("kernel"), "nn.LSTM": lambda: build("reference")})
-
-
 def river_encoder(hidden, nodes=256, steps=240, **options):
     return encoder(lambda: river(nodes), 1, steps, 24, hidden, **options)
 
@@ -226,8 +206,6 @@ if not QUICK:
         "gnn-traffic": encoder(metr_la, 64, 12, 2, 32),
         "gnn-river-64-steps-x10": river_encoder(64, steps=2400, peers=[]),
         "gnn-river-64-nodes-x10": river_encoder(64, nodes=2560, peers=[]),
-        "gnn-river-64-lstm": lstm(8, 2, 16) if SMOKE else lstm(256, 240, 64),
-        "gnn-river-256-lstm": lstm(8, 2, 32) if SMOKE else lstm(256, 240, 256),
         "gnn-layer-pyg-large": drop_in(1, 40, 400, 4) if SMOKE else drop_in(1, 50_000, 500_000, 128),
         "gnn-layer-pyg-batch": drop_in(2 if SMOKE else 64, 30, 64, 4 if SMOKE else 128),
         "gnn-changing": changing(20, 3, 10) if SMOKE else changing(1000, 120, 340),

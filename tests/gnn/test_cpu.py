@@ -154,6 +154,14 @@ def test_a_full_disk_costs_only_the_cache(new_kernel, tmp_path):
     assert (result, new_kernel()(0.25)) == (0.5, 0.5)
 
 
+def test_a_kernel_compiles_where_nothing_can_be_cached():
+    from safeops_kernels._numba import njit
+
+    namespace = {}
+    exec("def double(x): return 2 * x", namespace)  # It has no file beside which to keep a cache.
+    assert njit()(namespace["double"])(4) == 8
+
+
 def test_an_edit_to_a_neighbouring_file_compiles_anew(new_kernel, tmp_path):
     new_kernel()(1)
     (tmp_path / "inlined.py").write_text("changed = True")

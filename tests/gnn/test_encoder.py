@@ -148,6 +148,20 @@ def test_copies_the_meta_device_autocast_and_compile():
         assert_all_near(model(x), expected, 2**-4)
 
 
+def test_the_state_can_be_detached_in_place():
+    _, hidden, cell = encoder()(randn(NODES, STEPS, 3))
+    assert not any(part.detach_().requires_grad for part in (hidden, cell))
+
+
+@pytest.mark.cpu_only
+def test_a_second_derivative_is_the_references(backend):
+    x, found = randn(NODES, STEPS, 3, grad=True), []
+    for model in (encoder(backend=backend), encoder(backend="reference")):
+        grads = torch.autograd.grad(model(x)[0].square().sum(), x, create_graph=True)
+        found.append(with_gradients(grads, [x, *model.parameters()]))
+    assert_all_near(*found, 1e-4)
+
+
 def dense_case():
     torch.manual_seed(0)
     edges = torch.randint(40, (2, 1200))

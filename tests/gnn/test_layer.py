@@ -275,6 +275,12 @@ def test_tracing_takes_only_a_checked_graph():
         torch.jit.trace(layer, (x, EDGES))
 
 
+def test_forward_mode_takes_the_reference():
+    layer, x, graph = GATv2(16, 16, 4).to(DEVICE), randn(NODES, 16), Graph(EDGES, NODES)
+    tangent = torch.func.jvp(lambda x: layer(x, graph), (x,), (x,))[1]
+    assert_near(tangent, (layer(1.001 * x, graph) - layer(0.999 * x, graph)) / 0.002, 1e-2)
+
+
 def test_a_new_edge_list_under_torch_func():
     layer, x = randomised(GATv2(4, 3, 2)), randn(2, NODES, 4, grad=True)
     (expected,) = torch.autograd.grad(layer(x, EDGES).square().sum(), x)

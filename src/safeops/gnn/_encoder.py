@@ -7,13 +7,26 @@ import torch.nn.functional as F
 from einops import rearrange
 from torch import Tensor, nn
 
+from safeops._core import backends
 from safeops._core.backends import Backend
 from safeops._core.checks import require_count
 from safeops.errors import GraphError, InputError
-from safeops.gnn import _edges, _recurrence, _steps
+from safeops.gnn import _edges, _steps
 from safeops.gnn._graph import Graph, require_self_loops
 from safeops.gnn._layer import GATv2, require_features, require_probability
 from safeops.gnn._placement import SelfLoops
+
+
+State = tuple[Tensor, Tensor]
+
+
+def _run(lstm: nn.LSTM, x: Tensor, state: State | None) -> Any:
+    if x.is_cpu and not backends.HAS_CUSTOM_OPS and torch.is_autocast_cpu_enabled():
+        # Before 2.4 torch hands a bfloat16 LSTM to oneDNN even on a processor that cannot run one.
+        with torch.autocast("cpu", enabled=False):
+            dtype = next(lstm.parameters()).dtype
+            return lstm(x.to(dtype), state and (state[0].to(dtype), state[1].to(dtype)))
+    return lstm(x, state)
 
 
 class TemporalGATEncoder(nn.Module):
@@ -178,7 +191,7 @@ class TemporalGATEncoder(nn.Module):
         return rearrange(out, "1 b (t n) c -> t b n c", t=steps, n=nodes) if span.is_joined else out
 
     def _over_time(
-        self, x: Tensor, present: Tensor | None, state: tuple[Tensor, Tensor] | None, recent: slice
+        self, x: Tensor, present: Tensor | None, state: State | None, recent: slice
     ) -> tuple[Tensor, Tensor, Tensor]:
         """[T, rows, F] readings to the LSTM's `recent` outputs and its final state."""
         steps, rows, width = *x.shape[:2], self.lstm.hidden_size
@@ -186,10 +199,8 @@ class TemporalGATEncoder(nn.Module):
             features = self.pre_fc(x)[recent]
             zeros = features.new_zeros(self.lstm.num_layers, rows, width)
             return features, *(state or (zeros, zeros.clone()))
-        is_ours = _recurrence.uses_kernel(self.lstm, x, self.gnn.backend)
-        run, shown = _recurrence.by_kernel if is_ours else _recurrence.by_module, -(recent.start or -steps)
         # On a CPU, blocks of rows keep the workspace of torch's LSTM in cache, which can make it twice as fast.
-        height = max(2**18 // (steps * width), width // 4, 16) if x.is_cpu and not is_ours else rows
+        height = max(2**18 // (steps * width), width // 4, 16) if x.is_cpu else rows
         blocks = (
             [None] * -(-rows // height) if whole is None else whole.split(height, 1)
             for whole in (x, present, *(state or (None, None)))
@@ -201,7 +212,8 @@ class TemporalGATEncoder(nn.Module):
             if seen is not None:
                 features = torch.where(seen[..., None], features, 0)
             start = None if state is None else (hidden.to(features).contiguous(), cell.to(features).contiguous())
-            results.append(run(self.lstm, features, start, shown))
+            sequence, end = _run(self.lstm, features, start)
+            results.append((sequence if recent.start in (None, -steps) else sequence[recent], *end))
         sequence, hidden, cell = (
             results[0] if len(results) == 1 else (torch.cat(parts, 1) for parts in zip(*results, strict=True))
         )
@@ -221,7 +233,7 @@ class TemporalGATEncoder(nn.Module):
             )
         return (mask if x.ndim == 4 else mask[None]).permute(2, 0, 1)
 
-    def _check_state(self, x: Tensor, state: object, rows: int) -> tuple[Tensor, Tensor] | None:
+    def _check_state(self, x: Tensor, state: object, rows: int) -> State | None:
         if state is None:
             return None
         shape = (self.lstm.num_layers, rows, self.lstm.hidden_size)

@@ -1,1 +1,0 @@
-"""One LSTM layer over all its steps, on a CPU."""
