@@ -249,7 +249,11 @@ def graph_and_dgl_wrapper():
         return by_hand(layer, feat.reshape(num_nodes, 3), whole(edges)).view(num_nodes, 2, 4)
 
     arguments = {"edges": EDGES, "num_nodes": NODES, "feat": randn(NODES, 3)}
-    return arguments, lambda edges, num_nodes, feat: layer(Graph(edges, num_nodes), feat), reference
+    return (
+        arguments,
+        lambda edges, num_nodes, feat: layer(Graph(edges, num_nodes, self_loops="ensure"), feat),
+        reference,
+    )
 
 
 @case
@@ -266,7 +270,9 @@ def encoder():
         steps = []
         for own, seen in zip(sequence[-last_steps:], real.T[-last_steps:], strict=True):
             nodes = own.new_zeros(NODES, 16).index_copy(0, ids, own), seen.new_zeros(NODES).index_copy(0, ids, seen)
-            steps.append(model.fc(by_hand(model.gnn, nodes[0], EDGES, nodes[1])[ids]) * seen[:, None])
+            exists = seen if mask.ndim == 1 else torch.ones_like(seen)
+            present = seen.new_zeros(NODES).index_copy(0, ids, exists)
+            steps.append(model.fc(by_hand(model.gnn, nodes[0], EDGES, present, sends=nodes[1])[ids]) * exists[:, None])
         return torch.stack(steps, 1)
 
     arguments = {"x": randn(4, 3, 3), "hidden": randn(1, 4, 16), "cell": randn(1, 4, 16), "last_steps": 2}

@@ -46,11 +46,14 @@ def load_dgl():
 class OnDGL(torch.nn.Module):
     """DGL's layer with the weights and the call of one of PyG's."""
 
-    def __init__(self, conv):
+    def __init__(self, name, conv):
         super().__init__()
         with torch.random.fork_rng():  # The inputs are drawn next.
-            self.layer = load_dgl().nn.GATv2Conv(conv.in_channels, conv.out_channels, conv.heads)
-        self.layer.fc_src, self.layer.fc_dst, self.layer.attn = conv.lin_l, conv.lin_r, conv.att
+            self.layer = getattr(load_dgl().nn, name)(conv.in_channels, conv.out_channels, conv.heads)
+        if name == "GATv2Conv":
+            self.layer.fc_src, self.layer.fc_dst, self.layer.attn = conv.lin_l, conv.lin_r, conv.att
+        else:
+            self.layer.fc, self.layer.attn_l, self.layer.attn_r = conv.lin, conv.att_src, conv.att_dst
 
     def forward(self, x, edge_index):
         graph = load_dgl().graph(tuple(edge_index), num_nodes=len(x))
@@ -141,25 +144,40 @@ def layer(make_graph, snapshots, width, size, edge_dim=None):
     return {"safeops": lambda: build(False), "PyG block-diagonal": lambda: build(True)}
 
 
-def drop_in(graphs, nodes, edges, features):
-    """PyG's layer and ours, with four heads of 32, on a batch of `graphs` graphs that neither has seen before."""
+def drop_in(name, graphs, nodes, edges, heads=4, size=32, hubs=0, trains=True, all_peers=False):
+    """PyG's layer and ours, from 128 features, on a batch of `graphs` graphs that neither has seen before.
+
+    With `hubs`, that many nodes are the targets of half the edges and the sources of the others.
+    """
+    if SMOKE:
+        graphs, nodes, edges, size = min(graphs, 2), min(nodes, 40), min(edges, 400), 4
 
     def build(module, wrap=lambda conv: conv):
         torch.manual_seed(0)
-        conv = wrap(peer(module).GATv2Conv(features, 32, heads=4).to(DEVICE))
-        starts = nodes * torch.arange(graphs).repeat_interleave(edges)
-        edge_index = (torch.randint(nodes, (2, graphs * edges)) + starts).to(DEVICE)
-        x = torch.randn(graphs * nodes, features, device=DEVICE, requires_grad=True)
+        conv = wrap(getattr(peer(module), name)(128, size, heads=heads).to(DEVICE))
+        edge_index = torch.randint(nodes, (2, graphs * edges))
+        if hubs:
+            edge_index[1, ::2] %= hubs
+            edge_index[0, 1::2] %= hubs
+        edge_index = (edge_index + nodes * torch.arange(graphs).repeat_interleave(edges)).to(DEVICE)
+        x = torch.randn(graphs * nodes, 128, device=DEVICE, requires_grad=True)
 
         def step():
-            out = conv(x, edge_index.clone())
+            with torch.set_grad_enabled(trains):
+                out = conv(x, edge_index.clone())
+            if not trains:
+                return (out,)
             return out.detach(), torch.autograd.grad(out, (x, *conv.parameters()), out.detach())[0]
 
         return step
 
     pyg = functools.partial(build, "torch_geometric.nn")
-    sides = {"safeops": lambda: build("safeops.gnn.pyg"), "PyG": pyg, "DGL": lambda: pyg(OnDGL)}
-    return Workload(sides | {"PyG, compiled": lambda: compiled(pyg, dynamic=True)})
+    sides = {"safeops": lambda: build("safeops.gnn.pyg"), "PyG": pyg}
+    if all_peers and name != "TransformerConv":
+        sides["DGL"] = lambda: pyg(functools.partial(OnDGL, name))
+    if all_peers:
+        sides["PyG, compiled"] = lambda: compiled(pyg, dynamic=True)
+    return Workload(sides)
 
 
 def changing(nodes, steps, edges):
@@ -206,10 +224,21 @@ if not QUICK:
         "gnn-traffic": encoder(metr_la, 64, 12, 2, 32),
         "gnn-river-64-steps-x10": river_encoder(64, steps=2400, peers=[]),
         "gnn-river-64-nodes-x10": river_encoder(64, nodes=2560, peers=[]),
-        "gnn-layer-pyg-large": drop_in(1, 40, 400, 4) if SMOKE else drop_in(1, 50_000, 500_000, 128),
-        "gnn-layer-pyg-batch": drop_in(2 if SMOKE else 64, 30, 64, 4 if SMOKE else 128),
         "gnn-changing": changing(20, 3, 10) if SMOKE else changing(1000, 120, 340),
     }
+    for short, name in {"pyg": "GATv2Conv", "gat": "GATConv", "transformer": "TransformerConv"}.items():
+        large = functools.partial(drop_in, name, 1, 50_000, 500_000)
+        WORKLOADS |= {
+            f"gnn-layer-{short}-large": large(all_peers=True),
+            f"gnn-layer-{short}-batch": drop_in(name, 64, 30, 64, all_peers=True),
+        }
+        if name != "GATv2Conv":
+            WORKLOADS |= {
+                f"gnn-shape-{short}-one-head": large(heads=1, size=16),
+                f"gnn-shape-{short}-wide": drop_in(name, 1, 10_000, 100_000, size=256),
+                f"gnn-shape-{short}-hubs": large(hubs=8),
+                f"gnn-shape-{short}-inference": large(trains=False),
+            }
     for steps in (1, 8, 60, 480):
         peers = ["PyG loop", "PyG block-diagonal"] if CUDA else ["DGL loop", "DGL block-diagonal"]
         WORKLOADS[f"sweep-steps-{steps}"] = river_encoder(64, steps=steps, peers=peers, sweep=("time steps", steps))

@@ -40,7 +40,7 @@ def randomised(module):
     return module.to(DEVICE)
 
 
-def by_hand(layer, x, edges, mask=None, edge_mask=None, edge_attr=None):
+def by_hand(layer, x, edges, mask=None, edge_mask=None, edge_attr=None, sends=None):
     """One snapshot, with exactly one self loop for each node."""
     heads, size = layer.attn.shape[1:]
     rows = []
@@ -50,6 +50,7 @@ def by_hand(layer, x, edges, mask=None, edge_mask=None, edge_attr=None):
             for e, (j, target) in enumerate(edges.T.tolist())
             if target == i and (edge_mask is None or edge_mask[e]) and (mask is None or mask[j])
         ]
+        incoming = [(e, j) for e, j in incoming if sends is None or sends[j] or j == i]
         loops = [e for e, j in incoming if j == i]
         incoming = [(e, j) for e, j in incoming if e not in loops[1:]]
         attrs = [0 if edge_attr is None else layer.fc_edge(edge_attr[e]) for e, _ in incoming]

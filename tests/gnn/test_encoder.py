@@ -27,12 +27,13 @@ def step_by_step(model, x, mask, edge_mask, edge_attr):
     """One window, as a loop."""
     features = model.pre_fc(x.nan_to_num()).relu() * mask[..., None]
     sequence, state = model.lstm(features.transpose(0, 1))
-    steps = [by_hand(model.gnn, sequence[t], EDGES, mask[:, t], edge_mask[t], edge_attr[t]) for t in range(STEPS)]
+    each = zip(sequence, edge_mask, edge_attr, mask.T, strict=True)
+    steps = [by_hand(model.gnn, own, EDGES, mask.any(1), *rest) for own, *rest in each]
     mixed = [
         torch.stack([by_hand(model.gnn, own, EDGES, mask.any(1), edge_mask[-1], edge_attr[-1]) for own in part])
         for part in state
     ]
-    return model.fc(torch.stack(steps, 1)) * mask[..., None], *mixed
+    return model.fc(torch.stack(steps, 1)) * mask.any(1)[:, None, None], *mixed
 
 
 @pytest.mark.parametrize("varying", [(), (STEPS,), (2, STEPS)])
@@ -83,6 +84,34 @@ def test_rows_follow_node_ids_and_other_nodes_are_absent(mix_state):
     part = model(x[ids], [own[:, ids] for own in state], node_ids=ids, edge_attr=attr)
     assert_all_near(part, (outputs[ids], hidden[:, ids], cell[:, ids]))
     assert not any(absent.any() for absent in (outputs[mask == 0], hidden[:, mask == 0], cell[:, mask == 0]))
+
+
+@pytest.mark.parametrize("self_loops", ["ensure", "keep", "replace"])
+@pytest.mark.parametrize("graph", [None, [EDGES] * STEPS], ids=["one graph", "a graph for each step"])
+def test_a_missing_reading_gets_an_output_and_sends_nothing(backend, self_loops, graph):
+    model, x = encoder(self_loops=self_loops, mix_state=False, backend=backend), randn(NODES, STEPS, 3)
+    mask = torch.ones(NODES, STEPS, dtype=torch.bool, device=DEVICE)
+    mask[0, -1] = False  # Node 0 hears from nodes 1, 2 and 3, and sends to node 1.
+
+    def last_step(node, steps, value):
+        changed = x.clone()
+        changed[node, steps] = value
+        return model(changed, mask=mask, last_steps=1, graph=graph)[0][:, 0]
+
+    before, other_history = last_step(0, -1, torch.nan), last_step(0, slice(0, -1), 3.0)
+    assert torch.equal(before, last_step(0, -1, 1000.0))
+    assert not torch.equal(before[0], other_history[0])
+    assert torch.equal(before[1:], other_history[1:])
+    assert not torch.equal(before[0], last_step(3, -1, 3.0)[0])
+
+
+def test_a_node_with_no_reading_is_absent_only_from_a_whole_series():
+    x, mask = randn(NODES, STEPS, 3), (torch.arange(NODES, device=DEVICE) != 2)[:, None].expand(NODES, STEPS)
+    outputs, *state = encoder()(x, mask=mask)
+    assert_near(outputs, encoder()(x, mask=mask[:, 0])[0])
+    assert not outputs[2].any()
+    assert encoder()(x, state, mask=mask)[0][2].all()
+    assert encoder(mix_state=False)(x, mask=mask)[0][2].all()
 
 
 def test_two_halves_give_the_whole():

@@ -5,7 +5,7 @@ import pytest
 import torch
 
 from safeops import GraphError
-from safeops.gnn import Graph
+from safeops.gnn import GATConv, GATv2, GATv2Conv, Graph, TemporalGATEncoder
 from tests.gnn.graphs import import_dgl
 
 PAIRS = [[0, 1, 1, 2], [1, 1, 2, 0]]
@@ -50,6 +50,71 @@ def test_edge_lists_are_copied(make):
     graph.edge_index.zero_()
     assert graph.edge_index.tolist() == pickle.loads(pickle.dumps(graph)).edge_index.tolist() == PAIRS
     assert (graph.num_nodes, graph.num_edges) == (3, 4)
+
+
+def weighted(library, name):
+    source, values = SOURCES[library](), torch.tensor([1.0, 2, 3, 4])
+    if library == "scipy":
+        return 2 * source
+    if library == "networkx":
+        source.edges[0, 1, 0][name] = 0.5
+    else:
+        (source.edata if library == "dgl" else source)[name] = values
+    return source
+
+
+@pytest.mark.cpu_only
+@pytest.mark.parametrize(
+    ("library", "name"),
+    [
+        ("dgl", "w"),
+        ("pyg", "edge_attr"),
+        ("pyg", "edge_weight"),
+        ("pyg", "edge_type"),
+        ("scipy", "other than 1"),
+        ("networkx", "weight"),
+        ("networkx", "length"),
+    ],
+)
+def test_values_on_the_edges_are_used_or_refused(library, name):
+    source, x, series, attr = weighted(library, name), torch.randn(4, 2), torch.randn(4, 2, 2), torch.randn(4)
+    layer, encoder = GATv2(2, 3, 1, self_loops="replace"), TemporalGATEncoder(2, 3, 1, None)
+    calls = [
+        lambda graph: layer(x, graph),
+        lambda graph: encoder(series, graph=graph),
+        lambda graph: encoder(series, graph=[graph, graph]),
+        lambda graph: encoder(series[:2], graph=graph, node_ids=[0, 2]),
+        lambda graph: TemporalGATEncoder(2, 3, 1, graph, self_loops="keep")(series),
+    ]
+    for call in calls:
+        for graph in (source, Graph(source), pickle.loads(pickle.dumps(Graph(Graph(source))))):
+            with pytest.raises(GraphError, match=f"{name}.*would not use"):
+                call(graph)
+        call(Graph(source, edges_only=True))
+    assert torch.equal(layer(x, Graph(source, edges_only=True)), layer(x, PAIRS))
+    with_attr = GATv2(2, 3, 1, edge_dim=1)
+    assert torch.equal(with_attr(x, source, edge_attr=attr), with_attr(x, PAIRS, edge_attr=attr))
+    for conv in (kind(2, 3, 1, allow_zero_in_degree=True) for kind in (GATv2Conv, GATConv)):
+        if library == "dgl":  # As for DGL's own layers, edata is only storage.
+            assert torch.equal(conv(source, x), conv(PAIRS, x))
+        else:
+            with pytest.raises(GraphError, match="would not use"):
+                conv(source, x)
+
+
+@pytest.mark.cpu_only
+def test_ids_labels_and_weights_of_one_are_not_values():
+    data, graph, layer, x = pyg(), networkx(), GATv2(2, 3, 1), torch.randn(4, 2)
+    data.edge_label, data.edge_label_index, data.x = torch.ones(4), data.edge_index, x
+    graph.edges[0, 1, 0]["weight"] = 1
+    for source in (data, graph, SOURCES["scipy"](), SOURCES["dgl"]().subgraph([0, 1, 2, 3])):
+        torch.testing.assert_close(layer(x, source), layer(x, PAIRS))
+
+
+def test_an_edge_index_brings_its_sizes():
+    kind = pytest.importorskip("torch_geometric").EdgeIndex
+    sizes = [(None, None), (7, 7), (7, None), (4, 9)]
+    assert [Graph(kind(PAIRS, sparse_size=own), self_loops="keep").num_nodes for own in sizes] == [3, 7, 7, (4, 9)]
 
 
 def test_self_loops():

@@ -70,7 +70,7 @@ def test_as_pyg(backend, graph, size, options):
     inputs = [x] if attr is None else [x, attr]
     out, (their_edges, weights) = theirs(x, edges, attr, return_attention_weights=True)
     expected = with_gradients([out, weights], [*inputs, *theirs.parameters()])
-    checked = Graph(edges, nodes) if options["add_self_loops"] else edges
+    checked = Graph(edges, nodes)  # It takes the layer's rule for self loops.
     out, (our_edges, weights) = layer(x, checked, edge_attr=attr, return_attention=True)
     assert torch.equal(our_edges, their_edges)
     assert_all_near(with_gradients([out, weights], [*inputs, *layer.parameters()]), expected, 1e-4)
@@ -211,6 +211,13 @@ def test_a_wrapped_edge_projection_is_refused():
         layer(randn(NODES, 4), EDGES, edge_attr=randn(8))
 
 
+def test_an_edge_projection_with_a_bias_is_refused():
+    layer = GATv2(4, 3, 2, edge_dim=1).to(DEVICE)
+    layer.fc_edge = torch.nn.Linear(1, 6).to(DEVICE)
+    with pytest.raises(UnsupportedError, match="a bias"):
+        layer(randn(NODES, 4), EDGES, edge_attr=randn(8))
+
+
 def test_layers_that_cannot_be_copied():
     nn = pytest.importorskip("torch_geometric.nn")
     for layer in (nn.GATv2Conv(2, 4, aggr="max"), nn.GATv2Conv(2, 4, edge_dim=1, fill_value=0.0)):
@@ -304,6 +311,8 @@ def test_a_new_edge_list_under_torch_func():
         ({"x": (randn(NODES, 4), randn(2, NODES, 4))}, "same leading axes"),
         ({"x": (randn(NODES, 4), randn(3, 4))}, r"\(5, 3\) rows"),
         ({"x": (randn(NODES, 4),) * 2, "mask": randn(NODES) > 0}, "mask is not"),
+        ({"x": (randn(NODES, 4),) * 2, "sends": randn(NODES) > 0}, "only send"),
+        ({"sends": randn(4) > 0}, r"sends has shape"),
         ({"graph": Graph(EDGES, (NODES, 3), self_loops="keep")}, "Pass a pair"),
         ({"mask": torch.ones(NODES, dtype=torch.bool, device="meta")}, "one device"),
         ({"edge_mask": randn(10) > 0}, r"\(8,\)"),

@@ -108,6 +108,18 @@ def test_time_before_nodes_is_named(batch, call):
     assert "shuffled" not in str(caught.value)
 
 
+@pytest.mark.parametrize(("windows", "nested"), [(3, False), (NODES, False), (3, True), (STEPS, True)])
+@pytest.mark.parametrize("join", [list, torch.stack])
+def test_a_graph_for_each_window_is_named_and_the_advice_works(windows, nested, join):
+    model, x = encoder(), randn(windows, NODES, STEPS, 3)
+    graphs = list(torch.randint(NODES, (windows, *[STEPS] * nested, 2, 6)).to(DEVICE))
+    with pytest.raises(GraphError, match=r"windows of a batch share their graphs(?s:.*)x\.flatten\(0, 1\)"):
+        model(x, graph=join(graphs))
+    joined = torch.cat([edges + window * NODES for window, edges in enumerate(graphs)], -1)
+    alone = [model(own, graph=graph)[0] for own, graph in zip(x, graphs, strict=True)]
+    assert_near(model(x.flatten(0, 1), graph=joined)[0], torch.cat(alone))
+
+
 @pytest.mark.parametrize(
     ("options", "error", "message"),
     [

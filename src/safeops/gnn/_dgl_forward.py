@@ -11,7 +11,7 @@ from safeops._core.backends import Backend
 from safeops._core.torch_private import child, never_compiled
 from safeops.errors import GraphError, InputError, UnsupportedError
 from safeops.gnn import _edges, _operation
-from safeops.gnn._graph import Graph, build_graph
+from safeops.gnn._graph import Graph, build_graph, require_used
 from safeops.gnn._layer import require_features, require_pair
 from safeops.gnn._sources import NodeCount, as_pair
 from safeops_kernels.graph_attention.problem import Problem, Projected, Score
@@ -30,6 +30,7 @@ def _checked(graph: Any, rows: NodeCount, device: torch.device) -> Graph:
     known: tuple[object, Graph] | None = _CHECKED.get(graph)
     if known is None or known[0] is not index:
         known = _CHECKED[graph] = index, build_graph(graph, rows, "keep", device)
+        known[1]._edge_values = ()  # For DGL's own layers, edata is storage and not input.
     return known[1]
 
 
@@ -63,16 +64,20 @@ class Forward:
     def _slope_and_leniency(self: Any) -> tuple[float, bool]:
         return self.leaky_relu.negative_slope, self._allow_zero_in_degree
 
+    def _by_dgl(self, reason: str, *args: Any) -> Any:
+        """A patched layer of DGL's still has its own code."""
+        if (unpatched := getattr(self, "_unpatched", None)) is None:
+            raise UnsupportedError(
+                f"{reason}, but this layer does not call it. For the weights, pass get_attention=True."
+            )
+        return unpatched.forward(self, *args)
+
     def _prepare(
         self, source: object, src: Tensor, dst: Tensor, is_pair: bool, rows_are: str
     ) -> tuple[Graph, Tensor, Tensor]:
         """The checked graph, and the sources' and targets' features after dropout. Their first axis has the nodes."""
-        if reason := obstacle(self):
-            raise UnsupportedError(
-                f"{reason}, but this layer does not call it. For the weights, pass get_attention=True."
-            )
         rows = (src.shape[0], dst.shape[0]) if is_pair else src.shape[0]
-        graph = source if isinstance(source, Graph) else _checked(source, rows, src.device)
+        graph = source._for_dgl() if isinstance(source, Graph) else _checked(source, rows, src.device)
         sources, targets = as_pair(graph.num_nodes)
         takes_first = not is_pair and getattr(source, "is_block", False) and targets < sources
         if (src.shape[0], targets if takes_first else dst.shape[0]) != (sources, targets):
@@ -109,6 +114,8 @@ class GATv2Forward(Forward):
         As in DGL, all axes of `feat` but the last count the nodes together. A pair gives the sources and the targets.
         Without one, a block's targets are its first sources.
         """
+        if reason := obstacle(self):
+            return self._by_dgl(reason, graph, feat, get_attention)
         is_pair, att = isinstance(feat, tuple | list), self.attn
         # DGL gives a pair of in_feats two projections, and under share_weights uses the second only for a pair.
         fc_dst = self.fc_src if self.share_weights and not is_pair else self.fc_dst
@@ -117,11 +124,12 @@ class GATv2Forward(Forward):
         )
         rows_are = "All axes but the last count as rows. For several snapshots of one graph, use GATv2."
         checked, src, dst = self._prepare(graph, src, dst, is_pair, rows_are)
+        require_used(checked, None, "edge_attr, to GATv2 with edge_dim")
         problem = self._problem(checked, "gatv2", att, 1, get_attention)
         by_kernel = _operation.uses_kernel(self.backend, src, att.shape[2])
         out, alpha = _operation.attend(_operation.features(src, dst, self.fc_src, fc_dst), problem, by_kernel)
         out = out.view(dst.shape[0], *att.shape[1:])
-        out = out if self.res_fc is None else out + self.res_fc(dst).view(out.shape)
+        out = out if self.res_fc is None else out + self.res_fc(dst).unflatten(-1, (-1, att.shape[2]))
         out = self.activation(out) if self.activation else out
         return (out, _reported(alpha, problem, checked, out)) if get_attention else out
 
@@ -135,6 +143,8 @@ class GATForward(Forward):
         A pair gives the sources and the targets. Without one, a block's targets are its first sources.
         The [E] `edge_weight` multiplies the weights after the softmax.
         """
+        if reason := obstacle(self):
+            return self._by_dgl(reason, graph, feat, edge_weight, get_attention)
         is_pair, (_, heads, size) = isinstance(feat, tuple | list), self.attn_l.shape
         fc_src, fc_dst = (self.fc_src, self.fc_dst) if hasattr(self, "fc_src") else (self.fc, self.fc)
         src, dst = _check_features(feat, fc_src, fc_dst, self.attn_l)
@@ -142,6 +152,7 @@ class GATForward(Forward):
             shapes = f"shapes {tuple(src.shape)} and {tuple(dst.shape)}" if is_pair else f"shape {tuple(src.shape)}"
             raise InputError(f"feat has {shapes}.\nPass shape (N, ..., F), with the same middle axes in a pair.")
         checked, src, dst = self._prepare(graph, src, dst, is_pair, "The nodes are the first axis.")
+        require_used(checked, edge_weight, "edge_weight")
         att = torch.cat((self.attn_l, self.attn_r))
         problem = self._problem(checked, "gat", att, math.prod(src.shape[1:-1]), get_attention)
         if edge_weight is not None:

@@ -73,7 +73,7 @@ def check_edge_inputs(
 
 
 def live_edges(
-    graph: Topology, edge_mask: Tensor | None, src_mask: Tensor | None, dst_mask: Tensor | None
+    graph: Topology, edge_mask: Tensor | None, src_mask: Tensor | None, dst_mask: Tensor | None, sends: Tensor | None
 ) -> Tensor | None:
     """[..., E] bool: unmasked edges between present nodes. No edge mask takes away a loop that the graph promises."""
     live = None if edge_mask is None else F.pad(edge_mask, (0, graph.ends.shape[1] - edge_mask.shape[-1]), value=True)
@@ -81,6 +81,9 @@ def live_edges(
         if mask is not None:
             is_present = mask.index_select(-1, graph.ends[side])
             live = is_present if live is None else live & is_present
+    if sends is not None:
+        is_sent = sends.index_select(-1, graph.ends[0]) | (graph.ends[0] == graph.ends[1])
+        live = is_sent if live is None else live & is_sent
     return live
 
 

@@ -16,7 +16,6 @@ from safeops.gnn._graph import Graph, require_self_loops
 from safeops.gnn._layer import GATv2, require_features, require_probability
 from safeops.gnn._placement import SelfLoops
 
-
 State = tuple[Tensor, Tensor]
 
 
@@ -118,8 +117,9 @@ class TemporalGATEncoder(nn.Module):
             x: [N, T, F] or [B, N, T, F].
             state: The hidden and cell state of an earlier call.
             node_ids: [N], the node of each row: any subset, in any order. Other nodes are absent.
-            mask: [N], or the shape of `x` without F; True for what is present. The rest enters the LSTM as
-                zeros, joins no softmax, may hold NaN, and gets zero outputs.
+            mask: True for what is present. What is not enters the LSTM as zeros, sends nothing and may hold NaN.
+                [N] marks whole nodes, and an absent one gets zeros. The shape of `x` without F marks readings: at a
+                missing one, a node still gets an output from its own state and its present neighbours.
             edge_mask: [E], [T, E] or [B, T, E], in the order of the user's edge list.
             edge_attr: Like `edge_mask`, with a last axis of `edge_dim`, which may be left out if that is 1.
             last_steps: Do the graph work, and return outputs, for this many final steps only.
@@ -147,6 +147,7 @@ class TemporalGATEncoder(nn.Module):
             raise InputError(f"last_steps is {last_steps} but x has {steps} steps. Pass at most {steps}.")
         recent = slice(-last_steps if last_steps else None, None)
         present = self._check_mask(x, mask)
+        is_whole_series = self.mix_state and state is None
         state = self._check_state(x, state, batch * nodes)
 
         # From here on, time comes first: that is how the LSTM writes, and each step is then a snapshot.
@@ -159,10 +160,14 @@ class TemporalGATEncoder(nn.Module):
         by_row = None if present is None else present.expand(-1, batch, nodes).flatten(1)
         sequence, hidden, cell = self._over_time(x.flatten(0, -3).transpose(0, 1), by_row, state, recent)
 
-        seen = present if present is None or len(present) == 1 else present[recent]
-        outputs = self.fc(self.dropout(self._over_graphs(sequence.unflatten(1, (batch, nodes)), seen, spans)))
-        if seen is not None:
-            outputs = torch.where(seen[..., None], outputs, 0)
+        exists, sends = present, None
+        if present is not None and has_state is None:
+            # A node with no reading at all is absent, unless it may have some in another call.
+            exists, sends = present.any(0, keepdim=True) if is_whole_series else None, present[recent]
+        outputs = self._over_graphs(sequence.unflatten(1, (batch, nodes)), exists, sends, spans)
+        outputs = self.fc(self.dropout(outputs))
+        if exists is not None:
+            outputs = torch.where(exists[..., None], outputs, 0)
         outputs = outputs.permute(1, 2, 0, 3).contiguous()
 
         if self.mix_state and steps:
@@ -174,20 +179,24 @@ class TemporalGATEncoder(nn.Module):
             hidden, cell = torch.where(has_state, hidden, 0), torch.where(has_state, cell, 0)
         return outputs if batched else outputs.squeeze(0), hidden, cell
 
-    def _over_graphs(self, sequence: Tensor, present: Tensor | None, spans: list[_steps.Span]) -> Tensor:
-        """[T, B, N, C] through the layer, where `present` is [T or 1, B or 1, N]."""
+    def _over_graphs(self, x: Tensor, exists: Tensor | None, sends: Tensor | None, spans: list[_steps.Span]) -> Tensor:
+        """[T, B, N, C] through the layer, where `exists` is [1, B or 1, N] and `sends` [T, B, N]."""
         if len(spans) < 2:
-            return self._attend(sequence, present, spans[0]) if spans else sequence
+            return self._attend(x, sends, spans[0], exists) if spans else x
         sizes = [span.steps for span in spans]
-        masks = [present] * len(spans) if present is None or len(present) == 1 else present.split(sizes)
-        return torch.cat([self._attend(*own) for own in zip(sequence.split(sizes), masks, spans, strict=True)])
+        masks = [None] * len(spans) if sends is None else sends.split(sizes)
+        return torch.cat([self._attend(*own, exists) for own in zip(x.split(sizes), masks, spans, strict=True)])
 
-    def _attend(self, x: Tensor, present: Tensor | None, span: _steps.Span) -> Tensor:
+    def _attend(self, x: Tensor, sends: Tensor | None, span: _steps.Span, exists: Tensor | None) -> Tensor:
         steps, _, nodes, _ = x.shape
         if span.is_joined:
             x = rearrange(x, "t b n c -> 1 b (t n) c")
-            present = present if present is None else rearrange(present.expand(steps, -1, -1), "t b n -> 1 b (t n)")
-        out: Tensor = self.gnn(x, span.graph, mask=present, edge_mask=span.edge_mask, edge_attr=span.edge_attr)
+            exists, sends = (
+                own if own is None else rearrange(own.expand(steps, -1, -1), "t b n -> 1 b (t n)")
+                for own in (exists, sends)
+            )
+        edges = {"edge_mask": span.edge_mask, "edge_attr": span.edge_attr}
+        out: Tensor = self.gnn(x, span.graph, mask=exists, sends=sends, **edges)
         return rearrange(out, "1 b (t n) c -> t b n c", t=steps, n=nodes) if span.is_joined else out
 
     def _over_time(

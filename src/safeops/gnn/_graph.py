@@ -1,6 +1,7 @@
 """The checked graph."""
 
 import itertools
+import warnings
 import weakref
 from typing import Any
 
@@ -17,6 +18,8 @@ from safeops_kernels.graph_attention.problem import Topology
 
 _GRAPHS: "weakref.WeakValueDictionary[str, Graph]" = weakref.WeakValueDictionary()
 _NUMBERS = itertools.count()
+_REMARKS = "_edge_values", "_has_rule", "_is_dgls"
+"""What a graph knows of how it was made. Older pickles lack them."""
 
 
 def require_self_loops(self_loops: str) -> SelfLoops:
@@ -30,6 +33,19 @@ def unpack(source: object) -> tuple[Tensor, NodeCount | None]:
     return (source._given_edges(), source._count) if isinstance(source, Graph) else _sources.unpack(source)
 
 
+def edge_values(source: object) -> tuple[str, ...]:
+    return source._edge_values if isinstance(source, Graph) else _sources.edge_values(source)
+
+
+def require_used(source: object, given: object, fix: str = "edge_attr, to a layer with edge_dim") -> None:
+    """Refuse a source that has values on its edges, unless the call has been `given` some."""
+    if given is None and (names := edge_values(source)):
+        raise GraphError(
+            f"The graph has values on its edges ({', '.join(names)}), which this call would not use.\n"
+            f"Pass them as {fix}. To leave them out, pass Graph(source, edges_only=True)."
+        )
+
+
 class Graph:
     """A directed graph, checked once and immutable. Messages go from source to target.
 
@@ -39,7 +55,10 @@ class Graph:
         num_nodes: By default the source's own count, or one more than its highest id. A pair counts the sources
             and the targets of a bipartite graph.
         self_loops: "ensure" leaves exactly one a node: its first, or a new one. "keep" changes nothing.
-            "replace" drops the given loops, with their features, for new ones, as PyG does.
+            "replace" drops the given loops, with their features, for new ones, as PyG does. By default "ensure",
+            unless the layer has another rule.
+        edges_only: Leave out what the source has on its edges, such as weights. Otherwise a call that is not given
+            edge features refuses a graph whose source has some.
 
     Examples:
         >>> Graph([[0, 1], [1, 1]], 3).edge_index
@@ -47,10 +66,18 @@ class Graph:
                 [1, 1, 0, 2]])
     """
 
+    _edge_values: tuple[str, ...] = ()
+    _has_rule, _is_dgls = True, False
+
     def __init__(
-        self, source: object, num_nodes: int | tuple[int, int] | None = None, *, self_loops: SelfLoops = "ensure"
+        self,
+        source: object,
+        num_nodes: int | tuple[int, int] | None = None,
+        *,
+        self_loops: SelfLoops | None = None,
+        edges_only: bool = False,
     ) -> None:
-        require_self_loops(self_loops)
+        rule = "ensure" if self_loops is None else require_self_loops(self_loops)
         edges, count = unpack(source)
         if num_nodes is not None:
             wanted = _sources.require_counts("num_nodes", num_nodes)
@@ -58,7 +85,9 @@ class Graph:
             if count is not None and as_pair(count) != as_pair(wanted) and not isinstance(source, Graph):
                 raise GraphError(f"num_nodes is {num_nodes} but the graph has {count} nodes. Leave num_nodes out.")
             count = wanted
-        self._build(edges, _sources.check_ids(edges, None) if count is None else count, self_loops)
+        self._build(edges, _sources.check_ids(edges, None) if count is None else count, rule)
+        self._edge_values, self._has_rule = () if edges_only else edge_values(source), self_loops is not None
+        self._is_dgls = source._is_dgls if isinstance(source, Graph) else "dgl" in _sources.libraries(source)
 
     @staticmethod
     def _for_call(edges: Tensor, count: NodeCount, self_loops: SelfLoops) -> "Graph":
@@ -91,11 +120,12 @@ class Graph:
 
     def __getstate__(self) -> dict[str, Any]:
         # Arrays only: they open on a machine that lacks the device.
-        edges = self._given_edges().numpy(force=True)
-        return {"_given_edges": edges, "_self_loops": self._self_loops, "_count": self._count}
+        names = "_count", "_self_loops", *_REMARKS
+        return {"_given_edges": self._given_edges().numpy(force=True)} | {name: getattr(self, name) for name in names}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         self._build(torch.from_numpy(state["_given_edges"].copy()), state["_count"], state["_self_loops"])
+        vars(self).update({name: state[name] for name in _REMARKS if name in state})
 
     @property
     def num_nodes(self) -> int | tuple[int, int]:
@@ -131,11 +161,18 @@ class Graph:
         return _placement.listed(placed, self._num_given, self._self_loops)
 
     def _under(self, self_loops: SelfLoops) -> "Graph":
-        """The same edges under another rule."""
-        if self_loops == self._self_loops:
+        """For a layer with this rule. "replace" always holds, and "keep" unless the graph was given a rule."""
+        if self_loops in ("ensure", self._self_loops) or (self_loops == "keep" and self._has_rule):
             return self
         _vary(self._key, self_loops)
         return self._variants[self_loops]
+
+    def _for_dgl(self) -> "Graph":
+        """For DGL's layers, which have no rule of their own. A DGL graph has settled its loops."""
+        if not (self._has_rule or self._is_dgls):
+            _warn_of_loops()
+            return self
+        return self._under("keep")
 
 
 @never_compiled
@@ -146,7 +183,18 @@ def build_graph(source: object, rows: NodeCount, self_loops: SelfLoops, device: 
     edges, count = unpack(source)
     # The check waits for the device, and so for this copy too.
     edges = edges.to(device, non_blocking=device.type == "cuda")
-    return Graph._for_call(edges, rows if count is None else count, self_loops)
+    graph = Graph._for_call(edges, rows if count is None else count, self_loops)
+    graph._edge_values = () if isinstance(source, Tensor) else edge_values(source)
+    return graph
+
+
+@backends.while_tracing
+def _warn_of_loops() -> None:
+    warnings.warn(
+        "This Graph gives every node one self loop, which DGL's layer would not. To settle it, build the Graph with "
+        'self_loops="keep" or self_loops="ensure".',
+        stacklevel=2,
+    )
 
 
 # These fill caches. torch.compile runs them while it traces, so that its graph only reads the result.

@@ -14,7 +14,7 @@ from safeops._core.backends import Backend, compute_dtype
 from safeops._core.checks import require_count, require_tensor
 from safeops.errors import GraphError, InputError, UnsupportedError
 from safeops.gnn import _edges, _import, _operation
-from safeops.gnn._graph import Graph, build_graph, require_self_loops
+from safeops.gnn._graph import Graph, build_graph, require_self_loops, require_used
 from safeops.gnn._placement import SelfLoops
 from safeops.gnn._sources import as_pair, require_counts
 from safeops_kernels.graph_attention.problem import Problem
@@ -71,7 +71,7 @@ class GATv2(nn.Module):
         edge_dim: Features of an edge, which join the scores.
         negative_slope: The slope of the leaky ReLU in the scores.
         activation: Applied last.
-        self_loops: For a graph that is not yet a `Graph`. "replace" holds for every graph.
+        self_loops: As in `Graph`. A `Graph` that was given a rule keeps it, unless this is "replace".
         backend: "kernel" or "reference" forces that choice.
 
     Examples:
@@ -156,6 +156,7 @@ class GATv2(nn.Module):
         graph: object,
         *,
         mask: Tensor | tuple[Tensor, Tensor] | None = None,
+        sends: Tensor | None = None,
         edge_mask: Tensor | None = None,
         edge_attr: Tensor | None = None,
         return_attention: bool = False,
@@ -167,11 +168,12 @@ class GATv2(nn.Module):
             graph: A `Graph`. Any other source of one is checked anew at each call.
             mask: [..., N], True for present nodes. Absent ones join no softmax, may hold NaN and get zeros.
                 If `x` is a pair, so is this.
+            sends: [..., N], False for nodes that receive but send only along their own loop. Not for a pair.
             edge_mask: [..., E], in the order of the user's edge list.
             edge_attr: [..., E, edge_dim], likewise.
             return_attention: Also return `(edge_index, weights)`, of shapes [2, E'] and [..., E', H].
 
-        The leading axes of the last three broadcast to those of `x`.
+        The leading axes of the masks and of `edge_attr` broadcast to those of `x`.
         """
         is_pair = isinstance(x, tuple | list)
         src, dst = require_pair("x", x) if isinstance(x, tuple | list) else (x, x)
@@ -179,6 +181,7 @@ class GATv2(nn.Module):
         if is_pair or self.fc_dst is not self.fc_src:
             require_features("x[1]" if is_pair else "x", dst, self.fc_dst, self.attn, range(2, 64), "(..., N, F)")
         graph = self._check_graph(graph, src, dst, is_pair)
+        require_used(graph, edge_attr)
         leading, src_mask, dst_mask = tuple(src.shape[:-2]), None, None
         if mask is not None and not is_pair:
             src_mask = dst_mask = _check_mask("mask", mask, src)
@@ -187,6 +190,9 @@ class GATv2(nn.Module):
             src_mask, dst_mask = _check_mask("mask[0]", src_mask, src), _check_mask("mask[1]", dst_mask, dst)
         elif mask is not None:
             raise InputError("x is a pair but mask is not. Pass a mask for the sources and one for the targets.")
+        if sends is not None and is_pair:
+            raise InputError("x is a pair, whose sources only send. Leave sends out, and mask those sources.")
+        sends = None if sends is None else _check_mask("sends", sends, src)
         edge_mask, edge_attr = _edges.check_edge_inputs(
             src, leading, graph._num_given, self.edge_dim, edge_mask, edge_attr
         )
@@ -194,7 +200,7 @@ class GATv2(nn.Module):
         src = self._drop(src, src_mask)
         dst = self._drop(dst, dst_mask) if is_pair else src
         placed, by_kernel = graph._on(src.device), _operation.uses_kernel(self.backend, src, self.attn.shape[2])
-        live, heads = _edges.live_edges(placed, edge_mask, src_mask, dst_mask), self.attn.shape[1]
+        live, heads = _edges.live_edges(placed, edge_mask, src_mask, dst_mask, sends), self.attn.shape[1]
         weight = None
         if self.fc_edge is not None and edge_attr is not None:
             dtype, keeps_loops = compute_dtype(src.device, src.dtype), graph._self_loops == "ensure"
@@ -237,7 +243,7 @@ class GATv2(nn.Module):
             raise GraphError(
                 f"x has shape {tuple(src.shape)}, with {rows} rows, but the graph has {graph.num_nodes} nodes.\n{fix}"
             )
-        return graph._under("replace") if self.self_loops == "replace" else graph
+        return graph._under(self.self_loops)
 
     def _drop(self, x: Tensor, mask: Tensor | None = None) -> Tensor:
         x = x if mask is None else torch.where(mask[..., None], x, 0)

@@ -93,6 +93,9 @@ def count_nodes(conv: Any, edge_index: Any, src: Tensor, dst: Tensor | None, siz
             continue  # PyG's own code runs, and has its own idea of which is which.
         if targets is None and counts[1] is not None:
             targets = require_count(name, counts[1])
+        if name != "size" and conv._adds_loops():  # With its loops it has at least as many nodes as they do.
+            loops = min(src.shape[0], src.shape[0] if targets is None else targets)
+            counts = [own if own is None else max(own, loops) for own in counts]
         if counts[0] not in (None, src.shape[0]) or counts[1] not in (None, targets):
             raise GraphError(
                 f"{name} is {tuple(counts)}, but x has {src.shape[0]} sources and {targets} targets.\n"
@@ -152,12 +155,17 @@ def _check_sparse(conv: Any, adj_t: Any, edge_attr: Tensor | None, sources: int,
             f"adj_t has shape {shape}, but x has {sources} sources and {targets} targets.\n"
             f"Pass a row for each target and a column for each source: shape {(targets, sources)}."
         )
-    if edge_attr is not None and getattr(conv, "add_self_loops", False):
+    if edge_attr is not None and conv._adds_loops():
         raise InputError("PyG adds no self loops to a sparse adj_t with edge_attr. Pass add_self_loops=False.")
     if isinstance(adj_t, Tensor):
         adj_t = adj_t.clone()  # PyG marks a COO tensor as coalesced, whether or not it is.
     edges, values = to_edge_index(adj_t)
     _require_ids(edges.flip(0), sources, targets)
+    if isinstance(adj_t, Tensor) and edge_attr is None and values.ndim == 1 and bool((values != 1).any()):
+        raise GraphError(
+            "adj_t has values other than 1, which PyG's layer would leave out.\nPass them as edge_attr, to a layer "
+            "with edge_dim=1, or pass the edges alone: torch_geometric.utils.to_edge_index(adj_t)[0].flip(0)."
+        )
     _check_attr(conv, values if edge_attr is None and values.ndim > 1 else edge_attr, edges.shape[1], edges.device)
     return adj_t
 

@@ -18,11 +18,27 @@ _HOOKS = tuple(
     for stage in ("propagate", "message", "aggregate", "message_and_aggregate", "edge_update")
     for kind in ("hooks", "pre_hooks")
 )
-_METHODS = ("message", "aggregate", "update", "edge_update")
+_METHODS = ("message", "aggregate", "message_and_aggregate", "update", "edge_update")
 
 
 def _is_lazy(layer: torch.nn.Module) -> bool:
     return isinstance(getattr(layer, "weight", None), torch.nn.UninitializedParameter)
+
+
+def lasting_obstacle(conv: Any, original: type) -> str | None:
+    """Why only PyG's own code gives what `conv` computes, whatever the call."""
+    for name in _METHODS:
+        if name in conv.__dict__ or getattr(type(conv), name) is not getattr(original, name):
+            return f"{name} is overridden"
+    for name in ("propagate", "edge_updater"):  # PyG names a generated module after the method.
+        if not getattr(conv, name).__module__.endswith((f"_{name}", "conv.message_passing")):
+            return f"{name} is overridden"
+    if not _operation.is_plain(conv.aggr_module, pyg_nn.SumAggregation) or conv.decomposed_layers != 1:
+        return "the kernel only sums whole messages"
+    edge = conv.lin_edge
+    if edge is not None and not ((_is_lazy(edge) or _operation.is_plain(edge, pyg_nn.Linear)) and edge.bias is None):
+        return "lin_edge is wrapped, or has a hook or a bias"
+    return None
 
 
 class Edges(NamedTuple):
@@ -54,23 +70,6 @@ class Fused:
     def __prepare_scriptable__(self) -> NoReturn:
         raise UnsupportedError("TorchScript cannot hold this layer's checks or its kernel. Use torch.export.")
 
-    def _lasting_obstacle(self: Any, original: Any) -> str | None:
-        """Why only PyG's own code gives what this layer computes, whatever the call."""
-        for name in _METHODS:
-            if name in self.__dict__ or getattr(type(self), name) is not getattr(original, name):
-                return f"{name} is overridden"
-        for name in ("propagate", "edge_updater"):  # PyG names a generated module after the method.
-            if not getattr(self, name).__module__.endswith((f"_{name}", "conv.message_passing")):
-                return f"{name} is overridden"
-        if not _operation.is_plain(self.aggr_module, pyg_nn.SumAggregation) or self.decomposed_layers != 1:
-            return "it only sums whole messages"
-        edge = self.lin_edge
-        if edge is not None and not (
-            (_is_lazy(edge) or _operation.is_plain(edge, pyg_nn.Linear)) and edge.bias is None
-        ):
-            return "lin_edge is wrapped, or has a hook or a bias"
-        return None
-
     def _obstacle(self: Any, edge_index: Any, sources: int, targets: int) -> str | None:
         if self.explain:
             return "an explainer is at work"
@@ -84,7 +83,7 @@ class Fused:
             return "ONNX has no such operator"
         if torch.jit.is_tracing():  # type: ignore[attr-defined]
             return "torch.jit.trace cannot record it"
-        return Fused._lasting_obstacle(self, self._original)
+        return lasting_obstacle(self, self._original)
 
     def _check_edges(self: Any, edge_index: Any, attr: Tensor | None, src: Tensor, dst: Any, size: Any = None) -> Edges:
         sources, targets = counts = _pyg_input.count_nodes(self, edge_index, src, dst, size)

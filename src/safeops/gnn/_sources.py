@@ -47,16 +47,40 @@ def _from_dgl(graph: Any) -> tuple[Tensor, NodeCount]:
     return edges, counts if graph.is_block or source_type != target_type else counts[0]
 
 
+def libraries(source: object) -> set[str]:
+    return {cls.__module__.partition(".")[0] for cls in type(source).__mro__}
+
+
+def edge_values(source: Any) -> tuple[str, ...]:
+    """The names of what `source` holds for its edges besides their ends, ids, labels and weights of 1."""
+    library = libraries(source)
+    if "dgl" in library:
+        return tuple(f"edata[{key!r}]" for key in source.edata if not key.startswith("_"))
+    if "torch_geometric" in library and not isinstance(source, Tensor):
+        keys = (key for key in source.keys() if key.startswith("edge_"))  # noqa: SIM118  Its iterator gives pairs.
+        return tuple(sorted(key for key in keys if key != "edge_index" and not key.startswith("edge_label")))
+    if "scipy" in library:
+        return ("entries other than 1",) * bool((source.tocoo().data != 1).any())
+    if "networkx" in library:
+        items = (item for *_, attributes in source.edges(data=True) for item in attributes.items())
+        return tuple(sorted({repr(key) for key, value in items if key != "weight" or np.any(value != 1)}))
+    return ()
+
+
 def _from_library(source: Any) -> tuple[Any, NodeCount | None]:
     """The [2, E] edges, and the node count if the source has one."""
-    library = {cls.__module__.partition(".")[0] for cls in type(source).__mro__}
+    library = libraries(source)
     if "torch_sparse" in library or (isinstance(source, Tensor) and source.layout != torch.strided):
         raise GraphError(
             f"The graph is a sparse tensor, which does not say which way its edges point.\n{_FROM_ADJ_T} "
             "If its rows are sources, pass matrix.to_sparse_coo().coalesce().indices()."
         )
+    if isinstance(source, Tensor) and "torch_geometric" in library:  # An EdgeIndex, which may know its sizes.
+        index: Any = source
+        sizes = [size for size in index.sparse_size() if size is not None]
+        return index.as_tensor(), None if not sizes else sizes[0] if sizes[0] == sizes[-1] else (sizes[0], sizes[1])
     if isinstance(source, Tensor):
-        return source.as_tensor() if hasattr(source, "as_tensor") else source, None  # PyG's EdgeIndex wraps one.
+        return source, None
     if "dgl" in library:
         return _from_dgl(source)
     if "torch_geometric" in library:

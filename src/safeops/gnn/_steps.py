@@ -14,7 +14,7 @@ from safeops._core.checks import fetch, first, require_integers, upload
 from safeops._core.torch_private import never_compiled
 from safeops.errors import GraphError, InputError
 from safeops.gnn import _edges
-from safeops.gnn._graph import Graph, unpack
+from safeops.gnn._graph import Graph, require_used, unpack
 from safeops.gnn._placement import SelfLoops
 from safeops.gnn._sources import NodeCount, check_ids
 
@@ -67,6 +67,7 @@ def one_graph(request: Request, source: object) -> tuple[list[Span], Span]:
     is_ready = isinstance(source, Graph) and request.self_loops in ("ensure", source._self_loops)
     if isinstance(source, Graph) and is_ready and request.node_ids is None and x.shape[-3]:
         _require_rows(x, source.num_nodes)
+        require_used(source, request.edge_attr)
         graph, kept, given = source, None, source._num_given
     else:
         graph, kept, given = _graph_for_call(request, source)
@@ -83,6 +84,7 @@ def one_graph(request: Request, source: object) -> tuple[list[Span], Span]:
 def _graph_for_call(request: Request, source: object) -> tuple[Graph, Tensor | None, int]:
     """What `_join` gives, and the number of edges in the source."""
     edges, own_count = unpack(source)
+    require_used(source, request.edge_attr)
     count, ids = _check_nodes(request, own_count)
     try:
         if ids is not None and not isinstance(source, Graph):  # Otherwise the graph checks them as it is built.
@@ -98,6 +100,7 @@ def _graph_for_call(request: Request, source: object) -> tuple[Graph, Tensor | N
 def graph_for_each_step(request: Request, sources: Any, width: int) -> tuple[list[Span], Span]:
     """As `one_graph`. Steps are joined, so that the cost follows their edges and the layer is seldom called."""
     x, steps = request.x, request.x.shape[-2]
+    _refuse_windows(x, sources)
     if len(sources) != steps:
         _refuse_time_first(x, len(sources) == x.shape[-3], f"graph has {len(sources)} steps")
         raise GraphError(
@@ -106,6 +109,8 @@ def graph_for_each_step(request: Request, sources: Any, width: int) -> tuple[lis
     if steps == 0:
         return [], Span(0, Graph([[], []]), False, None, None)
     lists, counts = zip(*map(unpack, sources), strict=True)
+    for source in sources:
+        require_used(source, request.edge_attr)
     known = next((own for own in counts if own is not None), None)
     for step, own in enumerate(counts):
         if own not in (None, known):
@@ -203,6 +208,19 @@ def _edges_of_each_step(request: Request, sizes: list[int]) -> list[tuple[Tensor
             )
     each = zip(sizes, *([None] * steps if own is None else own for own in given.values()), strict=True)
     return [_by_step(request, size, mask, attr, steps=False) for size, mask, attr in each]
+
+
+def _refuse_windows(x: Tensor, sources: Any) -> None:
+    """As many graphs as steps always mean one for each step."""
+    is_nested = any(_rank(own) > 2 for own in sources)
+    if not is_nested and (x.ndim != 4 or len(sources) != len(x) or len(sources) == x.shape[-2]):
+        return
+    found = "lists of graphs" if is_nested else f"{len(sources)} graphs, as many as x has windows"
+    raise GraphError(
+        f"graph holds {found}, but the windows of a batch share their graphs: one, or one for each step.\n"
+        "To give each window its own, make the batch one window, x.flatten(0, 1), and join its graphs side by side: "
+        "torch.cat([edges + window * N for window, edges in enumerate(graphs)], 1), for each step if they change."
+    )
 
 
 def _refuse_time_first(x: Tensor, fits: bool, evidence: str) -> None:
