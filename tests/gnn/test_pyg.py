@@ -285,6 +285,17 @@ def test_attention_dropout_drops_what_it_reports(name):
     assert_near(out, torch.zeros_like(out).index_add(0, target, messages.flatten(1)))
 
 
+@pytest.mark.parametrize(
+    "options", [{}, {"bias": False, "beta": True, "concat": False}, {"root_weight": False}], ids=str
+)
+@pytest.mark.parametrize("hooked", [False, True])
+def test_a_transformer_with_narrow_projections(options, hooked):
+    layers = twins("TransformerConv", 32, 3, 2, **options)
+    for layer in layers * hooked:
+        layer.lin_value.register_forward_hook(lambda _, args, out: 2 * out)
+    assert_same_call(layers, (0.2 * randn(NODES, 32)).requires_grad_(), EDGES)
+
+
 def test_a_transformer_reports_its_weights_before_dropout():
     layer, x = twins("TransformerConv", 4, 1, dropout=0.25, root_weight=False)[0], randn(2000, 4)
     loops = torch.arange(2000, device=DEVICE).expand(2, -1)

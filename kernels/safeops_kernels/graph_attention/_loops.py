@@ -21,6 +21,7 @@ from safeops_kernels.graph_attention._rows import (
     gatv2_backward,
     multiply,
     prefetch,
+    two_dots,
 )
 
 SCORES = "gatv2", "gat", "dot"
@@ -31,14 +32,21 @@ _CACHED_BYTES, _AHEAD, _LINE = 2**21, 6, 64
 
 
 @njit(inline="always")
+def _tilt(z: Any, slope: Any) -> Any:
+    """The leaky ReLU's slope at `z`. A branch would go the wrong way half the time."""
+    is_positive = np.float32(z > 0)
+    return is_positive + slope * (np.float32(1) - is_positive)
+
+
+@njit(inline="always")
 def _score(kind: int, size: int, rows: Any, bias: Any, slope: Any) -> Any:
     key, query, att, dst_att = rows
     if kind == _GATV2:
         return gatv2(size, (key, query, att, slope))
     if kind == _DOT:
         return slope * dot(size, (key, query))
-    z = dot(size, (key, att)) + dot(size, (query, dst_att)) + bias
-    return z if z > 0 else slope * z
+    z = two_dots(size, (key, att, query, dst_att)) + bias
+    return _tilt(z, slope) * z
 
 
 @njit(inline="always")
@@ -51,7 +59,7 @@ def _score_backward(kind: int, size: int, rows: Any, bias: Any, slope: Any, grad
     elif kind == _DOT:
         dot_backward(size, (key, query, slope * grad, key_grad, query_grad))
     else:
-        grad = grad if dot(size, (key, att)) + dot(size, (query, dst_att)) + bias > 0 else slope * grad
+        grad = grad * _tilt(two_dots(size, (key, att, query, dst_att)) + bias, slope)
         dot_backward(size, (key, att, grad, key_grad, att_grad))
         dot_backward(size, (query, dst_att, grad, query_grad, dst_att_grad))
     return grad

@@ -177,6 +177,11 @@ def dot(a: _Lanes, b: _Lanes) -> _Lanes:
 
 
 @_over_channels
+def two_dots(a: _Lanes, b: _Lanes, c: _Lanes, d: _Lanes) -> _Lanes:
+    return a * b + c * d
+
+
+@_over_channels
 def dot_backward(a: _Lanes, b: _Lanes, grad: _Lanes, a_grad: _Lanes, b_grad: _Lanes) -> None:
     """Adds to the last two."""
     a_grad.store(a_grad + grad * b)

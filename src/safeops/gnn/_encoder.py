@@ -209,7 +209,7 @@ class TemporalGATEncoder(nn.Module):
             zeros = features.new_zeros(self.lstm.num_layers, rows, width)
             return features, *(state or (zeros, zeros.clone()))
         # On a CPU, blocks of rows keep the workspace of torch's LSTM in cache, which can make it twice as fast.
-        height = max(2**18 // (steps * width), width // 4, 16) if x.is_cpu else rows
+        height = max(2**18 // (steps * width), width // 4, 32) if x.is_cpu else rows
         blocks = (
             [None] * -(-rows // height) if whole is None else whole.split(height, 1)
             for whole in (x, present, *(state or (None, None)))

@@ -9,6 +9,7 @@ import math
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 from torch.torch_version import TorchVersion
 
@@ -19,6 +20,7 @@ except ModuleNotFoundError as error:
     raise ModuleNotFoundError("safeops.gnn.pyg needs PyG: pip install torch-geometric", name=error.name) from error
 
 from safeops._core import backends
+from safeops.gnn._operation import is_plain
 from safeops.gnn._pyg_input import check_features
 from safeops.gnn._pyg_layer import Edges, Fused
 from safeops_kernels.graph_attention.problem import Projected, Score
@@ -100,6 +102,19 @@ class GATConv(Fused, pyg_nn.GATConv):  # type: ignore[misc]
         return _finish(self, edges, Projected(keys, queries), "gat", att, residual, return_attention_weights)
 
 
+def _suit_one_matmul(x: Tensor, layers: list[Any]) -> bool:
+    """Apart, each layer reads `x` and makes a gradient of its size. Together, their results must be copied apart."""
+    if not all(is_plain(own, pyg_nn.Linear) and (own.bias is None) == (layers[0].bias is None) for own in layers):
+        return False
+    return sum(own.out_channels for own in layers) <= 2 * x.shape[1]
+
+
+def _in_one_matmul(x: Tensor, layers: list[Any]) -> list[Tensor]:
+    bias = None if layers[0].bias is None else torch.cat([own.bias for own in layers])
+    whole = F.linear(x, torch.cat([own.weight for own in layers]), bias)
+    return [part.contiguous() for part in whole.split([own.out_channels for own in layers], 1)]
+
+
 class TransformerConv(Fused, pyg_nn.TransformerConv):  # type: ignore[misc]
     """Takes the place of `torch_geometric.nn.TransformerConv`."""
 
@@ -118,16 +133,19 @@ class TransformerConv(Fused, pyg_nn.TransformerConv):  # type: ignore[misc]
         edges = self._check_edges(edge_index, edge_attr, src, dst)
         if edges.graph is None:
             return super().forward(x, edges.index, edge_attr, return_attention_weights)
-        queries, keys, with_weights = self.lin_query(dst), self.lin_key(src), isinstance(return_attention_weights, bool)
-        features, scale = Projected(keys, queries, self.lin_value(src)), 1 / math.sqrt(self.out_channels)
+        layers = [self.lin_query, self.lin_key, self.lin_value, *[self.lin_skip] * bool(self.root_weight)]
+        if src is dst and _suit_one_matmul(src, layers):
+            queries, keys, values, *skip = _in_one_matmul(src, layers)
+        else:
+            queries, keys, values, skip = self.lin_query(dst), self.lin_key(src), self.lin_value(src), []
+        with_weights = isinstance(return_attention_weights, bool)
+        features, scale = Projected(keys, queries, values), 1 / math.sqrt(self.out_channels)
         out, alpha, _ = self._attend(edges, features, "dot", scale, None, with_weights)
         if out.is_cuda and backends.compute_dtype(out.device, torch.float32) != torch.float32:
             out = out.float()  # As PyG's, whose sums this autocast widens.
         dtype = out.dtype
-        if self.root_weight and self.lin_beta is None:
-            out = out + self.lin_skip(dst)
-        elif self.root_weight:
-            own = self.lin_skip(dst)
-            gate = self.lin_beta(torch.cat((out, own, out - own), -1)).sigmoid()
-            out = gate * own + (1 - gate) * out
+        if self.root_weight:
+            own = skip[0] if skip else self.lin_skip(dst)  # In PyG's order, for lazy layers.
+            gate = None if self.lin_beta is None else self.lin_beta(torch.cat((out, own, out - own), -1)).sigmoid()
+            out = out + own if gate is None else gate * own + (1 - gate) * out
         return (out, (edges.index, alpha.squeeze(0).to(dtype))) if with_weights else out  # PyG's are before dropout.
