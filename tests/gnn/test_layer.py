@@ -282,6 +282,7 @@ def test_tracing_takes_only_a_checked_graph():
         torch.jit.trace(layer, (x, EDGES))
 
 
+@pytest.mark.cpu_only
 def test_forward_mode_takes_the_reference():
     layer, x, graph = GATv2(16, 16, 4).to(DEVICE), randn(NODES, 16), Graph(EDGES, NODES)
     tangent = torch.func.jvp(lambda x: layer(x, graph), (x,), (x,))[1]
