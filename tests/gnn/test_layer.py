@@ -218,6 +218,14 @@ def test_an_edge_projection_with_a_bias_is_refused():
         layer(randn(NODES, 4), EDGES, edge_attr=randn(8))
 
 
+@pytest.mark.parametrize("part", ["fc_src", "fc_dst", "fc_edge"])
+def test_a_projection_of_another_width_is_refused(backend, part):
+    layer = GATv2(4, 3, 2, edge_dim=4, backend=backend)
+    setattr(layer, part, torch.nn.Linear(4, 8, bias=False))
+    with pytest.raises(InputError, match="its heads need"):
+        layer.to(DEVICE)(randn(NODES, 4), EDGES, edge_attr=randn(8, 4))
+
+
 def test_layers_that_cannot_be_copied():
     nn = pytest.importorskip("torch_geometric.nn")
     for layer in (nn.GATv2Conv(2, 4, aggr="max"), nn.GATv2Conv(2, 4, edge_dim=1, fill_value=0.0)):

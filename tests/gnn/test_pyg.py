@@ -268,6 +268,14 @@ def test_a_relation_of_hetero_data_is_a_graph():
     assert [Graph(data[name], self_loops="keep").num_nodes for name in ("buys", "follows")] == [(9, 4), 9]
 
 
+@needs_kernels
+def test_attention_vectors_that_do_not_fit_are_refused():
+    layer = twins("GATv2Conv", 4, 3, 2)[0]
+    layer.att = nn.Parameter(randn(1, 1, 3))
+    with pytest.raises(InputError, match="attention vectors"):
+        layer(randn(NODES, 4), EDGES)
+
+
 @pytest.mark.cpu_only
 def test_a_vectorised_jacobian(name):
     x = randn(NODES, 4)
@@ -472,6 +480,23 @@ def test_bad_input(name, backend, change, error, message):
     layer = getattr(drop_ins, name)(4, 3, edge_dim=2 if "edge_attr" in change else None, backend=backend).to(DEVICE)
     with pytest.raises(error, match=message):
         layer(**{"x": randn(NODES, 4), "edge_index": EDGES} | change)
+
+
+@needs_kernels
+@pytest.mark.parametrize("part", ["narrow", "fewer rows", "edges", "heads"])
+def test_a_replaced_part_that_does_not_fit_never_reaches_the_kernel(name, part):
+    layer = twins(name, 32, 3, 2, edge_dim=2)[0]
+    projection = {"GATv2Conv": "lin_r", "GATConv": "lin", "TransformerConv": "lin_value"}[name]
+    if part == "narrow":
+        setattr(layer, projection, pyg.nn.Linear(32, 4))
+    elif part == "fewer rows":
+        getattr(layer, projection).register_forward_hook(lambda _, args, out: out[:2])
+    elif part == "edges":
+        layer.lin_edge = pyg.nn.Linear(2, 4, bias=False)
+    else:
+        layer.heads = 3
+    with pytest.raises(InputError, match="heads"):
+        layer.to(DEVICE)(randn(NODES, 32), EDGES, randn(8, 2))
 
 
 def test_loop_features_that_pyg_would_index_out_of_range_are_refused():

@@ -127,7 +127,9 @@ class GATv2Forward(Forward):
         require_used(checked, None, "edge_attr, to GATv2 with edge_dim")
         problem = self._problem(checked, "gatv2", att, 1, get_attention)
         by_kernel = _operation.uses_kernel(self.backend, src, att.shape[2])
-        out, alpha = _operation.attend(_operation.features(src, dst, self.fc_src, fc_dst), problem, by_kernel)
+        out, alpha = _operation.attend(
+            _operation.features(src, dst, self.fc_src, fc_dst, att.numel()), problem, by_kernel
+        )
         out = out.view(dst.shape[0], *att.shape[1:])
         out = out if self.res_fc is None else out + self.res_fc(dst).unflatten(-1, (-1, att.shape[2]))
         out = self.activation(out) if self.activation else out
@@ -158,8 +160,11 @@ class GATForward(Forward):
         if edge_weight is not None:
             problem = _weighted(problem, edge_weight, checked._num_given, src)
 
-        keys = fc_src(src)
-        queries = fc_dst(dst) if is_pair or fc_dst is not fc_src else keys if dst is src else keys[: dst.shape[0]]
+        keys = queries = _operation.project(fc_src, src, heads * size)
+        if is_pair or fc_dst is not fc_src:
+            queries = _operation.project(fc_dst, dst, heads * size)
+        elif dst is not src:
+            queries = keys[: dst.shape[0]]
         features = Projected(*(x if x.ndim == 2 else x.movedim(0, -2) for x in (keys, queries.to(keys.dtype))))
         out, alpha = _operation.attend(features, problem, _operation.uses_kernel(self.backend, src, size))
         out = (out if out.ndim == 2 else out.movedim(-2, 0).contiguous()).unflatten(-1, (heads, size))

@@ -87,6 +87,15 @@ def live_edges(
     return live
 
 
+def require_projection(weight: Tensor, edge_attr: Tensor, width: int) -> Tensor:
+    if weight.shape != (edge_attr.shape[-1], width):
+        raise InputError(
+            f"The layer's edge projection takes {weight.shape[0]} features to {weight.shape[1]}.\n"
+            f"These edges and its heads need one from {edge_attr.shape[-1]} to {width}."
+        )
+    return weight
+
+
 def narrowing(weight: Tensor) -> tuple[Tensor | None, Tensor]:
     """An [F, C] weight as two factors. Features wider than C take the first early, since they are copied on the way."""
     if weight.shape[0] <= weight.shape[1]:

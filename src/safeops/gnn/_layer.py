@@ -204,7 +204,8 @@ class GATv2(nn.Module):
         weight = None
         if self.fc_edge is not None and edge_attr is not None:
             dtype, keeps_loops = compute_dtype(src.device, src.dtype), graph._self_loops == "ensure"
-            early, weight = _edges.narrowing(_edge_weight(self.fc_edge).T.to(dtype))
+            weight = _edges.require_projection(_edge_weight(self.fc_edge).T.to(dtype), edge_attr, self.attn.numel())
+            early, weight = _edges.narrowing(weight)
             options = early, dst.shape[-2], by_kernel, live, keeps_loops
             edge_attr = _by_snapshot(_edges.edge_features(placed, edge_attr.to(dtype), *options), leading)
         rate = self.attn_dropout if self.training else 0.0
@@ -216,7 +217,8 @@ class GATv2(nn.Module):
             factor=_operation.dropout(rate, src, math.prod(leading), placed.ends.shape[1], heads),
             live=None if live is None else _by_snapshot(live, leading),
         )
-        out, alpha = _operation.attend(_operation.features(src, dst, self.fc_src, self.fc_dst), problem, by_kernel)
+        features = _operation.features(src, dst, self.fc_src, self.fc_dst, self.attn.numel())
+        out, alpha = _operation.attend(features, problem, by_kernel)
         out = out if out.ndim == dst.ndim else out.reshape(*dst.shape[:-1], out.shape[-1])
         out = out if self.res_fc is None else out + self.res_fc(dst)
         out = out if self.output_bias is None else out + self.output_bias

@@ -8,6 +8,7 @@ from torch import Tensor, nn
 
 from safeops._core import backends, torch_private
 from safeops._core.backends import Backend, compute_dtype
+from safeops.errors import InputError
 from safeops_kernels.graph_attention import reference
 from safeops_kernels.graph_attention.problem import Problem, Projected, Unprojected
 
@@ -38,14 +39,25 @@ def _parameters(layer: Any, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
     return weight, weight.new_zeros(weight.shape[0]) if layer.bias is None else layer.bias.to(dtype)
 
 
-def features(src: Tensor, dst: Tensor, fc_src: Any, fc_dst: Any) -> Projected | Unprojected:
+def project(layer: Any, x: Tensor, width: int) -> Tensor:
+    """`layer(x)`. The kernels index with its shape, and the layer may be anything that a user put there."""
+    out: Tensor = layer(x)
+    if out.shape != (shape := (*x.shape[:-1], width)) and out.numel() != math.prod(shape):
+        raise InputError(
+            f"A projection of the layer gave shape {tuple(out.shape)}, but its heads need {shape}.\n"
+            "Keep that width when you replace or wrap one."
+        )
+    return out if out.shape == shape else out.reshape(shape)
+
+
+def features(src: Tensor, dst: Tensor, fc_src: Any, fc_dst: Any, width: int) -> Projected | Unprojected:
     """[..., N, F] through two layers: now, or if those are plain, in tiles that the backward makes again."""
     dtype, snapshots = compute_dtype(src.device, src.dtype), math.prod(src.shape[:-2])
-    is_small = src.is_cuda and snapshots * src.shape[-2] * getattr(fc_src, "out_features", 0) <= KEPT
-    if not is_small and dst is src and is_plain(fc_src) and is_plain(fc_dst):
+    is_small = src.is_cuda and snapshots * src.shape[-2] * width <= KEPT
+    if not is_small and dst is src and all(is_plain(own) and own.weight.shape[0] == width for own in (fc_src, fc_dst)):
         x = src.reshape(snapshots, *src.shape[-2:]).to(dtype)
         return Unprojected(x, *_parameters(fc_src, dtype), *_parameters(fc_dst, dtype))
-    return Projected(fc_src(src).to(dtype), fc_dst(dst).to(dtype))
+    return Projected(project(fc_src, src, width).to(dtype), project(fc_dst, dst, width).to(dtype))
 
 
 def dropout(rate: float, like: Tensor, *shape: int) -> Tensor | None:
@@ -58,6 +70,12 @@ def dropout(rate: float, like: Tensor, *shape: int) -> Tensor | None:
 
 def attend(features: Projected | Unprojected, problem: Problem, by_kernel: bool) -> tuple[Tensor, Tensor]:
     """The [..., N, C or D] messages, and if `problem` asks for them the [S, E, H] weights before `factor`."""
+    width = features.src.shape[-1] if isinstance(features, Projected) else features.src_weight.shape[0]
+    att = problem.att
+    if att is not None and att.shape != (1 + (problem.score == "gat"), problem.heads, width // problem.heads):
+        raise InputError(
+            f"The layer's attention vectors have shape {tuple(att.shape)}, which is not that of its heads."
+        )
     if not by_kernel:
         return reference.attend(features, problem)
     from safeops_kernels.graph_attention import op

@@ -110,6 +110,9 @@ class Fused:
         attr = values if attr is None and values.ndim > 1 else attr
         return Edges(edge_index, attr, targets, _pyg_input.arranged(edges.flip(0), *counts, False))
 
+    def _project(self: Any, layer: Any, x: Tensor) -> Tensor:
+        return _operation.project(layer, x, self.heads * self.out_channels)
+
     def _adds_loops(self) -> bool:
         return bool(getattr(self, "add_self_loops", False))
 
@@ -118,7 +121,8 @@ class Fused:
         attr = attr.unsqueeze(1) if attr.ndim == 1 else attr.flatten(1)
         if _is_lazy(self.lin_edge):
             self.lin_edge(attr[:0].to(self.lin_edge.weight.dtype))
-        return attr.to(dtype), self.lin_edge.weight.T.to(dtype)
+        weight = self.lin_edge.weight.T.to(dtype)
+        return attr.to(dtype), _edges.require_projection(weight, attr, self.heads * self.out_channels)
 
     def _with_loops(self: Any, edges: Edges, graph: Topology, attr: Tensor, weight: Tensor | None) -> Tensor:
         """The features of all the graph's edges, times `weight`."""

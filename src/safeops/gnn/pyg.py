@@ -67,8 +67,10 @@ class GATv2Conv(Fused, pyg_nn.GATv2Conv):  # type: ignore[misc]
             return super().forward(x, edges.index, edge_attr, return_attention_weights)
         # In PyG's order, so that lazy layers draw the same weights.
         residual = None if getattr(self, "res", None) is None else self.res(dst)
-        keys = self.lin_l(src)
-        features = Projected(keys, keys if self.share_weights and isinstance(x, Tensor) else self.lin_r(dst))
+        keys = self._project(self.lin_l, src)
+        features = Projected(
+            keys, keys if self.share_weights and isinstance(x, Tensor) else self._project(self.lin_r, dst)
+        )
         return _finish(self, edges, features, "gatv2", self.att, residual, return_attention_weights)
 
 
@@ -93,26 +95,29 @@ class GATConv(Fused, pyg_nn.GATConv):  # type: ignore[misc]
         if edges.graph is None:
             return super().forward(x, edges.index, edge_attr, size, return_attention_weights)
         residual = None if dst is None or getattr(self, "res", None) is None else self.res(dst)
-        keys = lin_src(src)
+        keys = self._project(lin_src, src)
         if dst is None:  # The targets then add nothing to the scores.
             queries, att_dst = keys.new_zeros(edges.targets, keys.shape[1]), self.att_dst.detach()
         else:
-            queries, att_dst = keys if lin_dst is lin_src and isinstance(x, Tensor) else lin_dst(dst), self.att_dst
+            queries, att_dst = (
+                keys if lin_dst is lin_src and isinstance(x, Tensor) else self._project(lin_dst, dst),
+                self.att_dst,
+            )
         att = torch.cat((self.att_src, att_dst))
         return _finish(self, edges, Projected(keys, queries), "gat", att, residual, return_attention_weights)
 
 
-def _suit_one_matmul(x: Tensor, layers: list[Any]) -> bool:
+def _suit_one_matmul(x: Tensor, layers: list[Any], width: int) -> bool:
     """Apart, each layer reads `x` and makes a gradient of its size. Together, their results must be copied apart."""
     if not all(is_plain(own, pyg_nn.Linear) and (own.bias is None) == (layers[0].bias is None) for own in layers):
         return False
-    return sum(own.out_channels for own in layers) <= 2 * x.shape[1]
+    return len(layers) * width <= 2 * x.shape[1] and all(own.weight.shape[0] == width for own in layers[:3])
 
 
 def _in_one_matmul(x: Tensor, layers: list[Any]) -> list[Tensor]:
     bias = None if layers[0].bias is None else torch.cat([own.bias for own in layers])
     whole = F.linear(x, torch.cat([own.weight for own in layers]), bias)
-    return [part.contiguous() for part in whole.split([own.out_channels for own in layers], 1)]
+    return [part.contiguous() for part in whole.split([own.weight.shape[0] for own in layers], 1)]
 
 
 class TransformerConv(Fused, pyg_nn.TransformerConv):  # type: ignore[misc]
@@ -134,10 +139,15 @@ class TransformerConv(Fused, pyg_nn.TransformerConv):  # type: ignore[misc]
         if edges.graph is None:
             return super().forward(x, edges.index, edge_attr, return_attention_weights)
         layers = [self.lin_query, self.lin_key, self.lin_value, *[self.lin_skip] * bool(self.root_weight)]
-        if src is dst and _suit_one_matmul(src, layers):
+        if src is dst and _suit_one_matmul(src, layers, self.heads * self.out_channels):
             queries, keys, values, *skip = _in_one_matmul(src, layers)
         else:
-            queries, keys, values, skip = self.lin_query(dst), self.lin_key(src), self.lin_value(src), []
+            queries, keys, values, skip = (
+                self._project(self.lin_query, dst),
+                self._project(self.lin_key, src),
+                self._project(self.lin_value, src),
+                [],
+            )
         with_weights = isinstance(return_attention_weights, bool)
         features, scale = Projected(keys, queries, values), 1 / math.sqrt(self.out_channels)
         out, alpha, _ = self._attend(edges, features, "dot", scale, None, with_weights)
