@@ -226,7 +226,7 @@ if not QUICK:
         "gnn-river-64-nodes-x10": river_encoder(64, nodes=2560, peers=[]),
         "gnn-changing": changing(20, 3, 10) if SMOKE else changing(1000, 120, 340),
     }
-    for short, name in {"pyg": "GATv2Conv", "gat": "GATConv", "transformer": "TransformerConv"}.items():
+    for short, name in {"pyg": "GATv2Conv", "gat": "GATConv", "tconv": "TransformerConv"}.items():
         large = functools.partial(drop_in, name, 1, 50_000, 500_000)
         WORKLOADS |= {
             f"gnn-layer-{short}-large": large(all_peers=True),

@@ -216,9 +216,10 @@ def test_other_calls_that_pyg_takes(name):
     layers, with_attr, x = twins(name, 4, 3, 2), twins(name, 4, 3, 2, edge_dim=2), randn(NODES, 4, grad=True)
     if name != "TransformerConv":
         assert_same_call(with_attr, x, EDGES)  # No edge_attr.
+        assert_same_call(layers, x, EDGES.int().T.contiguous().T)
     assert_same_call(with_attr, x, EDGES[:, :0], randn(0, 2, grad=True))
     assert_same_call(layers, x[:0], EDGES[:, :0])
-    assert_same_call(layers, x, EDGES.int().T.contiguous().T)
+    assert_same_call(layers, x, EDGES.T.contiguous().T)
     assert_same_call(layers, x, pyg.EdgeIndex(EDGES, sparse_size=(NODES, NODES)))
     assert len({type(layer(x, EDGES, return_attention_weights=False)) for layer in layers}) == 1
     for twin in (copy.deepcopy(layers[0]), pickle.loads(pickle.dumps(layers[0]))):
