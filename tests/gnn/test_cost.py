@@ -202,4 +202,4 @@ def test_a_new_graph_takes_fewer_launches_of_all_kinds_than_in_pyg(name, edge_di
         counts_of_a_new_graph(pyg_step(name, module, edge_dim), random_edges(200, 600)).launches
         for module in ("safeops.gnn.pyg", "torch_geometric.nn")
     )
-    assert ours < (theirs if edge_dim else 0.6 * theirs)
+    assert ours < (theirs if edge_dim else theirs / 2)

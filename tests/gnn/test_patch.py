@@ -129,14 +129,17 @@ def test_a_patched_layer_keeps_its_hooks_and_checks_its_ids(fused_calls):
 def test_an_explainer_sees_the_same_model():
     from torch_geometric import explain
 
+    from safeops.gnn.pyg import GATConv
+
+    GATConv(1, 1)  # From now on, that class has a propagate which takes no mask.
     model, x, masks = pyg.models.GAT(4, 6, 2, 1).to(DEVICE), randn(NODES, 4), []
     config = {"mode": "regression", "task_level": "node", "return_type": "raw"}
-    for own in (patch(copy.deepcopy(model)), model):
+    for own in (patch(copy.deepcopy(model)), copy.deepcopy(patch(copy.deepcopy(model))), model):
         torch.manual_seed(1)
         explainer = explain.Explainer(own, explain.GNNExplainer(3), "model", config, edge_mask_type="object")
         masks.append(explainer(x, EDGES, index=0).edge_mask)
     assert masks[0].any()
-    assert_near(*masks)
+    assert_all_near(masks[:2], masks[2:] * 2)
 
 
 class OwnMessage(pyg.GATConv):

@@ -19,6 +19,12 @@ _HOOKS = tuple(
     for kind in ("hooks", "pre_hooks")
 )
 _METHODS = ("message", "aggregate", "message_and_aggregate", "update", "edge_update")
+_GENERATED = ("propagate", "edge_updater")
+
+
+def _is_pygs(owner: Any, name: str) -> bool:
+    """PyG names a generated module after the method."""
+    return bool(getattr(owner, name).__module__.endswith((f"_{name}", "conv.message_passing")))
 
 
 def _is_lazy(layer: torch.nn.Module) -> bool:
@@ -30,8 +36,8 @@ def lasting_obstacle(conv: Any, original: type) -> str | None:
     for name in _METHODS:
         if name in conv.__dict__ or getattr(type(conv), name) is not getattr(original, name):
             return f"{name} is overridden"
-    for name in ("propagate", "edge_updater"):  # PyG names a generated module after the method.
-        if not getattr(conv, name).__module__.endswith((f"_{name}", "conv.message_passing")):
+    for name in _GENERATED:
+        if not _is_pygs(conv, name):
             return f"{name} is overridden"
     if not _operation.is_plain(conv.aggr_module, pyg_nn.SumAggregation) or conv.decomposed_layers != 1:
         return "the kernel only sums whole messages"
@@ -59,9 +65,12 @@ class Fused:
     _needs_edge_attr = False
     backend: Backend = "auto"
 
-    # PyG generates these two for each class. Inherited generated ones would ignore an explainer's mask.
-    propagate = pyg_nn.MessagePassing.propagate
-    edge_updater = pyg_nn.MessagePassing.edge_updater
+    def __init_subclass__(cls) -> None:
+        """PyG generates two methods for each class. Inherited generated ones would ignore an explainer's mask."""
+        super().__init_subclass__()
+        for name in _GENERATED:
+            if _is_pygs(cls, name):
+                setattr(cls, name, getattr(pyg_nn.MessagePassing, name))
 
     def __init__(self, *args: Any, backend: Backend = "auto", **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)

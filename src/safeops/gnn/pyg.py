@@ -20,7 +20,7 @@ except ModuleNotFoundError as error:
     raise ModuleNotFoundError("safeops.gnn.pyg needs PyG: pip install torch-geometric", name=error.name) from error
 
 from safeops._core import backends
-from safeops.gnn._operation import is_plain
+from safeops.gnn._operation import KEPT, is_plain
 from safeops.gnn._pyg_input import check_features
 from safeops.gnn._pyg_layer import Edges, Fused
 from safeops_kernels.graph_attention.problem import Projected, Score
@@ -111,7 +111,11 @@ def _suit_one_matmul(x: Tensor, layers: list[Any], width: int) -> bool:
     """Apart, each layer reads `x` and makes a gradient of its size. Together, their results must be copied apart."""
     if not all(is_plain(own, pyg_nn.Linear) and (own.bias is None) == (layers[0].bias is None) for own in layers):
         return False
-    return len(layers) * width <= 2 * x.shape[1] and all(own.weight.shape[0] == width for own in layers[:3])
+    # A small input on a GPU costs what its launches cost. A compiled graph must not depend on its size.
+    is_small = x.is_cuda and not backends.is_compiling() and len(layers) * width * x.shape[0] <= KEPT
+    return (is_small or len(layers) * width <= 2 * x.shape[1]) and all(
+        own.weight.shape[0] == width for own in layers[:3]
+    )
 
 
 def _in_one_matmul(x: Tensor, layers: list[Any]) -> list[Tensor]:
