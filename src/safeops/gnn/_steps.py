@@ -14,7 +14,7 @@ from safeops._core.checks import fetch, first, require_integers, upload
 from safeops._core.torch_private import never_compiled
 from safeops.errors import GraphError, InputError
 from safeops.gnn import _edges
-from safeops.gnn._graph import Graph, induced, unpack
+from safeops.gnn._graph import Graph, require_used, unpack
 from safeops.gnn._placement import SelfLoops
 from safeops.gnn._sources import NodeCount, check_ids
 
@@ -64,12 +64,14 @@ def is_series(graph: object) -> bool:
 def one_graph(request: Request, source: object) -> tuple[list[Span], Span]:
     """The spans of the steps shown, and that of the last step."""
     x = request.x
-    if isinstance(source, Graph) and request.self_loops in ("ensure", source._self_loops) and request.node_ids is None:
-        graph = source if x.shape[-3] else _graph_for_call(request, source)
-        _require_rows(x, graph.num_nodes)
+    is_ready = isinstance(source, Graph) and request.self_loops in ("ensure", source._self_loops)
+    if isinstance(source, Graph) and is_ready and request.node_ids is None and x.shape[-3]:
+        _require_rows(x, source.num_nodes)
+        require_used(source, request.edge_attr)
+        graph, kept, given = source, None, source._num_given
     else:
-        graph = _graph_for_call(request, source)
-    edges = _by_step(request, graph._num_given, request.edge_mask, request.edge_attr)
+        graph, kept, given = _graph_for_call(request, source)
+    edges = _among(kept, *_by_step(request, given, request.edge_mask, request.edge_attr))
 
     def last(steps: int) -> Span:
         edge_mask, edge_attr = (e if e is None or len(e) == 1 else e[len(e) - steps :] for e in edges)
@@ -79,23 +81,26 @@ def one_graph(request: Request, source: object) -> tuple[list[Span], Span]:
 
 
 @never_compiled
-def _graph_for_call(request: Request, source: object) -> Graph:
+def _graph_for_call(request: Request, source: object) -> tuple[Graph, Tensor | None, int]:
+    """What `_join` gives, and the number of edges in the source."""
     edges, own_count = unpack(source)
+    require_used(source, request.edge_attr)
     count, ids = _check_nodes(request, own_count)
     try:
-        if not isinstance(source, Graph):
+        if ids is not None and not isinstance(source, Graph):  # Otherwise the graph checks them as it is built.
             check_ids(edges, count)
+        return *_join([edges.to(request.x.device)], count, _rule(request, source), ids), edges.shape[1]
     except GraphError:
         steps = request.x.shape[-2]
         _refuse_time_first(request.x, steps > count and bool(edges.max() == steps - 1), f"the edges name {steps} nodes")
         raise
-    return _join([edges.to(request.x.device)], count, _rule(request, source), ids)
 
 
 @never_compiled
 def graph_for_each_step(request: Request, sources: Any, width: int) -> tuple[list[Span], Span]:
     """As `one_graph`. Steps are joined, so that the cost follows their edges and the layer is seldom called."""
     x, steps = request.x, request.x.shape[-2]
+    _refuse_windows(x, sources)
     if len(sources) != steps:
         _refuse_time_first(x, len(sources) == x.shape[-3], f"graph has {len(sources)} steps")
         raise GraphError(
@@ -104,6 +109,8 @@ def graph_for_each_step(request: Request, sources: Any, width: int) -> tuple[lis
     if steps == 0:
         return [], Span(0, Graph([[], []]), False, None, None)
     lists, counts = zip(*map(unpack, sources), strict=True)
+    for source in sources:
+        require_used(source, request.edge_attr)
     known = next((own for own in counts if own is not None), None)
     for step, own in enumerate(counts):
         if own not in (None, known):
@@ -126,8 +133,9 @@ def graph_for_each_step(request: Request, sources: Any, width: int) -> tuple[lis
     rules = [_rule(request, source) for source in sources]
 
     def span(own: Sequence[int]) -> Span:
-        graph = _join([lists[step] for step in own], count, rules[own[0]], ids)
-        return Span(len(own), graph, True, *(_side_by_side([part[step] for step in own]) for part in (masks, attrs)))
+        graph, kept = _join([lists[step] for step in own], count, rules[own[0]], ids)
+        edges = (_side_by_side([part[step] for step in own]) for part in (masks, attrs))
+        return Span(len(own), graph, True, *_among(kept, *edges))
 
     most, spans = max(JOINED["cpu" if x.is_cpu else "cuda"] // max(count * width, 1), 1), []
     for _, alike in itertools.groupby(range(steps - request.shown, steps), rules.__getitem__):
@@ -140,13 +148,23 @@ def _rule(request: Request, source: object) -> SelfLoops:
     return source._self_loops if isinstance(source, Graph) and request.self_loops == "ensure" else request.self_loops
 
 
-def _join(lists: list[Tensor], count: int, self_loops: SelfLoops, ids: Tensor | None) -> Graph:
-    """Checked graphs of `count` nodes side by side, each cut down to `ids`."""
-    edges = torch.cat([own.long() + step * count for step, own in enumerate(lists)], 1)
+def _join(lists: list[Tensor], count: int, self_loops: SelfLoops, ids: Tensor | None) -> tuple[Graph, Tensor | None]:
+    """Graphs of `count` nodes side by side. Given `ids`, only the edges among those nodes, whose places come second."""
+    edges = lists[0] if len(lists) == 1 else torch.cat([own + step * count for step, own in enumerate(lists)], 1)
     if ids is None:
-        return Graph._of_checked(edges, len(lists) * count, self_loops)
-    nodes = ids + count * torch.arange(len(lists), device=ids.device)[:, None]
-    return induced(edges, len(lists) * count, self_loops, nodes.flatten())
+        return Graph._for_call(edges, len(lists) * count, self_loops), None
+    nodes = (ids + count * torch.arange(len(lists), device=ids.device)[:, None]).flatten()
+    number = nodes.new_full((len(lists) * count,), -1).scatter_(0, nodes, torch.arange(len(nodes), device=ids.device))
+    edges = number[edges.long()]
+    kept = (edges >= 0).all(0).nonzero().squeeze(1)
+    return Graph._for_call(edges.index_select(1, kept), len(nodes), self_loops), kept
+
+
+def _among(
+    kept: Tensor | None, edge_mask: Tensor | None, edge_attr: Tensor | None
+) -> tuple[Tensor | None, Tensor | None]:
+    mask, attr = (own if own is None or kept is None else own.index_select(2, kept) for own in (edge_mask, edge_attr))
+    return mask, attr
 
 
 def _side_by_side(parts: list[Tensor | None]) -> Tensor | None:
@@ -190,6 +208,19 @@ def _edges_of_each_step(request: Request, sizes: list[int]) -> list[tuple[Tensor
             )
     each = zip(sizes, *([None] * steps if own is None else own for own in given.values()), strict=True)
     return [_by_step(request, size, mask, attr, steps=False) for size, mask, attr in each]
+
+
+def _refuse_windows(x: Tensor, sources: Any) -> None:
+    """As many graphs as steps always mean one for each step."""
+    is_nested = any(_rank(own) > 2 for own in sources)
+    if not is_nested and (x.ndim != 4 or len(sources) != len(x) or len(sources) == x.shape[-2]):
+        return
+    found = "lists of graphs" if is_nested else f"{len(sources)} graphs, as many as x has windows"
+    raise GraphError(
+        f"graph holds {found}, but the windows of a batch share their graphs: one, or one for each step.\n"
+        "To give each window its own, make the batch one window, x.flatten(0, 1), and join its graphs side by side: "
+        "torch.cat([edges + window * N for window, edges in enumerate(graphs)], 1), for each step if they change."
+    )
 
 
 def _refuse_time_first(x: Tensor, fits: bool, evidence: str) -> None:
