@@ -12,6 +12,9 @@ from tools import simcuda
 if not torch.cuda.is_available():
     os.environ["TRITON_INTERPRET"] = "1"
 
+# By default cuDNN rounds float32 to ten bits, on both sides of a comparison and differently.
+torch.backends.cudnn.allow_tf32 = False
+
 hypothesis.settings.register_profile(
     "safeops",
     derandomize=True,

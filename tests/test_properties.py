@@ -265,7 +265,7 @@ def encoder():
             return reference(x[0], hidden, cell, node_ids, mask[0], last_steps)[None]
         ids, real = whole(node_ids), flags(mask)
         real = real[:, None].expand(x.shape[:2]) if real.ndim == 1 else real
-        state = [part.float() * (real[:, :1] if mask.ndim == 1 else 1) for part in (hidden, cell)]
+        state = [part.float().contiguous() * (real[:, :1] if mask.ndim == 1 else 1) for part in (hidden, cell)]
         sequence = model.lstm((model.pre_fc(x).relu() * real[..., None]).transpose(0, 1), state)[0]
         steps = []
         for own, seen in zip(sequence[-last_steps:], real.T[-last_steps:], strict=True):

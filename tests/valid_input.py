@@ -204,13 +204,15 @@ def patched_model(input_ids, attention_mask, position_ids, labels):
         return False
     real, positions = attention_mask != 0, position_ids.expand_as(input_ids)
     never_filled = any(len(own) > 1 and not own.any() for own in map(torch.masked_select, positions, real))
-    # A label counts if it follows a token of its own document. One on padding must follow a real token.
+    # A label counts if it follows a token of its own document. Any further into the padding must be the pad id.
     given = labels[:, 1:].long() != -100
     counts = given & real[:, :-1] & ~torch.logical_or(*document_starts(attention_mask, position_ids))[:, 1:]
+    strays = given & ~(real[:, 1:] | real[:, :-1])
+    in_padding = torch.cat([x[:, 1:][strays].long() for x in (labels, input_ids)])
     return (
         (within(input_ids[real], VOCABULARY) and within(positions[real], POSITIONS))
         and (numbers_documents(attention_mask) or not never_filled)
-        and (within(labels[:, 1:][counts], VOCABULARY) and (real[:, 1:] | real[:, :-1])[given].all())
+        and (within(labels[:, 1:][counts], VOCABULARY) and len(in_padding.unique()) <= 1)
     )
 
 

@@ -4,7 +4,7 @@ import contextlib
 import ctypes
 import functools
 import mmap
-from typing import Any, NoReturn
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -100,7 +100,3 @@ def add_product(total: Tensor, a: Tensor, b: Tensor, overwrite: bool = False) ->
         total.copy_(a @ b)
     else:
         total += a @ b
-
-
-def no_second_derivative(*unused: Any) -> NoReturn:
-    raise NotImplementedError('This kernel has no second derivative. Build the module with backend="reference".')

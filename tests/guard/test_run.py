@@ -155,6 +155,19 @@ def test_it_says_once_what_it_patched(tmp_path, flags, error):
 
 
 @pytest.mark.slow
+def test_it_patches_graph_layers(tmp_path):
+    pytest.importorskip("torch_geometric")
+    program = """if 1:
+        import torch, torch_geometric.nn
+        layer = torch_geometric.nn.GATConv(2, 2)
+        layer(torch.ones(3, 2), torch.tensor([[0], [3]]))"""
+    (tmp_path / "train.py").write_text(program)
+    done = python(tmp_path, *RUN, "--patch", "train.py")
+    assert "safeops: patched GATConv" in done.stderr
+    assert done.stderr.rstrip().rpartition("\nsafeops.errors.")[1]
+
+
+@pytest.mark.slow
 def test_trls_own_sft_script(tmp_path):
     pytest.importorskip("trl")
     from tests.llama.models import VOCABULARY, build

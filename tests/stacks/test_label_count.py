@@ -81,9 +81,9 @@ def test_an_unpatched_model_keeps_stocks_count_and_labels(tmp_path):
     assert counts[0] > counts[1]
 
 
-def test_labels_on_padding_are_still_refused(tmp_path):
+def test_labels_on_padding_that_are_no_pad_ids_are_refused(tmp_path):
     def unmasked(rows):
-        return (batch := left_padded(rows)) | {"labels": batch["input_ids"]}
+        return (batch := left_padded(rows)) | {"labels": batch["input_ids"] + 1}
 
     with pytest.raises(InputError, match="inside the padding"):
         trainer(patch_flash_attn(build()), tmp_path, unmasked).train()

@@ -20,6 +20,7 @@ State = tuple[Tensor, Tensor]
 
 
 def _run(lstm: nn.LSTM, x: Tensor, state: State | None) -> Any:
+    state = state and (state[0].contiguous(), state[1].contiguous())  # cuDNN takes no other.
     if x.is_cpu and not backends.HAS_CUSTOM_OPS and torch.is_autocast_cpu_enabled():
         # Before 2.4 torch hands a bfloat16 LSTM to oneDNN even on a processor that cannot run one.
         with torch.autocast("cpu", enabled=False):

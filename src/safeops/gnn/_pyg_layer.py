@@ -24,7 +24,8 @@ _GENERATED = ("propagate", "edge_updater")
 
 def _is_pygs(owner: Any, name: str) -> bool:
     """PyG names a generated module after the method."""
-    return bool(getattr(owner, name).__module__.endswith((f"_{name}", "conv.message_passing")))
+    method = getattr(owner, name)  # torch 2.11's compiler finds no module on a bound method.
+    return bool(getattr(method, "__func__", method).__module__.endswith((f"_{name}", "conv.message_passing")))
 
 
 def _is_lazy(layer: torch.nn.Module) -> bool:

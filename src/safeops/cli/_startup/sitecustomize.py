@@ -14,7 +14,7 @@ from importlib.machinery import ModuleSpec
 from types import ModuleType
 
 _CHOSEN = os.environ.get("SAFEOPS_RUN", "").split(",")
-_HEAVY = {"torch", "transformers", "safeops", "accelerate", "peft", "deepspeed"}
+_HEAVY = {"torch", "transformers", "safeops", "accelerate", "peft", "deepspeed", "torch_geometric", "dgl"}
 """What the guard and the patch may import. They must not find one of these half imported."""
 
 
@@ -37,14 +37,22 @@ def _guard() -> None:
     guard_indices()
 
 
-def _patch() -> None:
+def _report(name: str, why_not: str | None) -> None:
     from safeops.cli._printing import printable
+
+    _say(printable(f"patched {name}" if why_not is None else f"did not patch {name}: {why_not}"))
+
+
+def _patch() -> None:
     from safeops.llama.internal import patch_new_models
 
-    def report(name: str, why_not: str | None) -> None:
-        _say(printable(f"patched {name}" if why_not is None else f"did not patch {name}: {why_not}"))
+    patch_new_models(_report, fused_loss="fused-loss" in _CHOSEN)
 
-    patch_new_models(report, fused_loss="fused-loss" in _CHOSEN)
+
+def _patch_graphs() -> None:
+    from safeops.gnn.internal import patch_new_layers
+
+    patch_new_layers(_report)
 
 
 class _AfterImports:
@@ -92,5 +100,8 @@ try:
     _run_the_hidden_sitecustomize()
 finally:
     if importlib.util.find_spec("safeops"):  # A child may be a Python of another environment.
-        _actions = {"guard": ("torch", _guard), "patch": ("transformers", _patch)}
-        sys.meta_path.insert(0, _AfterImports(dict(_actions[name] for name in _actions if name in _CHOSEN)))
+        _actions = {
+            "guard": {"torch": _guard},
+            "patch": {"transformers": _patch, "torch_geometric": _patch_graphs, "dgl": _patch_graphs},
+        }
+        sys.meta_path.insert(0, _AfterImports({k: v for name in _CHOSEN for k, v in _actions.get(name, {}).items()}))
