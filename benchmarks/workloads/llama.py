@@ -153,15 +153,16 @@ def training_step(rows, length, padding, fused_loss=False, sweep=None, make_mode
     return Workload(sides, sweep)
 
 
+def same_token(ids, scores):
+    """Rounding would otherwise lead the sides to other texts."""
+    scores[:, 7].fill_(100)
+    return scores
+
+
 def decode(rows, length, padding, make_model=llama, **options):
     """32 tokens after left-padded prompts. Every run has the same lengths, so stock has its cuDNN plans ready."""
     tokens = 3 if SMOKE else 32
     options |= {"max_new_tokens": tokens, "eos_token_id": None, "pad_token_id": 0, "output_scores": True}
-
-    def same_token(ids, scores):
-        """Rounding would otherwise lead the sides to other texts."""
-        scores[:, 7].fill_(100)
-        return scores
 
     def build(patched=False, attention="sdpa"):
         if "cache_implementation" in options and SMOKE:

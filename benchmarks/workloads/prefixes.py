@@ -6,7 +6,7 @@ import tempfile
 import torch
 import transformers
 
-from benchmarks.workloads.llama import STOCK, llama, stepper
+from benchmarks.workloads.llama import STOCK, llama, same_token, stepper
 from benchmarks.workloads.setting import DEVICE, Workload, by_size, peer
 from safeops.llama import patch_flash_attn
 
@@ -84,9 +84,58 @@ def dpo_step():
     return Workload({"safeops": lambda: build(True), STOCK: lambda: build(False)})
 
 
+def _sides(build):
+    return Workload({"safeops": lambda: build(patch_flash_attn), STOCK: lambda: build(lambda model: model)})
+
+
+def _padded(sequences, side):
+    """Ids, with 0 at padding."""
+    width = max(map(len, sequences))
+    gaps = [[0] * (width - len(ids)) for ids in sequences]
+    pairs = zip(gaps, sequences, strict=True) if side == "left" else zip(sequences, gaps, strict=True)
+    return torch.tensor([first + second for first, second in pairs], device=DEVICE)
+
+
+def answers(questions, system, tokens):
+    """`generate()` with its default cache, for questions of 16 to 32 tokens behind one system prompt."""
+
+    def build(prepare):
+        model = prepare(llama(attn_implementation="sdpa").eval())
+        pairs = rows(model.config.vocab_size, 1, questions, system)
+        ids = _padded([start + rest[: max(len(rest) // 4, 1)] for start, rest in pairs], "left")
+        options = {"max_new_tokens": max(tokens // SCALE, 2), "eos_token_id": None, "pad_token_id": 0}
+        options |= {"logits_processor": [same_token], "output_scores": True, "return_dict_in_generate": True}
+        return lambda: (torch.stack(model.generate(ids, attention_mask=(ids > 0).long(), **options).scores)[..., 8:],)
+
+    return _sides(build)
+
+
+def choices(count, context):
+    """As a harness scores them: `model(ids)` in eval mode on right-padded rows, and each choice's log-probabilities."""
+
+    def build(prepare):
+        model = prepare(llama(attn_implementation="sdpa").eval())
+        pairs = rows(model.config.vocab_size, 1, count, context)
+        ids, start = (
+            _padded([start + rest[: max(len(rest) // 8, 1)] for start, rest in pairs], "right"),
+            context // SCALE,
+        )
+
+        @torch.no_grad()
+        def step():
+            scores = model(ids).logits[:, start - 1 : -1].float().log_softmax(-1)
+            return (scores.gather(2, ids[:, start:, None])[..., 0] * (ids[:, start:] > 0),)
+
+        return step
+
+    return _sides(build)
+
+
 WORKLOADS = {
     "prefix-grpo": training_step(groups=1, size=8, prompt=384),
     "prefix-dpo": training_step(groups=4, size=2, prompt=256),
     "prefix-none": training_step(groups=8, size=1, prompt=64),
     "prefix-trl-dpo": dpo_step(),
+    "prefix-generate": answers(questions=8, system=768, tokens=16),
+    "prefix-choices": choices(count=4, context=768),
 }

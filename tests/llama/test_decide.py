@@ -33,8 +33,15 @@ def route(**facts):
 PATHS = [
     ({}, FAST, False, True),
     ({"cache": "by default"}, FAST, False, True),
-    ({"cache": "by default", "is_training": False}, PADDED, False, False),
-    ({"cache": "by default", "gradients": False}, PADDED, False, False),
+    ({"cache": "by default", "is_training": False}, FAST, False, True),
+    ({"cache": "by default", "gradients": False}, FAST, False, True),
+    ({"cache": "by default", "pads_caches": False}, FAST, False, True),
+    ({"cache": "by default", "gradients": False, "pads_caches": False}, PADDED, False, False),
+    ({"cache": "asked", "gradients": False}, FAST, False, True),
+    ({"cache": "empty"}, FAST, False, True),
+    ({"cache": "empty", "gradients": False}, FAST, False, True),
+    ({"cache": "empty", "pads_caches": False}, PADDED, False, False),
+    ({"cache": "empty", "is_checkpointed": True}, PADDED, False, False),
     ({"cache": "asked"}, PADDED, False, False),
     ({"cache": "asked", "is_checkpointed": True}, FAST, False, True),
     ({"cache": "passed"}, PADDED, False, False),
@@ -88,9 +95,36 @@ def test_what_the_head_is_given(facts, strategy):
     assert (found.strategy, found.why_unfused is None) == (strategy, strategy == "fused")
 
 
+FILLINGS = [
+    ({}, "never"),
+    ({"cache": "by default"}, "if possible"),
+    ({"cache": "by default", "pads_caches": False}, "never"),
+    ({"cache": "by default", "is_checkpointed": True}, "never"),
+    ({"cache": "by default", "is_checkpointed": True, "is_training": False}, "when read"),
+    ({"cache": "by default", "gradients": False}, "when read"),
+    ({"cache": "empty"}, "when read"),
+    ({"cache": "empty", "gradients": False}, "at once"),
+    ({"cache": "asked", "gradients": False}, "at once"),
+    ({"cache": "asked", "gradients": False, "needs_padding": "a hook"}, "never"),
+]
+
+
+@pytest.mark.parametrize(("facts", "filling"), FILLINGS, ids=[str(row[0])[:60] for row in FILLINGS])
+def test_when_unpadded_keys_are_put_in_a_cache(facts, filling):
+    assert route(**facts).fills_cache == filling
+
+
 @pytest.mark.parametrize(
-    ("facts", "is_later"),
-    [({}, False), ({"cache": "by default"}, True), ({"cache": "by default", "is_checkpointed": True}, False)],
+    ("facts", "is_shared"),
+    [
+        ({}, True),
+        ({"mask": WHOLE_ROWS}, True),
+        ({"fused_loss": True}, False),
+        ({"head": None}, False),
+        ({"named_columns": True}, False),
+        ({"head": HeadSurvey(needs_padding="a hook")}, False),
+        ({"head": HeadSurvey(tells_copies_apart="Dropout")}, False),
+    ],
 )
-def test_whether_a_cache_is_padded_later(facts, is_later):
-    assert route(**facts).pads_cache_later == is_later
+def test_whether_copies_may_share_their_logits(facts, is_shared):
+    assert route(**facts).shares_logits == is_shared

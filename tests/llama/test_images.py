@@ -13,6 +13,7 @@ from safeops.llama import patch_flash_attn, patch_info
 from tests.llama.models import VOCABULARY, Batch, additive, gradients
 from tests.llama.tiny import served_types, tiny_model
 from tests.support import assert_near, host_syncs, randn, tensor
+from tests.versions import VERSION
 
 IMAGE, START = VOCABULARY - 1, VOCABULARY - 3
 QWENS = ["qwen2_vl", "qwen2_5_vl", "qwen3_vl", "qwen3_vl_moe", "qwen3_5"]
@@ -68,8 +69,8 @@ def each_alone(name, stock, batch, pixels):
 @pytest.mark.parametrize("grid", GRIDS)
 @pytest.mark.parametrize("name", ["gemma3", *QWENS])
 def test_each_document_is_as_if_alone(name, grid, how):
-    if name == "qwen3_5" and grid == "packed":
-        pytest.skip("recurrent layers refuse packed documents")
+    if name == "qwen3_5" and grid == "packed" and VERSION < (5, 13):
+        pytest.skip("recurrent layers refuse packed documents on this transformers")
     (stock, patched), batch = models(name, fused_loss=how == "fused"), with_images(GRIDS[grid])
     pixels = randn(len(batch.documents), 384)
     logits, loss = each_alone(name, stock, batch, pixels)

@@ -114,7 +114,7 @@ def test_the_back_end_is_logged_once_and_reported(caplog):
         patched = pair()[1]
         assert (patch_info(patched).backend, patch_info(patched).path) == ("sdpa", None)
         patched(**Batch(LEFT).inputs())
-        patched.eval()(**Batch(LEFT).inputs())
+        patched.eval()(**Batch(LEFT).inputs(), use_cache=True)
     assert sum("back end: sdpa" in record.message for record in caplog.records) == 1
     info = patch_info(patched)
     assert (info.path, list(info.passed_over)) == ("per_layer", ["flash_attn", "varlen"])

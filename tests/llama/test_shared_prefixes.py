@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 
 from safeops.attention import _shared
 from safeops.llama import patch_flash_attn, patch_info
-from tests.llama.models import Batch, alone, assert_as_alone, build, causal_lm, gradients, modern, pair
+from tests.llama.models import Batch, alone, assert_as_alone, build, causal_lm, gradients, modern, pair, projected_rows
 from tests.llama.test_families import FAMILIES
 from tests.llama.tiny import served_types, tiny_model
 from tests.support import assert_near, host_syncs, tensor
@@ -113,6 +113,42 @@ def test_hidden_states_kept_logits_and_a_reward_models_scores():
         assert (counts(shared), counts(whole)) == ((48, 22), (48, 48))
         assert_near(actual.logits, expected.logits)
         assert_near(torch.stack(actual.hidden_states), torch.stack(expected.hidden_states))
+
+
+def alike():
+    """Four rows without padding: 52 tokens, of which 16 are distinct."""
+    return batch_of([[[*PROMPT, last]] for last in range(20, 24)])
+
+
+@pytest.mark.parametrize(("make", "distinct"), [(grouped, 22), (alike, 16)])
+@pytest.mark.parametrize("family", ["Llama", "Gemma2"])
+def test_the_head_runs_once_for_all_the_copies_of_a_token(family, make, distinct):
+    (stock, patched), batch = pair(causal_lm(family), **FAMILIES.get(family, {})), make()
+    with projected_rows() as rows:
+        output, (logits, *_) = patched(**batch.inputs()), patched(batch.ids, batch.mask, return_dict=False)
+    assert set(rows) == {distinct}
+    assert_near(logits, output.logits)
+    assert_as_alone(stock, patched, batch, output)
+
+
+@pytest.mark.parametrize("make", [grouped, alike])
+def test_each_copy_has_logits_and_gradients_of_its_own(make):
+    batch, found = make(), []
+    for is_on in (True, False):
+        output = patch_flash_attn(build(), share_prefixes=is_on)(**batch.inputs())
+        output.logits.retain_grad()
+        output.loss.backward()
+        output.logits.detach()[0] += 1
+        found.append(torch.stack((output.logits, output.logits.grad)))
+    assert_near(*found)
+
+
+def test_a_head_with_dropout_runs_on_every_copy():
+    model, batch = build(), alike()
+    model.lm_head = torch.nn.Sequential(torch.nn.Dropout(0.5), model.lm_head)
+    logits = patch_flash_attn(model)(batch.ids).logits
+    assert counts(model) == (52, 16)
+    assert not torch.allclose(logits[0, :12], logits[1, :12])
 
 
 @since(4, 53)

@@ -33,7 +33,7 @@ def test_each_row_is_as_if_alone(name):
     has_own_loss = name == "got_ocr2" and VERSION < (4, 52)
     assert len(found) == 9
     for each in found:
-        assert each.is_refused == (is_recurrent and "packed" in each.name), each
+        assert each.is_refused == (is_recurrent and "packed" in each.name and VERSION < (5, 13)), each
         if not each.is_refused:
             assert each.error < 1e-4, each
             assert each.path == ("per_layer" if is_recurrent or "cache" in each.name else "whole_stack"), each

@@ -19,6 +19,7 @@ from safeops.rope.internal import rotate
 
 class AttentionClasses(MaskMethod):
     calls_rotation_function = False
+    pads_caches = False  # These models return tuples, which cannot wait to be padded.
     pools_at_token_count = transformers_version() < (4, 32)
 
     def install(self, modeling: ModuleType, prefix: str, callbacks: Callbacks) -> None:
@@ -38,9 +39,6 @@ class AttentionClasses(MaskMethod):
 
     def foreign_attention(self, config: Any, modeling: ModuleType) -> None:
         return None
-
-    def unpadded_cache(self, base: Any) -> dict[str, Any]:
-        return {"use_cache": False}  # These models return tuples, which cannot wait to be padded.
 
     def flash_name(self, config: Any) -> str | None:
         name = getattr(config, "_attn_implementation", None)

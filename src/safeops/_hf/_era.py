@@ -43,6 +43,8 @@ class Era:
     takes_mask_for_each_kind = transformers_version() >= (5, 13)
     """Whether a model with recurrent layers takes a dict with a mask for each kind of layer."""
     checkpoints_inside_layer_call = transformers_version() >= (4, 53)
+    pads_caches = True
+    """Whether the keys of unpadded layers can be given to the caller in a padded cache."""
     pools_at_token_count = False
     """Whether a classifier takes the number of a row's real tokens for the last one's column."""
 
@@ -60,10 +62,11 @@ class Era:
         kinds = ("linear_attention", *(getattr(config, "layer_types", None) or ()))
         return {**dict.fromkeys(kinds, recurrent), "attention": attention, "full_attention": attention}
 
-    def unpadded_cache(self, base: Any) -> dict[str, Any]:
+    def unpadded_cache(self, base: Any, arguments: Mapping[str, Any], is_needed: bool) -> dict[str, Any]:
         """The base model's arguments that make it return the keys and values of its unpadded tokens."""
         name = "cache" if "cache" in parameter_names(type(base).forward) else "past_key_values"
-        return {"use_cache": True, name: lazy_cache.Recorder(base.config)}
+        name = name if arguments.get("past_key_values") is None else "past_key_values"
+        return {"use_cache": True, name: lazy_cache.Recorder(base.config, arguments.get(name), is_needed)}
 
     def beside_mask(self, plan: object) -> dict[str, Any]:
         """Those that take it there beside the mask that the model builds, if that can be done."""

@@ -72,6 +72,13 @@ def add_note(value: Any, past: int, padding: Array, splits: Array) -> None:
     setattr(holder, _NOTE, (*columns, len(padding)))
 
 
+def holds_documents(cache: Any) -> bool:
+    """Whether any layer still holds a packed row. The cache's own length may be that of a layer that holds nothing."""
+    start = note_of(cache).documents_from
+    layers = getattr(cache, "layers", ()) if start < math.inf else ()
+    return any(start < calls.cache_length(layer) for layer in layers)
+
+
 def length(cache: Any, slots: Tensor | None) -> int | Tensor:
     """A tensor where the count is on the device, so that it can be fetched with the rest."""
     if _is_a(cache, "SinkCache"):

@@ -63,8 +63,10 @@ def find_splits(mask: Mask, length: int, *, offsets: Array | None = None, positi
     """[B, S] bool: those of the last `length` tokens that begin a document other than their row's first.
 
     This is the one definition of a document. Position ids mark one only when nothing else does. An id out of range
-    marks nothing, and neither does anything under a 4-D mask that says more than causal plus padding.
+    marks nothing, and neither does anything beside a 4-D mask that says more than causal plus padding.
     """
+    if mask.blocks is not None:
+        return mask.blocks
     new = slice(mask.keys.shape[1] - length, None)
     real = mask.keys[:, new]
     restarts, falls = np.zeros(real.shape, dtype=bool), np.zeros(real.shape, dtype=bool)

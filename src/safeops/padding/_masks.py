@@ -20,8 +20,10 @@ class Mask:
     """[B, cached + S] bool: the real tokens."""
     segments: Array | None = None
     """Document numbers, if the mask gave them."""
+    blocks: Array | None = None
+    """[B, S] bool: where a block-diagonal 4-D mask begins each block after a row's first."""
     dense: Tensor | None = None
-    """The 4-D mask itself, if it says more than causal plus padding."""
+    """The 4-D mask itself, if it says more than that, or than causal plus padding."""
     is_4d: bool = False
     """Whether the mask spelt out each query's keys, which leaves no room for a sliding window."""
     is_binary: bool = True
@@ -34,7 +36,7 @@ class MaskReader:
 
     The two steps let a caller fetch the mask together with its other small tensors.
     `capacity` is the width of a preallocated cache, which a mask may have instead of `past + length`.
-    `heads` admits 4-D masks.
+    `heads` admits 4-D masks, and `finds_blocks` reads a square, block-diagonal one as documents.
     """
 
     def __init__(
@@ -46,6 +48,7 @@ class MaskReader:
         past: int = 0,
         capacity: int | None = None,
         heads: int | None = None,
+        finds_blocks: bool = False,
         name: str = "attention_mask",
     ) -> None:
         self.name, self.batch, self.length, self.past = name, batch, length, past
@@ -63,7 +66,7 @@ class MaskReader:
         if self.mask.ndim == 2:
             self.wanted[name] = self.mask
         else:
-            self.wanted = _summarize_4d(self.mask, length, past)
+            self.wanted = _summarize_4d(self.mask, length, past, finds_blocks and self.mask.shape[-1] == length)
 
     def _check_shape(self, shape: tuple[int, ...], capacity: int | None, heads: int | None) -> None:
         total = self.past + self.length
@@ -140,7 +143,12 @@ class MaskReader:
                 "nothing.\nPass mask.bool() if 1 means attend."
             )
         keys = np.broadcast_to(host["mask_keys" if is_plain else "mask_used"], (self.batch, self.past + self.length))
-        return Mask(keys=keys, dense=None if is_plain else mask, is_4d=True)
+        blocks = None
+        if is_plain and "mask_blocks" in host:
+            starts = np.broadcast_to(host["mask_blocks"], keys.shape)
+            blocks = starts & (starts.cumsum(1) > 1)
+        blocks = blocks if blocks is not None and blocks.any() else None
+        return Mask(keys=keys, blocks=blocks, dense=None if is_plain else mask, is_4d=True)
 
     def _refuse(self, values: Array, bad: Array, fix: str) -> None:
         if bad.any():
@@ -174,7 +182,7 @@ def visible(mask: Tensor) -> Tensor:
     return mask if mask.dtype == torch.bool else mask > -9900
 
 
-def _summarize_4d(mask: Tensor, length: int, past: int) -> dict[str, Tensor]:
+def _summarize_4d(mask: Tensor, length: int, past: int, finds_blocks: bool) -> dict[str, Tensor]:
     """Reduce a 4-D mask on its device, since it is too large to fetch."""
     sees = visible(mask)
     has_nan = zeros_and_ones = has_bias = sees.new_zeros(())
@@ -192,11 +200,16 @@ def _summarize_4d(mask: Tensor, length: int, past: int) -> dict[str, Tensor]:
     sees_nothing = ~sees.any(-1)
     opened = sees.all(-1) & ~causal.all(-1)
     keys = (sees & ~opened[..., None]).any(2).any(1)
-    as_causal = (sees == (causal & keys[:, None, None])).all(-1)
+    expected, blocks = causal & keys[:, None, None], {}
+    if finds_blocks:  # One begins at each real token that sees none before itself.
+        starts = blocks["mask_blocks"] = keys & (sees[:, 0].byte().argmax(-1) == column)
+        numbers = starts.cumsum(1)[:, None]
+        expected &= numbers[..., None] == numbers[:, :, None]
+    as_causal = (sees == expected).all(-1)
     padded = ~keys[:, None, past:total]
     is_plain = (as_causal | (padded & (sees_nothing | opened))).all() & ~has_bias
     # Under any other mask, padding is a token that sees nothing and that nothing sees.
     used = sees.any(2).any(1)[:, :total]
     used[:, past:] |= sees.any(-1).any(1)
     flags = torch.stack((has_nan, zeros_and_ones, is_plain))
-    return {"mask_flags": flags, "mask_keys": keys[:, :total], "mask_used": used}
+    return {"mask_flags": flags, "mask_keys": keys[:, :total], "mask_used": used, **blocks}

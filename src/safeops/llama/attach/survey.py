@@ -13,7 +13,7 @@ from safeops._core import torch_private
 from safeops._core.backends import compute_dtype
 from safeops._core.calls import cache_of
 from safeops._core.torch_private import child, children
-from safeops._hf import ERA, origin
+from safeops._hf import ERA, lazy_cache, origin
 from safeops.attention.internal import Request, add_model_kernel, why_sdpa_needs_padding
 from safeops.errors import UnsupportedError
 from safeops.llama._state import Patch
@@ -46,8 +46,9 @@ def survey_model(call: Call) -> Survey:
     """Also points every layer at our attention."""
     base, family, head = call.module, call.patch.family, call.outer
     layers = attach_attention(call.patch, base)
-    # With a cache and no labels nothing hangs on the other parts, and a decode step cannot afford to look at them.
-    is_step = cache_of(call.arguments) is not None and not (head and head.held_back)
+    # After a cache, with no labels, nothing hangs on the other parts, and a decode step cannot afford to look at them.
+    cache = cache_of(call.arguments)
+    is_step = cache is not None and not lazy_cache.is_fillable(cache) and not (head and head.held_back)
     needs_padding, tells_copies_apart = (
         ("its parts were not examined",) * 2 if is_step else _examine_parts(family, base)
     )
@@ -66,6 +67,7 @@ def survey_model(call: Call) -> Survey:
         vocabulary=min((int(table.num_embeddings) for table in tables), default=None) if is_plain else None,
         is_training=base.training,
         is_checkpointed=bool(getattr(base, "gradient_checkpointing", False)),
+        pads_caches=ERA.pads_caches,
         head=_survey_head(head, base) if head and head.is_stock and head.role == "causal_lm" else None,
     )
 
@@ -219,12 +221,19 @@ def _survey_head(head: HeadCall, base: nn.Module) -> HeadSurvey:
     """What would notice if the last hidden state reached the output projection without its padding."""
     between = [module for module in (child(head.module, "model"),) if module is not None and module is not base]
     unknown = origin.unknown_hook(None) or origin.unknown_hook(base)
-    for module in (*between, *projection_of(head.module).modules()):
+    projection = list(projection_of(head.module).modules())
+    for module in (*between, *projection):
         unknown = unknown or _unknown_part(module)
     return HeadSurvey(
         needs_padding=unknown and f"the head or the base model has {unknown}",
         cannot_fuse=fused.why_not(head) if head.patch.settings.fused_loss else None,
+        tells_copies_apart=next((type(m).__name__ for m in projection if not _is_steady(m)), None),
     )
+
+
+def _is_steady(module: nn.Module) -> bool:
+    part = parts.part_of(module)
+    return part.is_steady and not (module.training and any(getattr(module, rate) for rate in part.rates))
 
 
 def likely_request(patch: Patch, base: Any, embeds: Tensor | None = None) -> Request:

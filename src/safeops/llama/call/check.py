@@ -13,7 +13,7 @@ from safeops._core import checks, transforms
 from safeops._core.calls import cache_of
 from safeops._core.checks import Array, check_token_ids, fetch, first, require_integers, require_tensor
 from safeops._core.torch_private import never_compiled
-from safeops._hf import ERA, caches
+from safeops._hf import ERA, caches, lazy_cache
 from safeops.errors import InputError, MaskError, PositionError, UnsupportedError
 from safeops.llama.call.values import CURRENT, BaseCall, Batch, Call, HeadCall, Survey, Wanted, layers_of
 from safeops.llama.families.family import Family
@@ -68,6 +68,11 @@ def read(call: Call, survey: Survey, has_image_masks: bool = False) -> Batch:
     ids = tokens if tokens.ndim == 2 else _ids_of_head(call.outer, rows, length)
     wanted = {**images, **for_head, **_marks(family, arguments, position_ids, ids, rows, length)}
 
+    if family.recurrent and caches.holds_documents(cache):
+        raise MaskError(
+            "A cache cannot be continued across packed documents: its recurrent layers kept no state.\n"
+            "Give each document a row of its own, padded on the left."
+        )
     cached, host = caches.length(cache, slots), {}
     if isinstance(cached, Tensor):
         # Reading the mask takes this count. A 2-D one comes along, and only a 4-D one costs a second sync.
@@ -75,7 +80,7 @@ def read(call: Call, survey: Survey, has_image_masks: bool = False) -> Batch:
         host = fetch({**wanted, "cached": cached, "attention_mask": given_mask if is_flat else None})
         cached = int(host["cached"])
     caches.require_room(cache, cached, length)
-    reader = _mask_reader(given_mask, rows, length, cache, cached, base.config)
+    reader = _mask_reader(given_mask, rows, length, cache, cached, call)
     host |= fetch({name: x for name, x in {**reader.wanted, **wanted}.items() if name not in host})
 
     mask = reader.read(host)
@@ -126,7 +131,7 @@ def read_for_head(family: Family, arguments: Mapping[str, Any], labels: Mapping[
         shape = (rows, length) if mask is None else require_tensor("attention_mask", mask).shape
         if len(shape) not in (2, 4) or any(x.shape[:2] != (rows, length) for x in (tokens, *labels.values())):
             return None
-        reader = MaskReader(mask, rows, length, past=max(shape[-1] - length, 0), heads=shape[1])
+        reader = MaskReader(mask, rows, length, past=max(shape[-1] - length, 0), heads=shape[1], finds_blocks=True)
         ids = tokens if tokens.ndim == 2 else None
         marks = _marks(family, arguments, arguments.get("position_ids"), ids, rows, length)
         host = fetch({**reader.wanted, **marks, **labels})
@@ -176,9 +181,13 @@ def _wanted(call: Call) -> Wanted:
         value = arguments.get(name)
         return bool(getattr(call.module.config, name, None) if value is None else value)
 
-    cache: Literal["none", "by default", "asked", "passed"] = "asked" if arguments.get("use_cache") else "by default"
+    cache: Literal["none", "by default", "asked", "empty", "passed"]
+    if (passed := cache_of(arguments)) is not None:
+        cache = "empty" if lazy_cache.is_fillable(passed) and is_on("use_cache") else "passed"
+    else:
+        cache = "asked" if arguments.get("use_cache") else "by default" if is_on("use_cache") else "none"
     return Wanted(
-        cache="passed" if cache_of(arguments) is not None else cache if is_on("use_cache") else "none",
+        cache=cache,
         gradients=torch.is_grad_enabled(),
         attentions=is_on("output_attentions"),
         hidden_states=is_on("output_hidden_states"),
@@ -259,8 +268,11 @@ def _image_masks(arguments: Mapping[str, Any], names: tuple[str, ...], rows: int
     return {name: x for name, x in given.items() if x.dtype == torch.bool}
 
 
-def _mask_reader(mask: object, rows: int, length: int, cache: Any, past: int, config: Any) -> MaskReader:
-    capacity = None
+def _mask_reader(mask: object, rows: int, length: int, cache: Any, past: int, call: Call) -> MaskReader:
+    capacity, config = None, call.module.config
+    # A head that gives one result for each row takes no documents, and a dict has other masks beside this one.
+    is_by_row = call.outer is not None and call.outer.role in ("classifier", "question_answering")
+    finds_blocks = not (is_by_row or past or isinstance(mask, dict))
     if isinstance(mask, dict) and mask:  # One for each kind of layer.
         mask = as_tensor(mask.get("full_attention", next(iter(mask.values()))))
     if isinstance(mask, Tensor) and mask.ndim in (2, 4) and mask.shape[-1] != past + length and caches.is_object(cache):
@@ -269,7 +281,8 @@ def _mask_reader(mask: object, rows: int, length: int, cache: Any, past: int, co
             capacity = width
         elif width in widths and mask.ndim == 4:  # It covers only what a sliding cache still holds.
             past = width - length
-    return MaskReader(mask, rows, length, past=past, capacity=capacity, heads=config.num_attention_heads)
+    heads = config.num_attention_heads
+    return MaskReader(mask, rows, length, past=past, capacity=capacity, heads=heads, finds_blocks=finds_blocks)
 
 
 def is_vmapped(arguments: Mapping[str, Any]) -> bool:
@@ -281,7 +294,8 @@ def each_sample(call: Call, survey: Survey) -> None:
 
     def check(sample: dict[str, Any]) -> None:
         batch = read(replace(call, arguments={**call.arguments, **sample}), survey)
-        if batch.splits.any() or not batch.mask.is_binary or batch.bad_ids_under_padding is not None:
+        is_packed = batch.splits.any() and batch.mask.blocks is None  # Stock attention heeds a 4-D mask.
+        if is_packed or not batch.mask.is_binary or batch.bad_ids_under_padding is not None:
             raise UnsupportedError(
                 "Under vmap, a batch that differs between samples may hold no packed documents, no additive mask and "
                 "no bad ids under its padding.\nPass a mask of 0 and 1, and give each document a row."
@@ -349,12 +363,7 @@ def _refuse_right_padding(keys: Array, continued: Array | bool = True) -> None:
 
 
 def _require_whole_rows(base: Any, family: Family, real: Array, splits: Array) -> None:
-    if splits.any():
-        raise UnsupportedError(
-            f"The batch holds packed documents, but the recurrent layers of {type(base).__name__} would carry their "
-            "state from one to the next.\nGive each document a row of its own."
-        )
-    if not (real[:, 1:] & ~real[:, :-1]).any():
+    if splits.any() or not (real[:, 1:] & ~real[:, :-1]).any():  # Packed documents reach them without padding.
         return
     # Those layers hide padding by zeroing their input.
     inputs = (module for name, module in base.named_modules() if f".{family.recurrent}.in_proj" in name)

@@ -1,7 +1,7 @@
 """The route of a call, from facts alone. Nothing here touches a model or a tensor."""
 
 from safeops.llama._state import Settings
-from safeops.llama.call.values import Batch, Route, Strategy, Survey
+from safeops.llama.call.values import Batch, Filling, Route, Strategy, Survey
 
 
 def decide(survey: Survey, batch: Batch, settings: Settings) -> Route:
@@ -18,9 +18,10 @@ def decide(survey: Survey, batch: Batch, settings: Settings) -> Route:
         why_not_shared=f"the call is not unpadded: {why_padded}"
         if why_padded
         else _why_not_shared(survey, batch, settings),
-        pads_cache_later=not why_padded and wanted.cache != "none" and not survey.is_checkpointed,
+        fills_cache="never" if why_padded else _filling(survey, batch),
         watches_hidden_states=watches and survey.has_stock_loop,
         strategy=strategy,
+        shares_logits=not why_padded and strategy != "fused" and _may_share_logits(survey, batch),
         why_unfused=why_unfused,
         checks_labels_early=checks_labels_early,
     )
@@ -38,17 +39,34 @@ def _why_padded(survey: Survey, batch: Batch) -> str | None:
     wanted = batch.wanted
     if survey.family.recurrent:
         return "its recurrent layers need whole rows"
-    if wanted.cache == "passed":
-        return "a cache was passed"
-    # In training a cache that nobody asked for is seldom read, and under checkpointing none is made.
-    is_unlikely_read = survey.is_training and wanted.gradients and (wanted.cache != "asked" or survey.is_checkpointed)
-    if wanted.cache != "none" and not is_unlikely_read:
-        return "a cache is returned; pass use_cache=False if it is not needed"
+    if why_for_cache := _why_cache_is_padded(survey, batch):
+        return why_for_cache
     if wanted.attentions:
         return "output_attentions needs the full weights"
     if batch.mask.dense is not None:
         return "the 4-D mask is not causal plus padding"
     return batch.needs_padding or _recorder(survey, batch) or survey.needs_padding
+
+
+def _why_cache_is_padded(survey: Survey, batch: Batch) -> str | None:
+    cache, filling = batch.wanted.cache, _filling(survey, batch)
+    if cache == "passed" or (cache == "empty" and filling == "never"):
+        return "a cache was passed"
+    if filling in ("never", "if possible"):
+        return None
+    # With gradients the backward keeps the unpadded keys, so a cache that is read holds them all a second time.
+    if not survey.pads_caches or (cache == "asked" and batch.wanted.gradients):
+        return "a cache is returned; pass use_cache=False if it is not needed"
+    return None
+
+
+def _filling(survey: Survey, batch: Batch) -> Filling:
+    wanted = batch.wanted
+    if wanted.cache == "none" or (survey.is_checkpointed and survey.is_training):  # Such layers fill none.
+        return "never"
+    if wanted.cache == "by default" and survey.is_training and wanted.gradients:
+        return "if possible" if survey.pads_caches else "never"
+    return "when read" if wanted.cache == "by default" or wanted.gradients else "at once"
 
 
 def _recorder(survey: Survey, batch: Batch) -> str | None:
@@ -67,6 +85,11 @@ def _why_not_shared(survey: Survey, batch: Batch, settings: Settings) -> str | N
     if batch.wanted.hidden_states and batch.wanted.gradients:
         return "one row's hidden states would get the gradients of all its copies"
     return survey.tells_copies_apart
+
+
+def _may_share_logits(survey: Survey, batch: Batch) -> bool:
+    head = survey.head
+    return head is not None and not (head.needs_padding or head.tells_copies_apart or batch.wanted.named_columns)
 
 
 def _may_be_pruned(survey: Survey, batch: Batch) -> bool:

@@ -77,11 +77,14 @@ def caches_of(call: BaseCall, output: Any) -> Any:
     batch, plan = call.batch, call.plan
     assert batch is not None
     assert plan is not None
+    # After the blocks of a 4-D mask, the next mask says what its tokens see. Recurrent layers would not heed it.
+    bars_continuing = batch.mask.blocks is None or call.patch.family.recurrent is not None
     for at, value in _items(output):
         if isinstance(value, lazy_cache.Recorder):
-            value = value.finish(call.module.config, None if plan.shifts_positions else functools.partial(_pad, plan))
+            pad = None if plan.shifts_positions else functools.partial(_pad, plan)
+            value = value.finish(call.module.config, pad, is_read=call.route.fills_cache == "at once")
             output = with_item(output, at, value)
-        caches.add_note(value, batch.past, ~batch.real, batch.splits)
+        caches.add_note(value, batch.past, ~batch.real, batch.splits & bars_continuing)
     return output
 
 

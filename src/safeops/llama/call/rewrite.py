@@ -9,7 +9,7 @@ from safeops._core.checks import Array, as_index, upload
 from safeops._hf import ERA, caches
 from safeops.errors import InputError
 from safeops.llama._state import Arguments
-from safeops.llama.call import restore, rotary
+from safeops.llama.call import recurrent, restore, rotary
 from safeops.llama.call.check import IS_LOOKUP_CHECKED, tokens_of
 from safeops.llama.call.values import Batch, Call, ModelPlan, Route, Survey
 
@@ -44,11 +44,15 @@ def for_layers(
         return plan, arguments, why_not_shared
     embeds = arguments["inputs_embeds"]
     if not batch.positions_stay:
-        positions, lengths = _positions(survey, batch, is_unpadded=plan.is_unpadded, marks_documents=False)
+        # Cached keys are rotated, and a later call counts on from the positions of a padded one.
+        may_shift = plan.is_unpadded and not route.needs_cache
+        positions, lengths = _positions(survey, batch, is_unpadded=may_shift, marks_documents=False)
         if plan.is_unpadded:
             if why_not_shared is None and batch.ids is not None:
                 why_not_shared = plan.share_prefixes(batch.ids, positions, embeds.shape[-1])
-            if route.pads_cache_later:  # A later call counts on from the positions of a padded one.
+                if why_not_shared and not may_shift and batch.positions is None and np.ptp(batch.real.argmax(1)):
+                    why_not_shared += "; with a cache, rows with different left padding match only by position_ids"
+            if route.fills_cache == "if possible":
                 as_padded, _ = _positions(survey, batch, is_unpadded=False, marks_documents=False)
                 positions = positions if why_not_shared is None else as_padded
                 plan.shifts_positions = bool((positions != as_padded)[..., batch.real].any())
@@ -60,9 +64,25 @@ def for_layers(
         plan.prepare_decode_step(max(widths), embeds.device)
     arguments.update(ERA.in_place_of_mask(plan))
     if survey.family.recurrent:  # They take the padding of their new tokens as a 0/1 mask.
-        padding = None if batch.real.all() else upload(batch.real.astype(np.int64), embeds.device)
+        padding: object = None
+        if batch.splits.any():
+            padding = recurrent.separate(call, batch)
+        elif not batch.real.all():
+            padding = upload(batch.real.astype(np.int64), embeds.device)
         arguments["attention_mask"] = ERA.mask_for_each_kind(call.module.config, arguments["attention_mask"], padding)
     return plan, arguments, why_not_shared
+
+
+def why_nothing_to_skip(call: Call, survey: Survey, batch: Batch, route: Route) -> str | None:
+    """Why unpadded layers would compute every token of a batch, and only put off the filling of its cache."""
+    if not (route.needs_cache and batch.real.all()):
+        return None
+    why_not_shared = route.why_not_shared
+    if why_not_shared is None and batch.ids is not None:
+        plan = ModelPlan(batch.mask, batch.splits, tokens_of(call.arguments).device, is_unpadded=True)
+        positions, _ = _positions(survey, batch, is_unpadded=False, marks_documents=False)
+        why_not_shared = plan.share_prefixes(batch.ids, positions, call.module.config.hidden_size)
+    return why_not_shared and f"a cache is filled, there is no padding, and {why_not_shared}"
 
 
 def _embed(call: Call, survey: Survey, batch: Batch) -> Arguments:
@@ -90,7 +110,8 @@ def _unpad(
     """Leave the arguments only the computed tokens, and return those tokens' positions and document lengths."""
     names = ("inputs_embeds", *call.patch.family.per_token_inputs)
     arguments.update({name: restore.unpad(plan, arguments[name]) for name in names if arguments.get(name) is not None})
-    arguments.update(ERA.unpadded_cache(call.module) if route.pads_cache_later else {"use_cache": False})
+    has_cache = route.fills_cache != "never"
+    arguments |= ERA.unpadded_cache(call.module, arguments, route.needs_cache) if has_cache else {"use_cache": False}
     if "cache_position" in arguments:
         arguments["cache_position"] = None
     if not plan.real.any():
@@ -129,10 +150,11 @@ def _positions(survey: Survey, batch: Batch, *, is_unpadded: bool, marks_documen
         lengths = rotary.document_lengths(batch.real, batch.splits, rotated.max(0)) if by_length else None
         return (batch.position_axes if marks_documents else rotated).astype(np.int64), lengths
     is_absolute = by_length or survey.family.absolute_positions  # Otherwise only distances matter.
+    stay = batch.mask.blocks is not None and (is_absolute or not is_unpadded)  # A 4-D mask moves no position.
     if positions is not None:
-        if batch.splits.any() and (is_absolute or marks_documents):
+        if batch.splits.any() and (is_absolute or marks_documents) and not stay:
             positions = _restarted(batch, positions)
-    elif is_unpadded or batch.splits.any() or (is_absolute and batch.mask.dense is None):
+    elif not stay and (is_unpadded or batch.splits.any() or (is_absolute and batch.mask.dense is None)):
         positions = _within_documents(batch)
     else:  # As stock counts, so that a later call can continue the cache with ids of its own.
         positions = np.broadcast_to(np.arange(batch.real.shape[1]) + batch.past, batch.real.shape)

@@ -18,7 +18,7 @@ from safeops._hf import ERA, caches, origin
 from safeops.attention.internal import choose_backend
 from safeops.llama._state import MARK, Arguments, Mark
 from safeops.llama.attach import survey as surveying
-from safeops.llama.call import check, decoding, images, restore, rewrite
+from safeops.llama.call import check, decoding, images, recurrent, restore, rewrite
 from safeops.llama.call.decide import decide
 from safeops.llama.call.values import CURRENT, BaseCall, Call, HeadCall, Route
 from safeops.llama.families.declared import declared_head, projection_of
@@ -96,14 +96,17 @@ def _begin_base(call: Call) -> tuple[BaseCall, Arguments]:
     decoding.note_batch(call, batch)
 
     route = decide(survey, batch, patch.settings)
+    if reason := rewrite.why_nothing_to_skip(call, survey, batch, route):
+        route = decide(survey, replace(batch, needs_padding=reason), patch.settings)
 
+    recurrent.require_separable(call, batch, route)
     custom.check_labels(call, batch)
     head_rule = stock.make_rule(call.outer, batch, route)
     plan, arguments, why_not_shared = rewrite.for_layers(call, survey, batch, route, image_masks)
     why_dense = plan.why_dense(patch.settings.backend)
     if patch.settings.backend not in ("auto", "sdpa"):
         choose_backend(patch.settings.backend, surveying.likely_request(patch, base, arguments.get("inputs_embeds")))
-    ERA.prepare_cache(base, cache_of(arguments), batch.past, batch.real.shape[1])
+    ERA.prepare_cache(base, cache_of(call.arguments), batch.past, batch.real.shape[1])
 
     computed = plan.tokens_computed if plan.is_unpadded else batch.real.size
     _report(call, route, (int(batch.real.sum()), computed), why_not_shared)

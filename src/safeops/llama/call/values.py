@@ -19,6 +19,8 @@ from safeops.padding.internal import Mask
 
 Strategy = Literal["padded", "real_tokens", "fused"]
 """What a causal head's output projection is given."""
+Filling = Literal["never", "if possible", "when read", "at once"]
+"""When the keys of unpadded layers are padded into a cache. "if possible" is "when read", but may leave none."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -27,6 +29,7 @@ class HeadSurvey:
 
     needs_padding: str | None = None
     cannot_fuse: str | None = None
+    tells_copies_apart: str | None = None
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -51,6 +54,8 @@ class Survey:
     """The size of the table that `input_ids` will certainly index."""
     is_training: bool = False
     is_checkpointed: bool = False
+    pads_caches: bool = True
+    """Whether this transformers lets unpadded layers fill a cache."""
     head: HeadSurvey | None = None
 
 
@@ -58,7 +63,8 @@ class Survey:
 class Wanted:
     """What a call asks for, by its arguments or else by the config."""
 
-    cache: Literal["none", "by default", "asked", "passed"] = "none"
+    cache: Literal["none", "by default", "asked", "empty", "passed"] = "none"
+    """Where "empty" is a plain cache that was passed with nothing in it, as `generate()` does with a prompt."""
     gradients: bool = False
     attentions: bool = False
     hidden_states: bool = False
@@ -129,13 +135,19 @@ class Route:
     """Whether the layers get the mask and angles that a stock model would give them."""
     why_not_shared: str | None = None
     """None if prefixes are shared wherever that pays."""
-    pads_cache_later: bool = False
-    """Whether unpadded layers fill a cache, which is padded once it is read."""
+    fills_cache: Filling = "never"
     watches_hidden_states: bool = False
     """Whether the returned hidden states must lie on the way to the loss."""
     strategy: Strategy = "padded"
+    shares_logits: bool = False
+    """Whether the output projection may run once for all the copies of a token."""
     why_unfused: str | None = "the call did not go through the stock causal-LM forward"
     checks_labels_early: bool = False
+
+    @property
+    def needs_cache(self) -> bool:
+        """Whether unpadded layers must leave a cache that continues as stock's does."""
+        return self.fills_cache in ("when read", "at once")
 
 
 class ModelPlan(Plan):
@@ -163,6 +175,8 @@ class HeadRule:
     """As in `Batch`, unless tokens were pruned on the way."""
     targets: Array | None = None
     """What each of those should predict, if the patch makes the loss."""
+    projected: Array | None = None
+    """If the projection ran on distinct tokens only: its row for each kept position, or -1 at padding."""
 
 
 @dataclass(kw_only=True, eq=False)

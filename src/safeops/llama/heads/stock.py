@@ -21,9 +21,11 @@ from safeops.llama.call.values import BaseCall, Batch, Call, HeadCall, HeadRule,
 from safeops.llama.families.declared import projection_of
 from safeops.llama.heads import experts, fused, projection, rule
 from safeops.padding import SequenceLayout
-from safeops.padding.internal import pad_and_watch
+from safeops.padding.internal import RepeatedRows, pad_and_watch
 
 _LABELS = {"causal_lm": ("labels",), "question_answering": ("start_positions", "end_positions")}
+_MOST_DISTINCT = 2 / 3
+"""The share of its rows up to which a projection runs on distinct tokens. Their logits are held beside the copies."""
 
 
 def takes_labels(call: Call) -> bool:
@@ -105,6 +107,9 @@ def input_of_head(base_call: BaseCall, hidden: Any) -> Tensor | None:
     if is_pruned:
         head_rule = replace(head_rule, strategy="padded", kept=None, targets=None)
         call.patch.report.why_unfused = "the number of tokens changed on the way to the head"
+    distinct = None
+    if base_call.route.shares_logits and plan.tokens_computed < plan.tokens_given and head_rule.kept is not None:
+        distinct, head_rule = _distinct_tokens(head_rule, plan.sources()[head_rule.kept])
     results = call.results
     results.rules, results.has_loss = [head_rule] if results.has_loss else [*results.rules, head_rule], False
     if call.role == "classifier" and not (is_pruned or batch.real.all()):
@@ -113,12 +118,29 @@ def input_of_head(base_call: BaseCall, hidden: Any) -> Tensor | None:
         return None
     rows, tokens = head_rule.kept[batch.real.ravel()[head_rule.kept]], hidden.flatten(0, 1)
     if plan.is_unpadded:
-        tokens = plan.take(tokens, rows)
+        tokens = plan.take(tokens, rows if distinct is None else rows[distinct])
     elif len(rows) < len(tokens):
         tokens = tokens.index_select(0, upload(rows, hidden.device))
     # The head will still keep its last columns, which changes nothing where there is one.
     for_head: Tensor = tokens[:, None] if ERA.logits_to_keep(call.arguments) else tokens[None]
     return for_head
+
+
+def _distinct_tokens(head_rule: HeadRule, sources: Array) -> tuple[Array | None, HeadRule]:
+    """If that pays: which of the real kept positions stand for all the others, and the rule that says so."""
+    real = sources >= 0
+    _, distinct, rows = np.unique(sources[real], return_index=True, return_inverse=True)
+    if not 0 < len(distinct) <= _MOST_DISTINCT * len(rows):
+        return None, head_rule
+    projected = np.full(sources.shape, -1)
+    projected[real] = rows
+    return distinct, replace(head_rule, strategy="real_tokens", projected=projected)
+
+
+def _copied(logits: Tensor, rows: Array) -> Tensor:
+    """The logits of distinct tokens, in the shape of `rows`."""
+    logits = logits.flatten(0, 1)
+    return reshape_new(RepeatedRows(rows.ravel(), len(logits)).gather(logits), (*rows.shape, -1))
 
 
 def _for_pooling(call: Call, batch: Batch, hidden: Tensor, sources: Array | None) -> Tensor:
@@ -156,6 +178,12 @@ def _end_causal(call: HeadCall, output: Any) -> Any:
             loss = rule.mean(logits + results.fused_total, targets, call.arguments, report)
             output = restore.with_item(output, at, fused.NoLogits())
             return restore.with_loss(output, experts.with_balancing_loss(call, loss))
+        if head_rule.projected is not None:
+            if targets is None:  # Nothing needs the real tokens' logits apart from the padded ones.
+                logits, real = _copied(logits, head_rule.projected), np.ones_like(real)
+            else:
+                logits = _copied(logits, head_rule.projected[real][None])
+            output = restore.with_item(output, at, padded := logits)  # This frees the distinct ones.
         if real.all():
             padded = reshape_new(logits, (*real.shape, -1)) if logits.shape[:2] != real.shape else logits
         else:
