@@ -1,9 +1,10 @@
-"""Writes the table of docs/models.md from the types that test_sweep.py proves: python -m tests.llama.table"""
+"""Writes the table of docs/models.md from the types that the sweeps prove: python -m tests.llama.table"""
 
 import re
 
 from safeops.llama.families import declared
 from tests.llama.tiny import CAUSAL_LM_TYPES, HOLDERS, served_types
+from tests.llama.wrapped import WRAPPERS
 from tests.support import ROOT
 
 VERSION = (5, 27)
@@ -23,6 +24,9 @@ def render():
             names = sorted(name for name, family in own.items() if family in families and family.since == since)
             lines.append(f"| {kind} | {since[0]}.{since[1]} | {', '.join(f'`{name}`' for name in names)} |")
     lines.append(f"| around one of those | as that one | {', '.join(f'`{name}`' for name in sorted(HOLDERS))} |")
+    lines.append(
+        f"| [other wrappers](#wrappers) | tested on 5.27 | {', '.join(f'`{name}`' for name in sorted(WRAPPERS))} |"
+    )
     refused = len(CAUSAL_LM_TYPES.keys() - served.keys())
     return "\n".join([*lines, f"| refused | | the other {refused} of its {len(CAUSAL_LM_TYPES)} causal-LM types |"])
 

@@ -52,7 +52,7 @@ PATHS = [
     ({"hidden_states": True, "gradients": False}, FAST, False, True),
     ({"share_prefixes": False}, FAST, False, False),
     ({"has_embeddings": True}, FAST, False, False),
-    ({"vocabulary": None}, FAST, False, False),
+    ({"vocabulary": None}, FAST, False, True),
     ({"scales_by_length": True}, FAST, False, False),
     ({"causal": False}, FAST, False, False),
     ({"tells_copies_apart": "dropout"}, FAST, False, False),

@@ -48,6 +48,8 @@ def test_every_family_balances_as_stock_does(name, fused_loss):
     try:
         stock(**in_rows(Batch([[1, 1]])), output_router_logits=True)
     except (AttributeError, RuntimeError) as error:
+        if VERSION >= (5, 27):
+            raise
         pytest.skip(f"stock's own balancing loss fails on this transformers: {error}")
     batch.ids, batch.labels = batch.ids.clamp(max=50), batch.labels.clamp(max=50)
     assert_as_stock(stock, patched, batch, patched(**batch.inputs(), output_router_logits=True, use_cache=False))

@@ -37,9 +37,13 @@ def generate(model, batch, **options):
 )
 @pytest.mark.parametrize("stock_attention", ["eager", "sdpa"])
 def test_generate_gives_stocks_tokens(mode, grid, stock_attention):
-    if mode == "chunked" and (VERSION < (5, 0) or grid[0][1] == 0):
-        pytest.skip("needs transformers 5, and a chunk that ends in a hole reads as right padding")
+    if mode == "chunked" and VERSION < (5, 0):
+        pytest.skip("needs transformers 5.0 or later")
     stock, patched = pair(attn_implementation=stock_attention)
+    if mode == "chunked" and grid[0][1] == 0:  # A chunk that ends in a hole reads as right padding.
+        with pytest.raises(MaskError, match="ends in padding"):
+            generate(patched, Batch(grid), **MODES[mode])
+        return
     # Without a cache, some releases of stock lose their causal mask.
     expected = generate(stock, Batch(grid), **{} if mode == "no cache" else MODES[mode])
     actual = generate(patched, Batch(grid), **MODES[mode])

@@ -7,7 +7,7 @@ import torch
 import torch.nn.functional as F
 import transformers
 
-from safeops import MaskError, PositionError
+from safeops import MaskError, PositionError, UnsupportedError
 from safeops._core.calls import parameter_names
 from safeops.llama import patch_flash_attn, patch_info
 from tests.llama.models import VOCABULARY, Batch, additive, gradients
@@ -68,12 +68,14 @@ def each_alone(name, stock, batch, pixels):
 @pytest.mark.parametrize("grid", GRIDS)
 @pytest.mark.parametrize("name", ["gemma3", *QWENS])
 def test_each_document_is_as_if_alone(name, grid, how):
-    if name == "qwen3_5" and grid == "packed":
-        pytest.skip("recurrent layers refuse packed documents")
     (stock, patched), batch = models(name, fused_loss=how == "fused"), with_images(GRIDS[grid])
     pixels = randn(len(batch.documents), 384)
     logits, loss = each_alone(name, stock, batch, pixels)
     inputs = {**batch.inputs(), "attention_mask": batch.segments, **image_inputs(name, batch.ids, pixels)}
+    if name == "qwen3_5" and grid == "packed":
+        with pytest.raises(UnsupportedError, match="recurrent layers"):
+            patched(**inputs, use_cache=how == "cache")
+        return
     output = patched(**inputs, use_cache=how == "cache")
     is_whole = how != "cache" and name not in ("gemma3", "qwen3_5")
     assert (patch_info(patched).path == "whole_stack", patch_info(patched).fused_loss) == (is_whole, how == "fused")

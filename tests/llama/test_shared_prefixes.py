@@ -1,6 +1,7 @@
 """Rows that begin alike: the same results from fewer tokens, and every reason to stand aside."""
 
 import copy
+import importlib.util
 
 import pytest
 import torch
@@ -126,11 +127,15 @@ def test_the_balancing_loss_counts_every_copy():
 
 
 def neftune(model):
-    module = pytest.importorskip(f"transformers.{'integrations.neftune' if VERSION >= (5, 17) else 'trainer_utils'}")
-    if not hasattr(module, "neftune_post_forward_hook"):
-        pytest.skip("this transformers keeps NEFTune elsewhere, or has none")
+    has_moved = importlib.util.find_spec("transformers.integrations.neftune")
+    module = importlib.import_module(f"transformers.{'integrations.neftune' if has_moved else 'trainer_utils'}")
     model.model.embed_tokens.neftune_noise_alpha = 5
     model.model.embed_tokens.register_forward_hook(module.neftune_post_forward_hook)
+
+
+def with_noisy_lookup(model):
+    table = model.model.embed_tokens
+    table.forward = lambda ids: torch.nn.functional.dropout(table.weight[ids])
 
 
 def with_dropout_module(model):
@@ -146,7 +151,10 @@ def with_dropout_module(model):
         ("phi", {"resid_pdrop": 0.1}, None, "resid_dropout has p=0.1"),
         ("mixtral", {"router_jitter_noise": 0.1}, None, "jitter_noise=0.1"),
         ("llama", {}, lambda model: setattr(model.model.layers[0].mlp, "act_fn", torch.nn.RReLU()), "a RReLU"),
-        ("llama", {}, neftune, "neftune"),
+        pytest.param("llama", {}, neftune, "neftune", marks=since(4, 35)),
+        ("llama", {}, with_noisy_lookup, "the embedding has a Embedding"),
+        ("llama", {}, lambda model: setattr(model.model.layers[0].mlp, "act_fn", torch.nn.Softmin(1)), "Softmin"),
+        ("phimoe", {"router_jitter_noise": 0.0}, None, "training=True"),
         ("llama", {}, lambda model: model.model.embed_tokens.register_forward_hook(lambda *_: None), "embedding"),
         ("llama", {"rope_scaling": {"type": "dynamic", "factor": 2.0}}, None, "rotary scaling"),
         pytest.param("gemma3_text", {"use_bidirectional_attention": True}, None, "not causal", marks=since(4, 57)),

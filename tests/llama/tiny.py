@@ -98,6 +98,25 @@ VISION |= {"depth": 2, "num_hidden_layers": 1, "patch_size": 2, "image_size": 4,
 VISION |= {"fullatt_block_indexes": [1], "window_size": 8, "deepstack_visual_indexes": [0], "head_dim": 8}
 VISION |= {"num_position_embeddings": 16, "num_key_value_heads": 2, "initializer_range": 0.2}
 
+_ASSISTANT = {"hidden_size_per_layer_input": 0, "vocab_size_per_layer_input": 0, "model_type": "gemma4_text"}
+# In place of default configs from which stock transformers builds no model.
+BUILDABLE = {
+    "cohere_compass_text": lambda: CONFIG_MAPPING["cohere_compass_text"](rope_parameters={"full_attention": None}),
+    "dbrx": lambda: transformers.DbrxConfig(attn_config={"rope_theta": 1e4}),
+    "gemma3n": lambda: _without_timm(transformers.Gemma3nConfig()),
+    "gemma4_assistant": lambda: transformers.Gemma4AssistantConfig(text_config=dict(_ASSISTANT)),
+    "musicgen": lambda: transformers.MusicgenDecoderConfig(),
+    "musicgen_melody": lambda: transformers.MusicgenMelodyDecoderConfig(),
+}
+
+
+def _without_timm(config):
+    """Its vision tower comes from timm, which the tests do not install."""
+    names = ("vocab_size", "vocab_offset", "rms_norm_eps")
+    tower = transformers.SiglipVisionConfig(**{name: getattr(config.vision_config, name) for name in names})
+    vars(config)["vision_config"] = tower
+    return config
+
 
 def served_types():
     """The family of each type that this transformers has, and whose model the patch should serve."""
@@ -109,17 +128,17 @@ def served_types():
     return {name: heads[cls] for name, cls in types.items() if cls in heads} | held
 
 
-def _settings(default, wanted):
+def known_settings(default, wanted):
     names = default.to_dict().keys() | inspect.signature(type(default)).parameters.keys()
     return {name: copy.deepcopy(value) for name, value in wanted.items() if name in names}
 
 
 def tiny_settings(default, **changes):
-    settings = {"pad_token_id": 0, **_settings(default, SETTINGS)}
+    settings = {"pad_token_id": 0, **known_settings(default, SETTINGS)}
     if "kv_lora_rank" in settings:  # Latent attention gives every head its own keys.
         settings["num_key_value_heads"] = settings["num_attention_heads"]
     if "sliding_attention" in (getattr(default, "layer_types", None) or ()) and "use_sliding_window" not in settings:
-        settings |= _settings(default, _SLIDING)
+        settings |= known_settings(default, _SLIDING)
     if VERSION < (4, 53) and "use_sliding_window" in settings:  # Stock eager slides in every layer, asked or not.
         settings["max_window_layers"] = 0
     return settings | copy.deepcopy(SPECIAL.get(default.model_type, {})) | changes
@@ -134,13 +153,15 @@ def tiny_config(model_type, **changes):
         return cls(**tiny_settings(default, **changes))
     parts = {"text_config": {**tiny_settings(text, **changes), "model_type": text.model_type}}
     if (vision := getattr(default, "vision_config", None)) is not None:
-        parts["vision_config"] = _settings(vision, VISION | ({"hidden_size": 32} if model_type == "qwen2_vl" else {}))
+        parts["vision_config"] = known_settings(
+            vision, VISION | ({"hidden_size": 32} if model_type == "qwen2_vl" else {})
+        )
     if model_type == "moss_transcribe_diarize":
-        parts["audio_config"] = _settings(default.audio_config, SETTINGS)
+        parts["audio_config"] = known_settings(default.audio_config, SETTINGS)
     if VERSION < (5, 0) and model_type.startswith("qwen"):  # Its config reads this, but declares it only later.
         parts["vision_start_token_id"] = SETTINGS["vision_start_token_id"]
     tokens = {name: value for name, value in SETTINGS.items() if "_token_i" in name}
-    return cls(**_settings(default, {**tokens, "mm_tokens_per_image": 4, "hidden_size": 32}) | parts)
+    return cls(**known_settings(default, {**tokens, "mm_tokens_per_image": 4, "hidden_size": 32}) | parts)
 
 
 def stray_window(model_type):
@@ -162,7 +183,10 @@ def tiny_model(model_type, cls=None, **changes):
     if model_type == "deepseek_v2" and simcuda.is_active():
         pytest.skip("it rotates with complex numbers, whose gradients the simulator lacks")
     cls = cls or getattr(transformers, (CAUSAL_LM_TYPES | IMAGE_TYPES)[model_type])
-    config = _text_part(tiny_config(model_type, **changes), cls)
+    return with_weights(cls, _text_part(tiny_config(model_type, **changes), cls))
+
+
+def with_weights(cls, config):
     torch.manual_seed(0)
     model = cls._from_config(config, attn_implementation="eager") if VERSION >= (4, 36) else cls(config)
     with torch.no_grad():
@@ -173,13 +197,7 @@ def tiny_model(model_type, cls=None, **changes):
 
 
 def meta_model(model_type):
-    """With no memory behind its weights: as its config's defaults have it or, where those do not build, tiny."""
+    """With no memory behind its weights."""
     cls = getattr(transformers, CAUSAL_LM_TYPES[model_type])
-    errors = []
-    for make_config in (CONFIG_MAPPING[model_type], lambda: tiny_config(model_type)):
-        try:
-            with torch.device("meta"):
-                return cls(_text_part(make_config(), cls))
-        except Exception as error:
-            errors.append(repr(error))
-    pytest.skip(f"stock transformers does not build it: {errors}")
+    with torch.device("meta"):
+        return cls(_text_part(BUILDABLE.get(model_type, CONFIG_MAPPING[model_type])(), cls))

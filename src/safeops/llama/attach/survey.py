@@ -188,7 +188,7 @@ def _why_tables_differ(tables: list[Any]) -> str | None:
         is_random = module.training and any(getattr(module, rate) for rate in part.rates)
         if noisy is not None:
             return f"the embedding has the hook {origin.name_of(noisy)}"
-        if is_random or not (part.is_steady or origin.is_plain_table(module)):
+        if is_random or not (part.is_steady or (part.is_tokenwise and origin.is_plain_table(module))):
             return f"the embedding has a {type(module).__name__}"
     return None
 

@@ -127,14 +127,19 @@ def read_for_head(family: Family, arguments: Mapping[str, Any], labels: Mapping[
         if len(shape) not in (2, 4) or any(x.shape[:2] != (rows, length) for x in (tokens, *labels.values())):
             return None
         reader = MaskReader(mask, rows, length, past=max(shape[-1] - length, 0), heads=shape[1])
-        ids = tokens if tokens.ndim == 2 else None
-        marks = _marks(family, arguments, arguments.get("position_ids"), ids, rows, length)
-        host = fetch({**reader.wanted, **marks, **labels})
-        meaning = reader.read(host)
-        splits = _splits(family, meaning, length, host)
+        return read_ahead(family, arguments, reader, labels)
     except InputError:  # The head may have a spelling of its own. What it hands on is checked in the base model.
         return None
-    return Batch(mask=meaning, splits=splits, ids=host.get("input_ids"), labels={name: host[name] for name in labels})
+
+
+def read_ahead(family: Family, arguments: Mapping[str, Any], reader: MaskReader, labels: Mapping[str, Tensor]) -> Batch:
+    """The tokens and documents in the arguments of a model around the base model."""
+    ids = arguments.get("input_ids") if arguments.get("inputs_embeds") is None else None
+    marks = _marks(family, arguments, arguments.get("position_ids"), ids, reader.batch, reader.length)
+    host = fetch({**reader.wanted, **marks, **labels})
+    mask = reader.read(host)
+    splits = _splits(family, mask, reader.length, host)
+    return Batch(mask=mask, splits=splits, ids=host.get("input_ids"), labels={name: host[name] for name in labels})
 
 
 def _marks(

@@ -58,7 +58,7 @@ def _recorder(survey: Survey, batch: Batch) -> str | None:
 def _why_not_shared(survey: Survey, batch: Batch, settings: Settings) -> str | None:
     if not settings.share_prefixes:
         return "share_prefixes is off"
-    if batch.ids is None or batch.has_embeddings or survey.vocabulary is None or batch.position_axes is not None:
+    if batch.ids is None or batch.has_embeddings or batch.position_axes is not None:
         return "the input is not plain token ids"
     if survey.scales_by_length:
         return "the rotary scaling follows each sequence's length"

@@ -5,7 +5,7 @@ from typing import Any
 from torch import Tensor, nn
 
 from safeops._core.torch_private import child
-from safeops.llama.families.family import RATES, Family, Head
+from safeops.llama.families.family import RATES, Family, Head, Holder
 
 
 def _window_of_config(attention: Any, named: int | None) -> int | None:
@@ -117,7 +117,7 @@ _EXPERTS = (
         "Phimoe",
         since=(5, 0),
         refills_cache=True,
-        rates=(*RATES, "input_jitter_noise", "router_jitter_noise"),
+        rates=(*RATES, "input_jitter_noise", "router_jitter_noise", "training"),  # Its router always samples.
         window=_window_of_config,
     ),
     Family("qwen2_moe", "Qwen2Moe", since=(5, 0), plain_rope=True, window=_window_of_config),
@@ -169,6 +169,19 @@ _MULTIMODAL_HEADS = {
     "FuyuForCausalLM": Head(),
 }
 """Any other head around a served base model is taken for one with a loss of its own."""
+MASK_READERS = (
+    Holder("colqwen2", "ColQwen2ForRetrieval"),
+    Holder("cosmos3_omni", "Cosmos3OmniModel", is_merger=True),
+    Holder("granite_speech", "GraniteSpeechModel", takes_numbers=True),
+    Holder("granite_speech_plus", "GraniteSpeechPlusModel", takes_numbers=True),
+    Holder("minicpmv4_7", "MiniCPMV4_7Model", is_merger=True),
+    Holder("paligemma", "PaliGemmaModel", builds_masks=True, takes_documents=False),
+    Holder("qwen2_audio", "Qwen2AudioModel", takes_numbers=True),
+    Holder("shieldgemma2", "ShieldGemma2ForImageClassification", takes_documents=False, takes_right_padding=False),
+)
+"""Where the head reads the mask too, the model inside it stands for both."""
+PLACEHOLDERS = tuple(f"{kind}_token_{end}" for kind in ("image", "video", "audio") for end in ("id", "index"))
+"""A config's names for the ids that stand in the text for something else."""
 REFUSED_HOLDERS = ("Gemma4AssistantForCausalLM", "Gemma4UnifiedAssistantForCausalLM")
 """They run a served base model on another model's keys and values."""
 _PROJECTIONS = ("lm_head", "embed_out")

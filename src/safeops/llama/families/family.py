@@ -2,6 +2,7 @@
 
 import functools
 import importlib
+import sys
 from collections.abc import Callable
 from dataclasses import KW_ONLY, dataclass
 from types import ModuleType
@@ -19,6 +20,32 @@ class Head:
     scale: Callable[[Any], float] = lambda head: 1.0
     cap: Callable[[Any], float | None] = lambda head: None
     """A soft cap, applied after the scale."""
+
+
+@dataclass(frozen=True)
+class Holder:
+    """A model around a base model that reads the 2-D mask itself, and takes any entry other than 0 for a token."""
+
+    folder: str
+    name: str
+    _: KW_ONLY
+    is_merger: bool = False
+    """Whether it only places images by the mask, as a family's merger does, and hands its keyword arguments on."""
+    builds_masks: bool = False
+    """Whether it hands on 4-D masks in which padding may see real tokens, and so would pass for one."""
+    takes_numbers: bool = False
+    """Whether it leaves a mask's document numbers intact, and computes nothing with them."""
+    takes_documents: bool = True
+    takes_right_padding: bool = True
+
+    @property
+    def cls(self) -> Any:
+        """None unless it has been imported, as it is wherever such a model exists."""
+        return getattr(sys.modules.get(_module_name(self.folder)), self.name, None)
+
+
+def _module_name(folder: str) -> str:
+    return f"transformers.models.{folder}.modeling_{folder}"
 
 
 @dataclass(frozen=True)
@@ -83,8 +110,7 @@ class Family:
 
     @property
     def module_name(self) -> str:
-        folder = self.model_type.removesuffix("_text")
-        return f"transformers.models.{folder}.modeling_{folder}"
+        return _module_name(self.model_type.removesuffix("_text"))
 
     @functools.cached_property
     def module(self) -> ModuleType:

@@ -34,6 +34,7 @@ _LORA_VARIANTS = ("DoraLinearVariant", "DoraEmbeddingVariant", "BdLoraLinearVari
 _KERNEL_PACKAGES = ("apex", "kernels", "liger_kernel", "transformer_engine")
 _QUANTISERS = ("auto_gptq", "awq", "bitsandbytes", "gptqmodel", "hqq", "optimum", "torchao")
 _TORCH_MIXERS = ("batchnorm", "conv", "instancenorm", "pooling", "rnn", "transformer")
+_ACTIVATIONS_ALONG_AN_AXIS = ("GLU", "LogSoftmax", "MultiheadAttention", "PReLU", "Softmax", "Softmax2d", "Softmin")
 
 _PARTS = {
     **dict.fromkeys(("torch", "transformers", "accelerate", "deepspeed"), _UNSTEADY),
@@ -42,9 +43,9 @@ _PARTS = {
         f"torch.nn.modules.{name}": _STEADY for name in ("activation", "container", "linear", "normalization", "sparse")
     },
     **{f"torch.nn.modules.{name}": _UNKNOWN for name in _TORCH_MIXERS},
-    **{f"torch.nn.modules.activation.{name}": _UNKNOWN for name in ("MultiheadAttention", "PReLU", "Softmax")},
+    **{f"torch.nn.modules.activation.{name}": _UNKNOWN for name in _ACTIVATIONS_ALONG_AN_AXIS},
     "torch.nn.modules.activation.RReLU": _UNSTEADY,
-    "torch.nn.modules.normalization.GroupNorm": _UNKNOWN,
+    **{f"torch.nn.modules.normalization.{name}": _UNKNOWN for name in ("GroupNorm", "LocalResponseNorm")},
     "torch.nn.modules.dropout": Part(rates=("p",)),
     "torch.nn.modules.module": _STEADY,  # One with no forward only holds others.
     **dict.fromkeys(("torch.nn.utils", "torch.distributed", COMPILED_MODULES), _STEADY),

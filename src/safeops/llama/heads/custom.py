@@ -17,6 +17,7 @@ from safeops.errors import UnsupportedError
 from safeops.llama._state import Patch
 from safeops.llama.call import check
 from safeops.llama.call.values import Batch, Call, HeadCall, LentLabels
+from safeops.llama.families.declared import PLACEHOLDERS
 from safeops.llama.heads import rule
 
 
@@ -50,8 +51,8 @@ def correct_early(patch: Patch, head: Any, arguments: Mapping[str, Any], is_know
         return None
     if (batch := check.read_for_head(patch.family, arguments, labels)) is None:
         return None
-    image = getattr(head.config, "image_token_id", getattr(head.config, "image_token_index", -1))
-    has_placeholders = batch.ids is not None and bool(((batch.ids < 0) | (batch.ids == image)).any())
+    placeholders = [value for name in PLACEHOLDERS if isinstance(value := getattr(head.config, name, None), int)]
+    has_placeholders = batch.ids is not None and bool(((batch.ids < 0) | np.isin(batch.ids, placeholders)).any())
     others = (x for name, x in arguments.items() if name not in ("inputs_embeds", "attention_mask"))
     if not has_placeholders and any(isinstance(x, Tensor) and x.is_floating_point() and x.ndim > 2 for x in others):
         return None  # The head may put images before the text, whose first token is then a target.
