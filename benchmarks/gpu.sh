@@ -17,7 +17,7 @@ on_a_gpu="not hub and not cpu_only and not simulated"
 
 kernels() { run_tests "${kernel_tests[@]}"; }
 
-headline() { run_benchmarks train-half-padded train-fused-loss train-liger "*-host-time*" loss-llama-3 unpad pad "rotary-*" gnn-layer gnn-river-256 prefix-grpo prefix-dpo; }
+headline() { run_benchmarks train-half-padded train-fused-loss train-liger "*-host-time*" loss-llama-3 unpad pad "rotary-*" gnn-layer gnn-river-256 "prefix-grpo*" "prefix-dpo*"; }
 
 sanitizer() {
     local status=0 sanitize=(compute-sanitizer --error-exitcode 1 --target-processes all)

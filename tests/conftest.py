@@ -41,6 +41,13 @@ def _seed():
     torch.manual_seed(0)
 
 
+@pytest.fixture(autouse=True)
+def _as_if_the_gpu_were_busy(request, monkeypatch):
+    """Tiny models would never reach the paths that pay only on large batches."""
+    if not request.node.get_closest_marker("real_sizes"):
+        monkeypatch.setattr("safeops._core.backends.HOST_SECONDS", 0)
+
+
 @pytest.fixture
 def launches(monkeypatch):
     """Names of the kernels launched. Outputs start as NaN; the interpreter's accesses are bounds-checked."""

@@ -31,7 +31,7 @@ def test_it_gives_stocks_losses_through_varlen_and_the_compiled_kernels(tmp_path
     table = {name: cells for name, *cells in (re.split(r" {2,}", line) for line in output.splitlines())}
 
     assert table["attention"] == ["sdpa", "varlen"]
-    assert {path.stem for path in tmp_path.rglob("*.ptx")} >= {"_rotate", "_gather_rows"}
+    assert {path.stem for path in tmp_path.rglob("*.ptx")} >= {"_softmax_tile", "_gather_rows"}
     stock, patched = ([float(table[f"loss, step {step}"][side]) for step in (1, 2)] for side in (0, 1))
     precision = torch.finfo(torch.bfloat16).eps
     assert patched == pytest.approx(stock, rel=precision)

@@ -147,7 +147,7 @@ def prefixes(share):
 
         def planned():
             plan = Plan(Mask(keys=real), ~real, DEVICE, is_unpadded=True)
-            plan.share_prefixes(ids, positions, 4096)
+            plan.share_prefixes(ids, positions, 4096, torch.bfloat16)
             return (torch.tensor(plan.tokens_computed),)
 
         def trie():

@@ -7,7 +7,7 @@ import torch
 import transformers
 
 from benchmarks.workloads.llama import STOCK, llama, same_token, stepper
-from benchmarks.workloads.setting import DEVICE, Workload, by_size, peer
+from benchmarks.workloads.setting import CUDA, DEVICE, Workload, by_size, peer
 from safeops.llama import patch_flash_attn
 
 SCALE = by_size(1, 4, 32)
@@ -139,3 +139,6 @@ WORKLOADS = {
     "prefix-generate": answers(questions=8, system=768, tokens=16),
     "prefix-choices": choices(count=4, context=768),
 }
+if CUDA:  # The batches above hardly keep a large GPU busy.
+    WORKLOADS["prefix-grpo-long"] = training_step(groups=2, size=8, prompt=1024)
+    WORKLOADS["prefix-dpo-long"] = training_step(groups=8, size=2, prompt=1024)

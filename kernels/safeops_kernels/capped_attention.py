@@ -29,7 +29,7 @@ def _place(
 
 
 @triton.jit  # type: ignore[untyped-decorator]
-def _own_tile(tiles: tl.tensor, ranges: tl.tensor, HEADS: tl.constexpr, ROWS: tl.constexpr) -> Any:
+def _this_tile(tiles: tl.tensor, ranges: tl.tensor, HEADS: tl.constexpr, ROWS: tl.constexpr) -> Any:
     """This program's head, its first row, end and rows, the range that each row meets, and that of all together."""
     program = tl.program_id(0)
     first, count = tl.load(tiles + program // HEADS), tl.load(tiles + program // HEADS + 1)
@@ -47,9 +47,9 @@ def _capped_forward(
     H: tl.constexpr, GROUP: tl.constexpr, D: tl.constexpr, WIDTH: tl.constexpr, ROWS: tl.constexpr, STEP: tl.constexpr,
     HAS_SINKS: tl.constexpr,
 ) -> None:
-    head, first, count, rows, low, high, start, end = _own_tile(tiles, ranges, H, ROWS)
-    base, own, is_own = _place(first, count, head, H, D, WIDTH, ROWS)
-    queries = tl.load(q + base + own, mask=is_own, other=0.0)
+    head, first, count, rows, low, high, start, end = _this_tile(tiles, ranges, H, ROWS)
+    base, in_tile, is_in_tile = _place(first, count, head, H, D, WIDTH, ROWS)
+    queries = tl.load(q + base + in_tile, mask=is_in_tile, other=0.0)
     peak, total = tl.full((ROWS,), -1e30, tl.float32), tl.zeros((ROWS,), tl.float32)
     if HAS_SINKS:
         peak, total = tl.maximum(peak, tl.load(sinks + head).to(tl.float32)), total + 1
@@ -67,7 +67,7 @@ def _capped_forward(
         peak, total = higher, total * fade + tl.sum(weights, 1)
         start += STEP
     total = tl.where(total == 0, 1.0, total)  # A query with no keys gives zeros.
-    tl.store(out + base + own, result / total[:, None], mask=is_own)
+    tl.store(out + base + in_tile, result / total[:, None], mask=is_in_tile)
     tl.store(log_sum_exp + rows * H + head, peak + tl.log(total), mask=rows < count)
 
 
@@ -88,11 +88,11 @@ def _capped_grad_q(
     out: tl.tensor, grad_q: tl.tensor, tiles: tl.tensor, ranges: tl.tensor, scale: tl.tensor, cap: tl.tensor,
     H: tl.constexpr, GROUP: tl.constexpr, D: tl.constexpr, WIDTH: tl.constexpr, ROWS: tl.constexpr, STEP: tl.constexpr,
 ) -> None:
-    head, first, count, rows, low, high, start, end = _own_tile(tiles, ranges, H, ROWS)
-    base, own, is_own = _place(first, count, head, H, D, WIDTH, ROWS)
-    queries = tl.load(q + base + own, mask=is_own, other=0.0)
-    grads = tl.load(grad + base + own, mask=is_own, other=0.0)
-    mean = tl.sum(grads.to(tl.float32) * tl.load(out + base + own, mask=is_own, other=0.0).to(tl.float32), 1)
+    head, first, count, rows, low, high, start, end = _this_tile(tiles, ranges, H, ROWS)
+    base, in_tile, is_in_tile = _place(first, count, head, H, D, WIDTH, ROWS)
+    queries = tl.load(q + base + in_tile, mask=is_in_tile, other=0.0)
+    grads = tl.load(grad + base + in_tile, mask=is_in_tile, other=0.0)
+    mean = tl.sum(grads.to(tl.float32) * tl.load(out + base + in_tile, mask=is_in_tile, other=0.0).to(tl.float32), 1)
     tl.store(means + rows * H + head, mean, mask=rows < count)
     logs = tl.load(log_sum_exp + rows * H + head, mask=rows < count, other=0.0)
     result = tl.zeros(queries.shape, tl.float32)
@@ -106,21 +106,21 @@ def _capped_grad_q(
         _, grad_products = _through_softmax(products, grad_weights, logs[:, None], mean[:, None], seen, scale, cap)
         result = tl.dot(grad_products.to(keys.dtype), keys, result)
         start += STEP
-    tl.store(grad_q + base + own, result, mask=is_own)
+    tl.store(grad_q + base + in_tile, result, mask=is_in_tile)
 
 
 @triton.jit  # type: ignore[untyped-decorator]
 def _capped_grad_kv(
     q: tl.tensor, k: tl.tensor, v: tl.tensor, grad: tl.tensor, log_sum_exp: tl.tensor, means: tl.tensor,
-    grad_own: tl.tensor, tiles: tl.tensor, ranges: tl.tensor, scale: tl.tensor, cap: tl.tensor,
+    grad_k_or_v: tl.tensor, tiles: tl.tensor, ranges: tl.tensor, scale: tl.tensor, cap: tl.tensor,
     H: tl.constexpr, GROUP: tl.constexpr, D: tl.constexpr, WIDTH: tl.constexpr, ROWS: tl.constexpr, STEP: tl.constexpr,
     OF_KEYS: tl.constexpr,
 ) -> None:
     """The keys' gradient or the values'. The registers do not hold both."""
-    shared, first, count, _, low, high, start, end = _own_tile(tiles, ranges, H // GROUP, ROWS)
-    base, own, is_own = _place(first, count, shared, H // GROUP, D, WIDTH, ROWS)
-    keys = tl.load(k + base + own, mask=is_own, other=0.0)
-    values = tl.load(v + base + own, mask=is_own, other=0.0)
+    shared, first, count, _, low, high, start, end = _this_tile(tiles, ranges, H // GROUP, ROWS)
+    base, in_tile, is_in_tile = _place(first, count, shared, H // GROUP, D, WIDTH, ROWS)
+    keys = tl.load(k + base + in_tile, mask=is_in_tile, other=0.0)
+    values = tl.load(v + base + in_tile, mask=is_in_tile, other=0.0)
     result, member = tl.zeros(keys.shape, tl.float32), 0
     while start < end:  # Each tile of queries, in each head of the group.
         met, head = start + tl.arange(0, STEP), shared * GROUP + member
@@ -138,7 +138,7 @@ def _capped_grad_kv(
             result = tl.dot(weights.to(grads.dtype), grads, result)
         member = (member + 1) % GROUP
         start += tl.where(member == 0, STEP, 0)
-    tl.store(grad_own + base + own, result, mask=is_own)
+    tl.store(grad_k_or_v + base + in_tile, result, mask=is_in_tile)
 # fmt: on
 
 
@@ -148,11 +148,11 @@ def tile_rows(size: int) -> int:
 
 
 def _run(
-    kernel: Any, own: Tensor, tables: list[Tensor], tensors: tuple[Tensor, ...], *numbers: float, **options: object
+    kernel: Any, tiled: Tensor, tables: list[Tensor], tensors: tuple[Tensor, ...], *numbers: float, **options: object
 ) -> None:
     """One program for each head and tile of `own`, whose two `tables` these are. `tensors` begin with q and k."""
     q, k = tensors[:2]
-    programs = (len(tables[0]) - 1) * own.shape[1]
+    programs = (len(tables[0]) - 1) * tiled.shape[1]
     heads, size = q.shape[1:]
     shapes = {
         "H": heads,
@@ -190,8 +190,8 @@ def _gradients(
     grad_q, grad_k, grad_v, means = (_launch.allocate(x, *x.shape) for x in (q, k, v, log_sum_exp))
     both = q, k, v, grad, log_sum_exp, means
     _run(_capped_grad_q, q, tables[:2], (*both, out, grad_q), scale, cap)
-    for own in (grad_k, grad_v):
-        _run(_capped_grad_kv, k, tables[2:], (*both, own), scale, cap, OF_KEYS=own is grad_k)
+    for result_grad in (grad_k, grad_v):
+        _run(_capped_grad_kv, k, tables[2:], (*both, result_grad), scale, cap, OF_KEYS=result_grad is grad_k)
     return grad_q, grad_k, grad_v, means
 
 

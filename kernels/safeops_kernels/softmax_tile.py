@@ -27,7 +27,7 @@ def _softmax_tile(
 ) -> None:
     # fmt: on
     row = tl.program_id(0).to(tl.int64)
-    own = tl.load(target + row) - first
+    target_column = tl.load(target + row) - first
     state += row * state_stride
     # Forward: peak, sum of exponentials, target logit, smoothed logit. Backward: peak and three factors.
     peak, a, b, c = tl.load(state), tl.load(state + 1), tl.load(state + 2), tl.load(state + 3)
@@ -42,14 +42,14 @@ def _softmax_tile(
         if SMOOTHED:
             share = tl.load(smoothing + column, mask=inside, other=0.0)
         if BACKWARD:
-            grad = a * tl.exp(z - peak) - tl.where(column == own, b, 0.0)
+            grad = a * tl.exp(z - peak) - tl.where(column == target_column, b, 0.0)
             if SMOOTHED:
                 grad -= c * share
             if CAPPED:
                 grad *= 1 - squashed * squashed
             tl.store(out + row * width + column, grad, mask=inside)
         else:
-            b += tl.sum(tl.where(column == own, z, 0.0))
+            b += tl.sum(tl.where(column == target_column, z, 0.0))
             if SMOOTHED:
                 c += tl.sum(share * z)
             z = tl.where(inside, z, -float("inf"))

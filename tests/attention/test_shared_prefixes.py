@@ -42,7 +42,7 @@ class Batch:
     def plan(self, always=True):
         plan = Plan(Mask(keys=self.real), self.splits, DEVICE, is_unpadded=True)
         with mock.patch.object(_shared, "_LEAST_GAIN", -1 if always else _shared._LEAST_GAIN):
-            self.reason = plan.share_prefixes(self.ids, self.positions, 576)
+            self.reason = plan.share_prefixes(self.ids, self.positions, 576, torch.bfloat16)
         return plan
 
     def documents(self):
@@ -175,7 +175,7 @@ def test_what_pays(rows, computed):
 def test_a_padded_plan_shares_nothing():
     batch = Batch(group(6, [1, 2]))
     plan = Plan(Mask(keys=batch.real), batch.splits, DEVICE)
-    assert "padded" in plan.share_prefixes(batch.ids, batch.positions, 64)
+    assert "padded" in plan.share_prefixes(batch.ids, batch.positions, 64, torch.bfloat16)
     assert plan.tokens_computed == plan.tokens_given
 
 
@@ -188,7 +188,7 @@ def test_attention_that_would_tell_copies_apart_is_refused(change, message):
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
 def test_the_backward_keeps_only_distinct_tokens_and_nothing_waits_for_the_device(dtype):
-    plan, saved, gathered, gather = Batch(group(60, [2] * 8)).plan(), [], [], RepeatedRows.gather
+    plan, saved, gathered, gather = Batch(group(60, [2] * 8)).plan(), [], [], RepeatedRows._pick
 
     def watched(rows, x):
         out = gather(rows, x)
@@ -198,7 +198,7 @@ def test_the_backward_keeps_only_distinct_tokens_and_nothing_waits_for_the_devic
     qkv = [randn(1, 2, plan.tokens_computed, 8, dtype=dtype, grad=True) for _ in range(3)]
     hooks = torch.autograd.graph.saved_tensors_hooks(lambda x: saved.append(x.numel()) or x, lambda x: x)
     with host_syncs() as syncs:
-        with mock.patch.object(RepeatedRows, "gather", watched), hooks:
+        with mock.patch.object(RepeatedRows, "_pick", watched), hooks:
             out = plan.attend("auto", *qkv, CAUSAL)[0]
         gc.collect()
         assert [storage.expired() for storage in gathered] == [True, True]

@@ -7,9 +7,12 @@ import torch
 import transformers
 
 from safeops import UnsupportedError
+from safeops._core import backends
+from safeops.attention import _plan, _shared
 from safeops.llama import patch_flash_attn, patch_info
 from tests.llama.models import LEFT, PATHS, Batch, alone, assert_as_alone, build, causal_lm, gradients, modern, pair
 from tests.llama.test_families import FAMILIES, LONG
+from tests.llama.test_shared_prefixes import grouped
 from tests.support import DEVICE, assert_near
 from tools import simcuda
 
@@ -148,3 +151,29 @@ def test_a_training_step_at_a_real_depth_asks_less_of_the_host_than_stocks(grid)
     namespaces = {event.name.partition("::")[0] for event in profile.events()}
     assert "aten" in namespaces
     assert namespaces.isdisjoint({"safeops", "torch_attn"})
+
+
+@modern
+@pytest.mark.real_sizes
+@pytest.mark.parametrize("make_batch", [grouped, lambda: Batch([[1] * 6] * 2)], ids=["shared prompts", "whole rows"])
+def test_a_batch_that_leaves_the_gpu_idle_costs_the_host_no_triton_rotation_and_no_sharing(make_batch, launches):
+    (stock, patched), batch = pair(), make_batch()
+    assert_as_alone(stock, patched, batch, patched(**batch.inputs()))
+    assert not [name for name in launches if "rot" in name]
+    assert patch_info(patched).tokens_computed == patch_info(patched).tokens_given
+
+
+@pytest.mark.simulated
+@pytest.mark.real_sizes
+@pytest.mark.parametrize(("tokens", "width", "is_idle"), [(2816, 2048, True), (8192, 2048, False), (2048, 4096, False)])
+def test_the_sizes_at_which_an_h100_waits_for_the_host(tokens, width, is_idle):
+    assert backends.waits_for_host(torch.device("cuda", 0), torch.bfloat16, tokens, width) == is_idle
+
+
+@modern
+def test_shared_tokens_that_leave_the_gpu_idle_are_not_recomputed(monkeypatch):
+    monkeypatch.setattr(_plan, "waits_for_host", lambda device, dtype, tokens, width: tokens < 30)
+    monkeypatch.setattr(_shared, "checkpoint", None)
+    (stock, patched), batch = pair(), grouped()
+    assert_as_alone(stock, patched, batch, patched(**batch.inputs()))
+    assert patch_info(patched).tokens_computed == 22

@@ -69,13 +69,11 @@ def each_alone(name, stock, batch, pixels):
 @pytest.mark.parametrize("grid", GRIDS)
 @pytest.mark.parametrize("name", ["gemma3", *QWENS])
 def test_each_document_is_as_if_alone(name, grid, how):
-    if name == "qwen3_5" and grid == "packed" and VERSION < (5, 13):
-        pytest.skip("recurrent layers refuse packed documents on this transformers")
     (stock, patched), batch = models(name, fused_loss=how == "fused"), with_images(GRIDS[grid])
     pixels = randn(len(batch.documents), 384)
     logits, loss = each_alone(name, stock, batch, pixels)
     inputs = {**batch.inputs(), "attention_mask": batch.segments, **image_inputs(name, batch.ids, pixels)}
-    if name == "qwen3_5" and grid == "packed":
+    if name == "qwen3_5" and grid == "packed" and VERSION < (5, 13):
         with pytest.raises(UnsupportedError, match="recurrent layers"):
             patched(**inputs, use_cache=how == "cache")
         return

@@ -89,18 +89,18 @@ def backward(
     grads = {name: src.new_zeros(getattr(problem, name).shape) for name in by_edge if name in needed}
     arguments = *_arguments(features, problem, saved, slot), *_by_head(upstream[:1], snapshots, size)
 
-    def outputs(own: Projected) -> dict[str, Any]:
+    def outputs(targets: Projected) -> dict[str, Any]:
         """What a thread cannot share."""
         weight = None if problem.edge_weight is None else src.new_zeros(problem.edge_weight.shape)
         att = src.new_zeros(_att(features, problem).shape)
-        return {"src": own.src, "value": own.value, "att": att, "edge_weight": weight}
+        return {"src": targets.src, "value": targets.value, "att": att, "edge_weight": weight}
 
     def work(job: tuple[tuple[int, int], dict[str, Any]]) -> None:
-        share, own = job
+        share, written = job
         _loops.backward(
             *(*share, *arguments, _array(upstream[1], dtype)),
-            *_by_head((own["src"], into.dst, own["value"]), snapshots, size),
-            *(own["att"].numpy(), _array(own["edge_weight"], dtype, 2)),
+            *_by_head((written["src"], into.dst, written["value"]), snapshots, size),
+            *(written["att"].numpy(), _array(written["edge_weight"], dtype, 2)),
             *(_array(grads.get(name), dtype) for name in by_edge),
         )
 

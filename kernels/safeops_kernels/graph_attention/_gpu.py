@@ -59,7 +59,7 @@ class _Pass:
         self.carries: list[Tensor | None] = [None, None]
         if runs:
             self.carries = [
-                _launch.allocate(saved.by_edge, self.snapshots, runs, 2 * own) for own in (self.width, heads)
+                _launch.allocate(saved.by_edge, self.snapshots, runs, 2 * numbers) for numbers in (self.width, heads)
             ]
         self.layout = graph.starts, graph.nodes, self.snapshots, src.shape[-2], dst.shape[-2], self.edges
         scoring = problem.att, problem.bias, problem.factor, problem.slope
@@ -80,8 +80,8 @@ class _Pass:
             # Nodes with no edges may begin at the very end.
             stop, low = first + length if first + length < edges else edges + 1, max(first - self.run, 0)
             ids = order[low : stop + 2 * self.run]
-            own = attr.index_select(1, ids)
-            yield _Window(own, own @ weight, ids, (first, stop, low))
+            window_attr = attr.index_select(1, ids)
+            yield _Window(window_attr, window_attr @ weight, ids, (first, stop, low))
 
     def walk(self, kernel: Any, outputs: tuple[Any, Any], window: _Window | None, *args: Any, **flags: bool) -> None:
         features: tuple[Any, ...] = None, None, None, None, 0

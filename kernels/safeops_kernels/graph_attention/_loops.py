@@ -148,7 +148,7 @@ def backward(
     fetched = min(src.strides[1], 16 * _LINE) if src.strides[0] > _CACHED_BYTES else 0
     # For each edge of a node, the gradient of its weight; `mean` is its average under the node's weights.
     pull, mean, on = np.empty(alpha.shape[1:], att.dtype), np.empty(heads, att.dtype), np.empty(len(source), np.bool_)
-    row, row_grad, own_att = np.empty_like(att[0]), np.empty_like(att[0]), np.zeros_like(att)
+    row, row_grad, att_sum = np.empty_like(att[0]), np.empty_like(att[0]), np.zeros_like(att)
     for s in range(snapshots):
         fill(sources * width, (at(src_grad, (s,)), zero))
         if kind == _DOT:
@@ -178,8 +178,8 @@ def backward(
                     pull[p - first, h] = product * kept + (alpha_grad[s, e, h] if len(alpha_grad) else zero)
                     mean[h] += alpha[s, p, h] * pull[p - first, h]
             if i % 256 == 0:  # A sum of two levels rounds far less than one long one.
-                add_scaled(att.size, (at(att_grad, (0,)), at(own_att, (0,)), one))
-                fill(att.size, (at(own_att, (0,)), zero))
+                add_scaled(att.size, (at(att_grad, (0,)), at(att_sum, (0,)), one))
+                fill(att.size, (at(att_sum, (0,)), zero))
             if m < 0:
                 continue
             fill(width, (at(dst_grad, (s, m)), zero))
@@ -198,12 +198,12 @@ def backward(
                     key = at(row, (h,)) if len(weight) else at(src, (s, j, h))
                     key_grad = at(row_grad, (h,)) if len(weight) else at(src_grad, (s, j, h))
                     rows = key, at(dst, (s, m, h)), at(att, (0, h)), at(att, (len(att) - 1, h))
-                    grads = key_grad, at(dst_grad, (s, m, h)), at(own_att, (0, h)), at(own_att, (len(att) - 1, h))
-                    own_bias = bias[s, e, h] if len(bias) else zero
+                    grads = key_grad, at(dst_grad, (s, m, h)), at(att_sum, (0, h)), at(att_sum, (len(att) - 1, h))
+                    edge_bias = bias[s, e, h] if len(bias) else zero
                     score_grad = alpha[s, p, h] * (pull[p - first, h] - mean[h])
-                    own_grad = _score_backward(kind, size, rows, own_bias, slope, score_grad, grads)
+                    edge_bias_grad = _score_backward(kind, size, rows, edge_bias, slope, score_grad, grads)
                     if len(bias_grad):
-                        bias_grad[s, e, h] = own_grad
+                        bias_grad[s, e, h] = edge_bias_grad
                 if len(weight) == 0:
                     continue
                 add_scaled(width, (at(src_grad, (s, j)), at(row_grad, (0,)), one))
@@ -216,4 +216,4 @@ def backward(
                     product = add_scaled_backward(width, (at(row_grad, (0,)), *feature))
                     if len(attr_grad):
                         attr_grad[attr_row, e, f] += product
-    add_scaled(att.size, (at(att_grad, (0,)), at(own_att, (0,)), one))
+    add_scaled(att.size, (at(att_grad, (0,)), at(att_sum, (0,)), one))

@@ -23,10 +23,10 @@ def results(features: Projected, problem: Problem) -> tuple[Tensor, Saved]:
 
 def forward(features: Projected, problem: Problem) -> tuple[Tensor, Saved]:
     kernel, dtype, _ = _kernel.choose(features.src)
-    own = _prepare(features, dtype)
-    out, saved = results(own, problem)
+    prepared = _prepare(features, dtype)
+    out, saved = results(prepared, problem)
     if saved.by_edge.shape[0]:
-        kernel.forward(own, problem.with_edges_in(dtype), out, saved)
+        kernel.forward(prepared, problem.with_edges_in(dtype), out, saved)
     return _dense(out, features.src.dtype), saved
 
 
@@ -37,9 +37,11 @@ def backward(
     if not saved.by_edge.shape[0]:
         return {}
     kernel, dtype, _ = _kernel.choose(features.src)
-    src, dst, value = own = _prepare(features, dtype)
+    src, dst, value = prepared = _prepare(features, dtype)
     value_grad = None if value is None else _launch.allocate(value, *value.shape)
     into = Projected(_launch.allocate(src, *src.shape), _launch.allocate(dst, *dst.shape), value_grad)
     upstream = _dense(grad, dtype), None if weights_grad is None else weights_grad.contiguous()
-    grads: dict[str, Tensor | None] = kernel.backward(own, problem.with_edges_in(dtype), saved, upstream, into, needed)
+    grads: dict[str, Tensor | None] = kernel.backward(
+        prepared, problem.with_edges_in(dtype), saved, upstream, into, needed
+    )
     return grads | into._asdict()

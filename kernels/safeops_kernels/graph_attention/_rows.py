@@ -84,7 +84,7 @@ def _lanes(builder: Any, argument: Any, vector: Any, start: Any) -> _Lanes:
 def _sum(builder: Any, value: Any) -> Any:
     while (half := value.type.count // 2) > 0:
         halves = (ir.Constant(ir.VectorType(_INT32, half), list(range(n, n + half))) for n in (0, half))
-        value = builder.fadd(*(builder.shuffle_vector(value, value, own) for own in halves))
+        value = builder.fadd(*(builder.shuffle_vector(value, value, lanes) for lanes in halves))
     return builder.extract_element(value, _INT32(0))
 
 
@@ -125,7 +125,7 @@ def _over_channels(step: Callable[..., _Lanes | None]) -> Any:
                 with builder.if_then(builder.icmp_signed("<", start, stop)):
                     sums = cgutils.alloca_once_value(builder, ir.Constant(vector, None))
                     with cgutils.for_range_slice(builder, start, stop, index(width)) as (channel, _):
-                        if term := step(*(_lanes(builder, own, vector, channel) for own in given)):
+                        if term := step(*(_lanes(builder, operand, vector, channel) for operand in given)):
                             builder.store((_Lanes(builder, builder.load(sums)) + term).value, sums)
                     builder.store(builder.fadd(builder.load(total), _sum(builder, builder.load(sums))), total)
                 start = stop
@@ -133,7 +133,7 @@ def _over_channels(step: Callable[..., _Lanes | None]) -> Any:
 
         return (
             (dtype(numba.intp, arguments), generate)
-            if all(getattr(own, "dtype", own) == dtype for own in arguments)
+            if all(getattr(operand, "dtype", operand) == dtype for operand in arguments)
             else None
         )
 

@@ -36,10 +36,10 @@ def load_row(x: _T, row: _T, d: _T, on: _T, D: tl.constexpr) -> Any:
 @triton.jit  # type: ignore[untyped-decorator]
 def _span(starts: _T, node: _T, on: _T, sources: _T, edges: _T, PASS: tl.constexpr) -> Any:
     """Where a node's edges start and end, among those of this pass's direction."""
-    own, before = starts + node, edges * 0
+    first_entry, before = starts + node, edges * 0
     if PASS != "sources":
-        own, before = own + sources, edges
-    return tl.load(own, mask=on, other=0) - before, tl.load(own + 1, mask=on, other=0) - before
+        first_entry, before = first_entry + sources, edges
+    return tl.load(first_entry, mask=on, other=0) - before, tl.load(first_entry + 1, mask=on, other=0) - before
 
 
 @triton.jit  # type: ignore[untyped-decorator]
@@ -145,15 +145,15 @@ def _graph_join(
         low, high = tl.cdiv(start, RUN), tl.cdiv(end, RUN)
         while low < high:
             run = low + tl.arange(0, ROWS)[:, None]
-            own, on = (s * tl.cdiv(edges, RUN) + run) * H + h, run < high
-            own_u, own_total = load_row(carry, 2 * own, d, on, D), tl.load(carried + 2 * own + 1, mask=on, other=0.0)
+            slot, on = (s * tl.cdiv(edges, RUN) + run) * H + h, run < high
+            run_u, run_total = load_row(carry, 2 * slot, d, on, D), tl.load(carried + 2 * slot + 1, mask=on, other=0.0)
             if PASS == "forward":
-                peak, old, new = raised(peak, tl.load(carried + 2 * own, mask=on, other=LOWEST))
-                u, total = u * old + own_u * new, total * old + own_total * new
+                peak, old, new = raised(peak, tl.load(carried + 2 * slot, mask=on, other=LOWEST))
+                u, total = u * old + run_u * new, total * old + run_total * new
             else:
-                u, total = u + own_u, total + own_total
+                u, total = u + run_u, total + run_total
                 if extra is not None:
-                    v += load_row(carry, 2 * own + 1, d, on, D)
+                    v += load_row(carry, 2 * slot + 1, d, on, D)
             low += ROWS
         highest = tl.max(peak, 0)[None, :]
         if PASS == "forward":

@@ -58,14 +58,14 @@ class _Tiles:
 
     def project_back(self, grads: Projected, out: Tensor) -> None:
         """From the gradients of a tile's projections to that of its rows of x."""
-        weights, own = self.weights, out.to(self.dtype)
-        torch.mm(grads.src.flatten(0, 1), weights.src_weight, out=own.flatten(0, 1))
+        weights, cast_out = self.weights, out.to(self.dtype)
+        torch.mm(grads.src.flatten(0, 1), weights.src_weight, out=cast_out.flatten(0, 1))
         if self.scored is None:
-            own.flatten(0, 1).addmm_(grads.dst.flatten(0, 1), weights.dst_weight)
+            cast_out.flatten(0, 1).addmm_(grads.dst.flatten(0, 1), weights.dst_weight)
         else:
-            own.index_add_(1, self.scored, grads.dst @ weights.dst_weight)
-        if own.dtype != out.dtype:
-            out.copy_(own)
+            cast_out.index_add_(1, self.scored, grads.dst @ weights.dst_weight)
+        if cast_out.dtype != out.dtype:
+            out.copy_(cast_out)
 
 
 def results(features: Unprojected, problem: Problem) -> tuple[Tensor, Saved]:
@@ -78,10 +78,10 @@ def forward(features: Unprojected, problem: Problem) -> tuple[Tensor, Saved]:
     def work(share: range) -> None:
         buffers = tiles.buffers()
         for tile in tiles.of(share):
-            (_, projected), own = tiles.project(tile, buffers), out[tile].to(tiles.dtype)
-            tiles.kernel.forward(projected, tiles.problem.part(tile), own, saved.part(tile), **tiles.options)
-            if own.dtype != out.dtype:
-                out[tile] = own
+            (_, projected), cast_out = tiles.project(tile, buffers), out[tile].to(tiles.dtype)
+            tiles.kernel.forward(projected, tiles.problem.part(tile), cast_out, saved.part(tile), **tiles.options)
+            if cast_out.dtype != out.dtype:
+                out[tile] = cast_out
 
     _threads.run(work, tiles.shares)
     return out, saved
@@ -102,7 +102,9 @@ def backward(
     if len(tiles.shares) > 1:  # Threads would each make their own.
         x_grad()
     # What varies has a gradient for each snapshot. The rest is summed, by each thread apart.
-    given = {name: own for name, own in (features._asdict() | problem._asdict()).items() if name in needed - {"x"}}
+    given = {
+        name: tensor for name, tensor in (features._asdict() | problem._asdict()).items() if name in needed - {"x"}
+    }
     varies = {name for name in needed & {"edge_attr", "bias", "factor"} if len(given[name]) == len(x)}
     varying = {name: given.pop(name).new_empty(getattr(problem, name).shape) for name in varies}
     totals = [{name: x.new_zeros(like.shape, dtype=tiles.wide) for name, like in given.items()} for _ in tiles.shares]
@@ -117,19 +119,19 @@ def backward(
                 None if weights_grad is None else weights_grad[tile].contiguous(),
             )
             arguments = projected, tiles.problem.part(tile), saved.part(tile), upstream, into, needed
-            for name, own in tiles.kernel.backward(*arguments, **tiles.options).items():
+            for name, part_grad in tiles.kernel.backward(*arguments, **tiles.options).items():
                 if name in varying:
-                    varying[name][tile] = own
+                    varying[name][tile] = part_grad
                 elif name in sums:
-                    sums[name] += own
-            for end, own, own_rows in zip(("src", "dst"), (into.src, into.dst), rows, strict=True):
+                    sums[name] += part_grad
+            for end, end_grad, end_rows in zip(("src", "dst"), (into.src, into.dst), rows, strict=True):
                 if f"{end}_weight" in sums:
-                    _launch.add_product(sums[f"{end}_weight"], own.flatten(0, 1).T, own_rows)
+                    _launch.add_product(sums[f"{end}_weight"], end_grad.flatten(0, 1).T, end_rows)
                 if f"{end}_bias" in sums:
-                    sums[f"{end}_bias"] += own.flatten(0, 1).sum(0, dtype=tiles.wide)
+                    sums[f"{end}_bias"] += end_grad.flatten(0, 1).sum(0, dtype=tiles.wide)
             if "x" in needed:
                 tiles.project_back(into, x_grad()[tile])
 
     _threads.run(work, list(zip(tiles.shares, totals, strict=True)))
-    grads = {name: functools.reduce(Tensor.add_, (own[name] for own in totals)) for name in given}
+    grads = {name: functools.reduce(Tensor.add_, (thread_sums[name] for thread_sums in totals)) for name in given}
     return grads | varying | {"x": x_grad()}

@@ -40,12 +40,12 @@ def _score(key: _T, query: _T, att: _T, dst_att: _T, bias: _T, slope: _T, SCORE:
 @triton.jit  # type: ignore[untyped-decorator]
 def _att(att: _T, h: _T, d: _T, on: _T, like: _T, SCORE: tl.constexpr, H: tl.constexpr, D: tl.constexpr) -> Any:
     """The score's vectors, in every row: a single row would pass through shared memory."""
-    own, other = like, like
+    src_att, other = like, like
     if SCORE != "dot":
-        own = load_row(att, h, d, on, D)
+        src_att = load_row(att, h, d, on, D)
     if SCORE == "gat":
         other = load_row(att, H + h, d, on, D)
-    return own, other
+    return src_att, other
 
 
 @triton.jit  # type: ignore[untyped-decorator]
@@ -68,10 +68,10 @@ def _sent(src: _T, value: _T, row: _T, d: _T, on: _T, D: tl.constexpr) -> Any:
 
 @triton.jit  # type: ignore[untyped-decorator]
 def _edge_row(s: _T, e: _T, sorted_place: _T, low: _T, stride: _T, h: _T, H: tl.constexpr) -> Any:
-    own = e
+    edge_place = e
     if low is not None:
-        own = sorted_place - low
-    return (s * stride + own) * H + h
+        edge_place = sorted_place - low
+    return (s * stride + edge_place) * H + h
 
 
 @triton.jit  # type: ignore[untyped-decorator]
@@ -111,7 +111,7 @@ def _graph_forward(
     )
     row, d = (s * targets + i) * H + h, tl.arange(0, COLUMNS)[None, :]
     query = load_row(dst, row, d, works, D)
-    own_att, dst_att = _att(att, h, d, works, query, SCORE, H, D)
+    src_att, dst_att = _att(att, h, d, works, query, SCORE, H, D)
     received = tl.zeros((ROWS, COLUMNS), tl.float32)
     peak, total = tl.full((ROWS, 1), LOWEST, tl.float32), tl.zeros((ROWS, 1), tl.float32)
     step, steps = 0, tl.max(count)
@@ -125,7 +125,7 @@ def _graph_forward(
         key, message = _sent(src, value, (s * sources + j) * H + h, d, on, D)
         edge_row = _edge_row(s, e, start + step, low, stride, h, H)
         key, message = _with_edge(key, message, projected, edge_row, d, on, SCORE, D)
-        score = _score(key, query, own_att, dst_att, _number(bias, at, on, 0.0), slope, SCORE)[0]
+        score = _score(key, query, src_att, dst_att, _number(bias, at, on, 0.0), slope, SCORE)[0]
         score = tl.where(on, score, -float("inf"))
         tl.store(scores + at, score, mask=inside)
         peak, old, new = raised(peak, score)
@@ -151,7 +151,7 @@ def _graph_targets(
     )
     row, d = (s * targets + i) * H + h, tl.arange(0, COLUMNS)[None, :]
     query, upstream = load_row(dst, row, d, works, D), _upstream(grad, row, d, works, H, D, MEAN)
-    own_att, dst_att = _att(att, h, d, works, query, SCORE, H, D)
+    src_att, dst_att = _att(att, h, d, works, query, SCORE, H, D)
     peak, scale = _softmax(stats, row, works)
     pulled, plain = tl.zeros((ROWS, COLUMNS), tl.float32), tl.zeros((ROWS, COLUMNS), tl.float32)
     mean, step, steps = tl.zeros((ROWS, 1), tl.float32), 0, tl.max(count)
@@ -164,7 +164,7 @@ def _graph_targets(
         key, message = _sent(src, value, (s * sources + j) * H + h, d, on, D)
         edge_row = _edge_row(s, e, start + step, low, stride, h, H)
         key, message = _with_edge(key, message, projected, edge_row, d, on, SCORE, D)
-        by_query = _score(key, query, own_att, dst_att, _number(bias, at, on, 0.0), slope, SCORE)[2]
+        by_query = _score(key, query, src_att, dst_att, _number(bias, at, on, 0.0), slope, SCORE)[2]
         pull = tl.sum(upstream * message, 1)[:, None] * _number(factor, at, on, 1.0)
         term = tl.where(on, alpha * (pull + _number(weights_grad, at, on, 0.0)), 0.0)
         pulled, plain, mean = pulled + term * by_query, plain + alpha * by_query, mean + term
@@ -195,8 +195,8 @@ def _graph_sources(
         starts, nodes, carry, snapshots, sources, targets, edges, first, stop, "sources", H, GROUP, ROWS, RUN
     )
     row, d = (s * sources + j) * H + h, tl.arange(0, COLUMNS)[None, :]
-    own_key, own_message = _sent(src, value, row, d, works, D)
-    own_att, dst_att = _att(att, h, d, works, own_key, SCORE, H, D)
+    sent_key, sent_message = _sent(src, value, row, d, works, D)
+    src_att, dst_att = _att(att, h, d, works, sent_key, SCORE, H, D)
     key_sum, message_sum = tl.zeros((ROWS, COLUMNS), tl.float32), tl.zeros((ROWS, COLUMNS), tl.float32)
     att_sum, dst_att_sum = tl.zeros((ROWS, COLUMNS), tl.float32), tl.zeros((ROWS, COLUMNS), tl.float32)
     step, steps = 0, tl.max(count)
@@ -208,14 +208,14 @@ def _graph_sources(
         on = score != -float("inf")
         peak, scale = _softmax(stats, other, on)
         query, upstream = load_row(dst, other, d, on, D), _upstream(grad, other, d, on, H, D, MEAN)
-        key, message = tl.where(on, own_key, 0.0), tl.where(on, own_message, 0.0)
+        key, message = tl.where(on, sent_key, 0.0), tl.where(on, sent_message, 0.0)
         edge_row = _edge_row(s, e, start + step, low, stride, h, H)
         key, message = _with_edge(key, message, projected, edge_row, d, on, SCORE, D)
         alpha, kept = tl.exp(score - peak) * scale, _number(factor, at, on, 1.0)
         product = tl.sum(upstream * message, 1)[:, None]
         score_grad = alpha * (product * kept + _number(weights_grad, at, on, 0.0) - _number(means, other, on, 0.0))
         _, by_key, _, by_att, by_dst_att, by_bias = _score(
-            key, query, own_att, dst_att, _number(bias, at, on, 0.0), slope, SCORE
+            key, query, src_att, dst_att, _number(bias, at, on, 0.0), slope, SCORE
         )
         key_term, message_term = score_grad * by_key, alpha * kept * upstream
         if value is None:
@@ -228,8 +228,8 @@ def _graph_sources(
         if factor_grad is not None:
             tl.store(factor_grad + at, alpha * product, mask=inside)
         if projected_grad is not None:
-            own = projected_grad + _edge_row(s, e, start + step, low, window, h, H) * D + d
-            tl.store(own, key_term + message_term if SCORE == "dot" else key_term, mask=inside & (d < D))
+            pointer = projected_grad + _edge_row(s, e, start + step, low, window, h, H) * D + d
+            tl.store(pointer, key_term + message_term if SCORE == "dot" else key_term, mask=inside & (d < D))
         step += 1
     none = tl.zeros((ROWS, 1), tl.float32)
     hand_in(src_grad, value_grad, carry, carried, row, run, d, works, key_sum, message_sum, none, none, "sources", D)

@@ -32,11 +32,12 @@ def _without_autocast(x: Tensor) -> contextlib.AbstractContextManager[Any]:
 def _define(name: str, kind: type[Projected] | type[Unprojected], passes: ModuleType) -> Any:
     names = (*kind._fields, *Topology._fields, *Problem._fields[1:])
     differentiable = {
-        own: names.index(own) for own in (*kind._fields, "att", "edge_weight", "edge_attr", "bias", "factor")
+        argument: names.index(argument)
+        for argument in (*kind._fields, "att", "edge_weight", "edge_attr", "bias", "factor")
     }
-    tensors = [place for place, own in enumerate(names) if own not in _SCALARS]
+    tensors = [place for place, argument in enumerate(names) if argument not in _SCALARS]
     graph_at, options_at = len(kind._fields), len(kind._fields) + len(Topology._fields)
-    schema = ", ".join(f"{_SCALARS.get(own, 'Tensor?')} {own}" for own in names)
+    schema = ", ".join(f"{_SCALARS.get(argument, 'Tensor?')} {argument}" for argument in names)
 
     def records(args: Sequence[Any]) -> tuple[Any, Problem]:
         """Only the features may be strided."""
@@ -64,14 +65,14 @@ def _define(name: str, kind: type[Projected] | type[Unprojected], passes: Module
         needed, found = set(itertools.compress(differentiable, needs)), []
         with _without_autocast(grad):
             grads = passes.backward(*records(args), Saved(by_edge, by_target), grad, weights_grad, needed)
-        for own, place in differentiable.items():
+        for argument, place in differentiable.items():
             like = args[place]
-            if own not in needed:
+            if argument not in needed:
                 found.append(by_edge.new_empty(0))
-            elif own not in grads:
+            elif argument not in grads:
                 found.append(like.new_zeros(like.shape))
             else:
-                found.append(grads[own] if grads[own].dtype == like.dtype else grads[own].to(like.dtype))
+                found.append(grads[argument] if grads[argument].dtype == like.dtype else grads[argument].to(like.dtype))
         return tuple(found)
 
     def fake_backward(
@@ -91,7 +92,7 @@ def _define(name: str, kind: type[Projected] | type[Unprojected], passes: Module
 
     def save(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, ...]) -> None:
         out, weights, *saved = output
-        ctx.scalars = [None if isinstance(own, Tensor) else own for own in inputs]
+        ctx.scalars = [None if isinstance(passed, Tensor) else passed for passed in inputs]
         ctx.out_shape, ctx.out_dtype = out.shape, out.dtype
         ctx.needs = [inputs[at] is not None and inputs[at].requires_grad for at in differentiable.values()]
         ctx.set_materialize_grads(False)
@@ -100,8 +101,8 @@ def _define(name: str, kind: type[Projected] | type[Unprojected], passes: Module
 
     def differentiate(ctx: Any, grad: Tensor | None, weights_grad: Tensor | None, *unused: Any) -> tuple[Any, ...]:
         (by_edge, by_target, *given), args = ctx.saved_tensors, list(ctx.scalars)
-        for place, own in zip(tensors, given, strict=True):
-            args[place] = own
+        for place, passed in zip(tensors, given, strict=True):
+            args[place] = passed
         grad = by_edge.new_zeros((), dtype=ctx.out_dtype).expand(ctx.out_shape) if grad is None else grad
         weights_grad = weights_grad if weights_grad is not None and weights_grad.ndim > 1 else None
         places = list(itertools.compress(differentiable.values(), ctx.needs))

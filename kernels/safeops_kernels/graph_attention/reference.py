@@ -86,7 +86,7 @@ def attend(features: Projected | Unprojected, problem: Problem) -> tuple[Tensor,
     rows = max(problem.graph.ends.shape[1], features.x.shape[1])
     snapshots = _chunks.slices(len(features.x), rows * len(features.src_weight))
     results = [
-        _chunks.call(_project_and_attend, snapshots, features._replace(x=x), problem.part(own))
-        for own, x in zip(snapshots, features.x.split(snapshots[0].stop), strict=True)
+        _chunks.call(_project_and_attend, snapshots, features._replace(x=x), problem.part(chunk))
+        for chunk, x in zip(snapshots, features.x.split(snapshots[0].stop), strict=True)
     ]
     return torch.cat([out for out, _ in results]), torch.cat([alpha for _, alpha in results])

@@ -88,6 +88,24 @@ def kernel_is_default(device: torch.device, *dtypes: torch.dtype) -> bool:
     return device.type == "cuda" and why_no_kernel(device, *dtypes) is None
 
 
+HOST_SECONDS = 2.5e-3
+"""What the host takes to launch one decoder layer, forward and backward. Measured beside an H100."""
+
+
+@functools.cache
+def _speed(device: torch.device, dtype: torch.dtype) -> float:
+    """Roughly, in operations a second."""
+    card = torch.cuda.get_device_properties(device)
+    in_half_precision: float = card.multi_processor_count * {9: 4e12, 10: 8e12}.get(card.major, 1.5e12)
+    return in_half_precision / (1 if torch.finfo(dtype).bits == 16 else 8)
+
+
+def waits_for_host(device: torch.device, dtype: torch.dtype, tokens: int, hidden_size: int) -> bool:
+    """Whether a GPU would finish a decoder layer before the host has launched it, so that only host time counts."""
+    operations = 72 * tokens * hidden_size * (hidden_size + 750)  # The second term stands for its memory traffic.
+    return device.type == "cuda" and operations / _speed(device, compute_dtype(device, dtype)) < HOST_SECONDS
+
+
 def require_backend(backend: Backend) -> Backend:
     if backend not in ("auto", "kernel", "reference"):
         raise InputError(f'backend is {backend!r}. Pass "auto", "kernel" or "reference".')

@@ -74,7 +74,9 @@ def _padded(members: Array, sizes: Array, calls: int) -> list[Array]:
         is_wasteful = bool(sum(_cost(len(group), sizes[group].max(0))[1] for group in groups) > most_slots)
         if len(groups) >= calls and not is_wasteful:
             return groups
-        cuts = ((saved, n, halves) for n, own in enumerate(groups) for saved, halves in _cuts(own, sizes, is_wasteful))
+        cuts = (
+            (saved, n, halves) for n, group in enumerate(groups) for saved, halves in _cuts(group, sizes, is_wasteful)
+        )
         saved, n, halves = max(cuts, key=lambda cut: cut[0], default=(0, 0, []))
         if saved < _WORTH_A_CALL and not is_wasteful:
             return groups

@@ -40,12 +40,12 @@ def attend(job: Job) -> Tensor:
 def _keys_of(queries: SequenceLayout, keys: SequenceLayout, request: Request) -> list[Array]:
     """For each query, the first key that it sees and the end of those keys."""
     low, high = (np.repeat(bound, queries.lengths) for bound in (keys._offsets[:-1], keys._offsets[1:]))
-    own = np.arange(queries.num_tokens) + high - np.repeat(queries._offsets[1:], queries.lengths)
+    diagonal = np.arange(queries.num_tokens) + high - np.repeat(queries._offsets[1:], queries.lengths)
     if request.window is not None:
         columns = keys._rows.rows
-        low = np.maximum(low, np.searchsorted(columns, columns[own] - request.window, side="right"))
-        high = np.minimum(high, np.searchsorted(columns, columns[own] + request.window))
-    return [low, own + 1 if request.causal else high]
+        low = np.maximum(low, np.searchsorted(columns, columns[diagonal] - request.window, side="right"))
+        high = np.minimum(high, np.searchsorted(columns, columns[diagonal] + request.window))
+    return [low, diagonal + 1 if request.causal else high]
 
 
 def _tiles(layout: SequenceLayout, rows: int) -> Array:

@@ -76,7 +76,7 @@ if backends.HAS_CUSTOM_OPS:
             q, k, v, *sinks = leaves = [x.detach().requires_grad_() for x in _differentiable(arguments)]
             out = _run(q, k, v, *arguments[3:_SINKS], *sinks)
             grads = torch.autograd.grad(out, leaves, grad)
-        return [_like(x).copy_(own) for x, own in zip(leaves, grads, strict=True)]
+        return [_like(x).copy_(gradient) for x, gradient in zip(leaves, grads, strict=True)]
 
     def _differentiable(arguments: tuple[Any, ...]) -> list[Tensor]:
         return [x for x in (*arguments[:3], *arguments[_SINKS:]) if x is not None]

@@ -113,7 +113,8 @@ def decode_step(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, dropout: f
 
 def _call(has_stock_shape: bool, q: Tensor, *args: Any, **options: Any) -> Tensor:
     """cuDNN takes tens of milliseconds to plan a shape, and every bucket and decode step has a new one."""
-    if not is_compiling() and is_transformed() and needs_plain_operators(q):
+    # vmap's rule for the fused kernels cannot broadcast a mask.
+    if not is_compiling() and is_transformed() and (args[2] is not None or needs_plain_operators(q)):
         return plain_sdpa(q, *args, **options)
     if not (q.is_cuda and _HAS_CUDNN_SWITCH) or is_compiling():
         return F.scaled_dot_product_attention(q, *args, **options)

@@ -101,7 +101,7 @@ def make_request(
 
 
 def _is_rectangle(queries: SequenceLayout, keys: SequenceLayout, causal: bool) -> bool:
-    is_even = all(len(own.lengths) * own.max_seqlen == own.num_tokens for own in (queries, keys))
+    is_even = all(len(side.lengths) * side.max_seqlen == side.num_tokens for side in (queries, keys))
     return is_even and (not causal or queries.max_seqlen in (1, keys.max_seqlen))
 
 

@@ -61,7 +61,9 @@ def run(kernel: Kernel, job: Job) -> Tensor:
         return _dense.narrow(_launch(kernel, sinks, q, k, v, queries, keys), size)
     query_parts, key_parts = _parts(queries, q.device), _parts(keys, q.device)
     pairs = ((q, query_parts), (k, key_parts), (v, key_parts))
-    pieces = zip(*(x.split([part.num_tokens for part in own]) for x, own in pairs), query_parts, key_parts, strict=True)
+    pieces = zip(
+        *(x.split([part.num_tokens for part in parts]) for x, parts in pairs), query_parts, key_parts, strict=True
+    )
     return _dense.narrow(torch.cat([_launch(kernel, sinks, *piece) for piece in pieces if len(piece[0])]), size)
 
 

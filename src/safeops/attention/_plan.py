@@ -10,7 +10,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from safeops._core.backends import compute_dtype
+from safeops._core.backends import compute_dtype, waits_for_host
 from safeops._core.checks import Array
 from safeops._core.torch_private import leave_size_open, reshape_new
 from safeops.attention import _dispatch, _replaced_sdpa, _shared
@@ -92,7 +92,7 @@ class Plan:
         plan._recomputes = False
         return plan
 
-    def share_prefixes(self, ids: Array, positions: Array, hidden_size: int) -> str | None:
+    def share_prefixes(self, ids: Array, positions: Array, hidden_size: int, dtype: torch.dtype) -> str | None:
         """Compute only once the tokens that have the same ids and positions up to them, or say why not.
 
         It takes checked [B, S] host arrays, before any layer runs. The caller vouches that tokens meet only in
@@ -103,7 +103,10 @@ class Plan:
         prefixes = SharedPrefixes.find(self._given, ids, positions)
         if reason := _shared.why_not(prefixes, hidden_size):
             return reason
+        if waits_for_host(self.device, dtype, self.tokens_given, hidden_size):
+            return f"{self.tokens_given} tokens are too few to keep this GPU busy, so it would gain nothing"
         self._prefixes = prefixes
+        self._recomputes = not waits_for_host(self.device, dtype, self.tokens_computed, hidden_size)
         self.code = self._encode()
         return None
 
@@ -205,6 +208,10 @@ class Plan:
             q, k, v = (x.to(request.dtype) for x in (q, k, v))
         if decode_step is not None:
             return decode_step(q, k, v), None, choice
+        if request.is_padded_batch and self.is_unpadded:  # Whole rows, so the batch is only a view away.
+            q, k, v = (x.view(x.shape[1], *self.real.shape, x.shape[3]).transpose(0, 1) for x in (q, k, v))
+            out, _ = self._padded_batch.attend(q, k, v, None, request)
+            return out.reshape(1, -1, *out.shape[2:]), None, choice
         if request.is_padded_batch:
             return *self._padded_batch.attend(q, k, v, sinks, request), choice
         return self._attend_unpadded(name, q, k, v, sinks, request), None, choice
@@ -233,8 +240,8 @@ class Plan:
         return (
             self._padded_batch.is_plain
             and self._prefixes is None
-            and v.shape[::2] == self.real.shape
-            and len(v) <= MAX_SEQUENCES
+            and v.shape[::2] == ((1, self.real.size) if self.is_unpadded else self.real.shape)
+            and len(self.real) <= MAX_SEQUENCES
         )
 
     def _attend_unpadded(

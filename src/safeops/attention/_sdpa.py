@@ -58,13 +58,13 @@ def attend(job: Job) -> Tensor:
     marks = ([None] * len(key_sizes) if x is None else _split(x, key_sizes) for x in (columns, real))
     parts = zip(buckets.shapes, _split(q, query_sizes), _split(k, key_sizes), _split(v, key_sizes), *marks, strict=True)
     outputs = []
-    for bucket, *qkv, own_columns, own_real in parts:
+    for bucket, *qkv, its_columns, its_real in parts:
         if bucket.length and not bucket.width:
             outputs.append(qkv[0].new_zeros(*qkv[0].shape[:2], qkv[2].shape[2]))
         elif bucket.length:
             q, k, v = (x.view(bucket.rows, -1, *x.shape[1:]).transpose(1, 2) for x in qkv)
-            marked = own_real if _sees_padding(bucket, request) else None
-            out = _attend_bucket(q, k, v, sinks, own_columns, marked, request)
+            marked = its_real if _sees_padding(bucket, request) else None
+            out = _attend_bucket(q, k, v, sinks, its_columns, marked, request)
             outputs.append(out.transpose(1, 2).flatten(0, 1))
     out = torch.cat(outputs) if len(outputs) > 1 else outputs[0]
     return buckets.slots[0].gather(out) if buckets.slots else out
@@ -131,13 +131,13 @@ def _attend_block(
 ) -> Tensor:
     """`blocks` are the keys' and then the values'. In lists they would stay alive under a layer's checkpointing."""
     count = len(blocks) // 2
-    k, v = (torch.cat(own, 2) if count > 1 else own[0] for own in (blocks[:count], blocks[count:]))
-    own, seen = slice(query_start, query_start + q.shape[2]), slice(key_start, key_start + k.shape[2])
+    k, v = (torch.cat(side, 2) if count > 1 else side[0] for side in (blocks[:count], blocks[count:]))
+    asking, seen = slice(query_start, query_start + q.shape[2]), slice(key_start, key_start + k.shape[2])
     mask = None
     if request.causal or request.window is not None:
-        mask = _dense.band(columns[:, own], columns[:, seen], request)
+        mask = _dense.band(columns[:, asking], columns[:, seen], request)
         # A padded query keeps the padded keys, its own among them, so that its softmax is finite.
-        mask = mask if real is None else mask & (real[:, None, seen] >= real[:, own, None])
+        mask = mask if real is None else mask & (real[:, None, seen] >= real[:, asking, None])
     elif real is not None:  # So does a sequence with no keys, whose values are all 0.
         mask = (real >= real.any(1, keepdim=True))[:, None]
     return _dense.attend(q, k, v, sinks, None if mask is None else mask[:, None], request)

@@ -18,12 +18,12 @@ _LEAST_GAIN = 0.1
 
 
 def why_not(prefixes: SharedPrefixes, hidden_size: int) -> str | None:
-    (tokens, scores), (own_tokens, own_scores) = prefixes.work()
-    if own_tokens == tokens:
+    (tokens, scores), (computed, computed_scores) = prefixes.work()
+    if computed == tokens:
         return "no sequences begin alike"
     token = _SCORES_IN_A_TOKEN * hidden_size
-    if own_tokens * token + _SHARED_SCORE * own_scores > (1 - _LEAST_GAIN) * (tokens * token + scores):
-        return f"only {tokens - own_tokens} of {tokens} tokens repeat a prefix, which is too few to pay"
+    if computed * token + _SHARED_SCORE * computed_scores > (1 - _LEAST_GAIN) * (tokens * token + scores):
+        return f"only {tokens - computed} of {tokens} tokens repeat a prefix, which is too few to pay"
     return None
 
 
@@ -37,7 +37,7 @@ def attend(backend: str, job: Job, prefixes: SharedPrefixes, *, recomputes: bool
         )
 
     def run(q: Tensor, k: Tensor, v: Tensor, sinks: Tensor | None) -> Tensor:
-        k, v = prefixes.key_rows.gather(k), prefixes.key_rows.gather(v)
+        k, v = prefixes.key_rows.gather_each(k, v)
         return _dispatch.run(backend, Job(q, k, v, sinks, prefixes.queries, prefixes.keys, request))
 
     if not (recomputes and torch.is_grad_enabled()) or request.is_transformed:

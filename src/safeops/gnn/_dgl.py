@@ -115,9 +115,14 @@ class GATConv(GATForward, nn.Module):
         """Xavier-normal weights with the gain of a ReLU, and zero biases."""
         layers = (self.fc_src, self.fc_dst) if hasattr(self, "fc_src") else (self.fc,)
         residual = [self.res_fc] if isinstance(self.res_fc, nn.Linear) else []
-        for weight in (*(own.weight for own in layers), self.attn_l, self.attn_r, *(own.weight for own in residual)):
+        for weight in (
+            *(linear.weight for linear in layers),
+            self.attn_l,
+            self.attn_r,
+            *(linear.weight for linear in residual),
+        ):
             nn.init.xavier_normal_(weight, math.sqrt(2))
-        for bias in (self.bias, *(own.bias for own in residual)):
+        for bias in (self.bias, *(linear.bias for linear in residual)):
             if bias is not None:
                 nn.init.zeros_(bias)
 

@@ -38,12 +38,14 @@ def _require_binary(name: str, mask: Tensor) -> None:
 
 def require_shape(name: str, x: Tensor, leading: tuple[int, ...], tail: tuple[int, ...], meaning: str) -> Tensor:
     """`x` with an axis for each of `leading`, to which its own leading axes must broadcast."""
-    own = x.shape[: max(x.ndim - len(tail), 0)]
-    fits = len(own) <= len(leading) and all(a in (1, b) for a, b in zip(own[::-1], leading[::-1], strict=False))
-    if x.shape[len(own) :] != tail or not fits:
+    given_axes = x.shape[: max(x.ndim - len(tail), 0)]
+    fits = len(given_axes) <= len(leading) and all(
+        a in (1, b) for a, b in zip(given_axes[::-1], leading[::-1], strict=False)
+    )
+    if x.shape[len(given_axes) :] != tail or not fits:
         shapes = " or ".join(str((*leading[n:], *tail)) for n in range(len(leading), -1, -1))
         raise InputError(f"{name} has shape {tuple(x.shape)}.\nPass shape {shapes}: {meaning}.")
-    return x[(None,) * (len(leading) - len(own))]
+    return x[(None,) * (len(leading) - len(given_axes))]
 
 
 def check_edge_inputs(
@@ -125,8 +127,8 @@ def edge_features(
     feeds = used = source != target if used is None else used & (source != target)
     if keeps_loops:
         is_loop = source == target if live is None else live[..., :given] & (source == target)
-        own = first_loops(target, is_loop, loops).index_select(-1, target)
-        feeds = torch.where(own < given, own == torch.arange(given, device=own.device), used)
+        loop_edge = first_loops(target, is_loop, loops).index_select(-1, target)
+        feeds = torch.where(loop_edge < given, loop_edge == torch.arange(given, device=loop_edge.device), used)
         used = used | feeds
     edge_attr = torch.where(used[..., None], edge_attr, 0)
     edge_attr = edge_attr if weight is None else edge_attr @ weight

@@ -186,15 +186,15 @@ class TemporalGATEncoder(nn.Module):
             return self._attend(x, sends, spans[0], exists) if spans else x
         sizes = [span.steps for span in spans]
         masks = [None] * len(spans) if sends is None else sends.split(sizes)
-        return torch.cat([self._attend(*own, exists) for own in zip(x.split(sizes), masks, spans, strict=True)])
+        return torch.cat([self._attend(*piece, exists) for piece in zip(x.split(sizes), masks, spans, strict=True)])
 
     def _attend(self, x: Tensor, sends: Tensor | None, span: _steps.Span, exists: Tensor | None) -> Tensor:
         steps, _, nodes, _ = x.shape
         if span.is_joined:
             x = rearrange(x, "t b n c -> 1 b (t n) c")
             exists, sends = (
-                own if own is None else rearrange(own.expand(steps, -1, -1), "t b n -> 1 b (t n)")
-                for own in (exists, sends)
+                flags if flags is None else rearrange(flags.expand(steps, -1, -1), "t b n -> 1 b (t n)")
+                for flags in (exists, sends)
             )
         edges = {"edge_mask": span.edge_mask, "edge_attr": span.edge_attr}
         out: Tensor = self.gnn(x, span.graph, mask=exists, sends=sends, **edges)
@@ -216,9 +216,9 @@ class TemporalGATEncoder(nn.Module):
             for whole in (x, present, *(state or (None, None)))
         )
         results = []
-        for own, seen, hidden, cell in zip(*blocks, strict=True):
-            own = own.contiguous() if seen is None else torch.where(seen[..., None], own, 0)
-            features = F.relu(self.pre_fc(own))
+        for readings, seen, hidden, cell in zip(*blocks, strict=True):
+            readings = readings.contiguous() if seen is None else torch.where(seen[..., None], readings, 0)
+            features = F.relu(self.pre_fc(readings))
             if seen is not None:
                 features = torch.where(seen[..., None], features, 0)
             start = None if state is None else (hidden.to(features).contiguous(), cell.to(features).contiguous())

@@ -262,8 +262,12 @@ def _check_mask(name: str, mask: object, x: Tensor) -> Tensor:
 
 def _by_snapshot(values: Tensor, leading: tuple[int, ...]) -> Tensor:
     """With one leading axis, of 1 if all those of `values` are."""
-    own, tail = values.shape[: len(leading)], values.shape[len(leading) :]
-    return values.reshape(1, *tail) if math.prod(own) == 1 else values.expand(*leading, *tail).flatten(0, len(own) - 1)
+    given_axes, tail = values.shape[: len(leading)], values.shape[len(leading) :]
+    return (
+        values.reshape(1, *tail)
+        if math.prod(given_axes) == 1
+        else values.expand(*leading, *tail).flatten(0, len(given_axes) - 1)
+    )
 
 
 def _edge_weight(layer: nn.Linear) -> Tensor:

@@ -54,7 +54,11 @@ def features(src: Tensor, dst: Tensor, fc_src: Any, fc_dst: Any, width: int) -> 
     """[..., N, F] through two layers: now, or if those are plain, in tiles that the backward makes again."""
     dtype, snapshots = compute_dtype(src.device, src.dtype), math.prod(src.shape[:-2])
     is_small = src.is_cuda and snapshots * src.shape[-2] * width <= KEPT
-    if not is_small and dst is src and all(is_plain(own) and own.weight.shape[0] == width for own in (fc_src, fc_dst)):
+    if (
+        not is_small
+        and dst is src
+        and all(is_plain(linear) and linear.weight.shape[0] == width for linear in (fc_src, fc_dst))
+    ):
         x = src.reshape(snapshots, *src.shape[-2:]).to(dtype)
         return Unprojected(x, *_parameters(fc_src, dtype), *_parameters(fc_dst, dtype))
     return Projected(project(fc_src, src, width).to(dtype), project(fc_dst, dst, width).to(dtype))

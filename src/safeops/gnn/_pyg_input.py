@@ -44,7 +44,7 @@ if backends.HAS_CUSTOM_OPS:
 
     def _for_each_graph(info: Any, axes: Any, edges: Tensor, sources: int, targets: int) -> tuple[Tensor, int]:
         """torch's own loop warns, and from torch 2.14 that turns our error into a SystemError."""
-        return torch.stack([_checked_edges(own, sources, targets) for own in edges.unbind(axes[0])]), 0
+        return torch.stack([_checked_edges(sample, sources, targets) for sample in edges.unbind(axes[0])]), 0
 
     if hasattr(_checked_edges, "register_vmap"):  # From torch 2.5.
         _checked_edges.register_vmap(_for_each_graph)
@@ -60,19 +60,22 @@ def check_features(x: Any, lin_src: Any, lin_dst: Any, needs_targets: bool = Tru
     """The sources and the targets, for these two projections."""
     is_pair = isinstance(x, tuple | list)
     src, dst = require_pair("x", x) if isinstance(x, tuple | list) else (x, x)
-    for name, own, layer in (("x[0]" if is_pair else "x", src, lin_src), ("x[1]" if is_pair else "x", dst, lin_dst)):
-        if own is None and name == "x[1]" and not needs_targets:
+    for name, features, layer in (
+        ("x[0]" if is_pair else "x", src, lin_src),
+        ("x[1]" if is_pair else "x", dst, lin_dst),
+    ):
+        if features is None and name == "x[1]" and not needs_targets:
             continue
-        if not isinstance(own, Tensor):
+        if not isinstance(features, Tensor):
             raise InputError(f"{name} is a {type(own).__name__}. Pass a torch.Tensor.")
-        if own.ndim != 2 or own.shape[1] != (_width(layer) or own.shape[1]):
+        if features.ndim != 2 or features.shape[1] != (_width(layer) or features.shape[1]):
             raise InputError(
-                f"{name} has shape {tuple(own.shape)}.\nPass shape (N, {_width(layer) or 'F'}). "
+                f"{name} has shape {tuple(features.shape)}.\nPass shape (N, {_width(layer) or 'F'}). "
                 "For several snapshots of one graph, use safeops.gnn.GATv2."
             )
         # A wrapped or quantised layer may take other dtypes than its own.
-        if type(layer) in (Linear, torch.nn.Linear) and own.dtype != layer.weight.dtype:
-            require_dtype(name, own, layer.weight)
+        if type(layer) in (Linear, torch.nn.Linear) and features.dtype != layer.weight.dtype:
+            require_dtype(name, features, layer.weight)
     return src, dst
 
 
@@ -95,7 +98,7 @@ def count_nodes(conv: Any, edge_index: Any, src: Tensor, dst: Tensor | None, siz
             targets = require_count(name, counts[1])
         if name != "size" and conv._adds_loops():  # With its loops it has at least as many nodes as they do.
             loops = min(src.shape[0], src.shape[0] if targets is None else targets)
-            counts = [own if own is None else max(own, loops) for own in counts]
+            counts = [count if count is None else max(count, loops) for count in counts]
         if counts[0] not in (None, src.shape[0]) or counts[1] not in (None, targets):
             raise GraphError(
                 f"{name} is {tuple(counts)}, but x has {src.shape[0]} sources and {targets} targets.\n"

@@ -22,10 +22,10 @@ _METHODS = ("message", "aggregate", "message_and_aggregate", "update", "edge_upd
 _GENERATED = ("propagate", "edge_updater")
 
 
-def _is_pygs(owner: Any, name: str) -> bool:
+@backends.while_tracing  # torch 2.11's compiler cannot read a function's module.
+def _is_pygs(function: Any, name: str) -> bool:
     """PyG names a generated module after the method."""
-    method = getattr(owner, name)  # torch 2.11's compiler finds no module on a bound method.
-    return bool(getattr(method, "__func__", method).__module__.endswith((f"_{name}", "conv.message_passing")))
+    return bool(function.__module__.endswith((f"_{name}", "conv.message_passing")))
 
 
 def _is_lazy(layer: torch.nn.Module) -> bool:
@@ -38,7 +38,7 @@ def lasting_obstacle(conv: Any, original: type) -> str | None:
         if name in conv.__dict__ or getattr(type(conv), name) is not getattr(original, name):
             return f"{name} is overridden"
     for name in _GENERATED:
-        if not _is_pygs(conv, name):
+        if not _is_pygs(conv.__dict__.get(name) or getattr(type(conv), name), name):
             return f"{name} is overridden"
     if not _operation.is_plain(conv.aggr_module, pyg_nn.SumAggregation) or conv.decomposed_layers != 1:
         return "the kernel only sums whole messages"
@@ -70,7 +70,7 @@ class Fused:
         """PyG generates two methods for each class. Inherited generated ones would ignore an explainer's mask."""
         super().__init_subclass__()
         for name in _GENERATED:
-            if _is_pygs(cls, name):
+            if _is_pygs(getattr(cls, name), name):
                 setattr(cls, name, getattr(pyg_nn.MessagePassing, name))
 
     def __init__(self, *args: Any, backend: Backend = "auto", **kwargs: Any) -> None:

@@ -145,7 +145,7 @@ def unpack(source: object) -> tuple[Tensor, NodeCount | None]:
 
 def read_numbers(numbers: Tensor) -> list[Any]:
     """In one transfer, except under `torch.func`, where older releases of torch have no `tolist`."""
-    return [own.item() for own in numbers] if torch_private.is_transformed() else numbers.tolist()
+    return [number.item() for number in numbers] if torch_private.is_transformed() else numbers.tolist()
 
 
 def require_size(edges: Tensor, count: NodeCount | None) -> None:

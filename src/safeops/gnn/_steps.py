@@ -37,7 +37,7 @@ class Request(NamedTuple):
     """What a call of the encoder asks of its graphs."""
 
     x: Tensor
-    own: Graph | None
+    default: Graph | None
     self_loops: SelfLoops
     node_ids: Any
     edge_mask: Any
@@ -83,9 +83,9 @@ def one_graph(request: Request, source: object) -> tuple[list[Span], Span]:
 @never_compiled
 def _graph_for_call(request: Request, source: object) -> tuple[Graph, Tensor | None, int]:
     """What `_join` gives, and the number of edges in the source."""
-    edges, own_count = unpack(source)
+    edges, given_count = unpack(source)
     require_used(source, request.edge_attr)
-    count, ids = _check_nodes(request, own_count)
+    count, ids = _check_nodes(request, given_count)
     try:
         if ids is not None and not isinstance(source, Graph):  # Otherwise the graph checks them as it is built.
             check_ids(edges, count)
@@ -111,31 +111,31 @@ def graph_for_each_step(request: Request, sources: Any, width: int) -> tuple[lis
     lists, counts = zip(*map(unpack, sources), strict=True)
     for source in sources:
         require_used(source, request.edge_attr)
-    known = next((own for own in counts if own is not None), None)
-    for step, own in enumerate(counts):
-        if own not in (None, known):
+    known = next((nodes for nodes in counts if nodes is not None), None)
+    for step, nodes in enumerate(counts):
+        if nodes not in (None, known):
             raise GraphError(
-                f"The graph of step {step} has {own} nodes, and an earlier one has {known}.\nGive every step all "
+                f"The graph of step {step} has {nodes} nodes, and an earlier one has {known}.\nGive every step all "
                 "the nodes, as in Graph(edges, num_nodes), and mark absent ones with mask."
             )
     count, ids = _check_nodes(request, known)
-    sizes = [own.shape[1] for own in lists]
+    sizes = [step_edges.shape[1] for step_edges in lists]
     starts = [0, *itertools.accumulate(sizes)]
 
     def name(edge: int) -> str:
         step = bisect.bisect_right(starts, edge) - 1
         return f"Edge {edge - starts[step]} of step {step}"
 
-    whole = torch.cat([own.to(lists[0].device) for own in lists], 1)
+    whole = torch.cat([step_edges.to(lists[0].device) for step_edges in lists], 1)
     check_ids(whole, count, name)
     lists = whole.to(x.device, torch.int64).split(sizes, 1)
     masks, attrs = zip(*_edges_of_each_step(request, sizes), strict=True)
     rules = [_rule(request, source) for source in sources]
 
-    def span(own: Sequence[int]) -> Span:
-        graph, kept = _join([lists[step] for step in own], count, rules[own[0]], ids)
-        edges = (_side_by_side([part[step] for step in own]) for part in (masks, attrs))
-        return Span(len(own), graph, True, *_among(kept, *edges))
+    def span(chosen: Sequence[int]) -> Span:
+        graph, kept = _join([lists[step] for step in chosen], count, rules[chosen[0]], ids)
+        edges = (_side_by_side([part[step] for step in chosen]) for part in (masks, attrs))
+        return Span(len(chosen), graph, True, *_among(kept, *edges))
 
     most, spans = max(JOINED["cpu" if x.is_cpu else "cuda"] // max(count * width, 1), 1), []
     for _, alike in itertools.groupby(range(steps - request.shown, steps), rules.__getitem__):
@@ -150,7 +150,11 @@ def _rule(request: Request, source: object) -> SelfLoops:
 
 def _join(lists: list[Tensor], count: int, self_loops: SelfLoops, ids: Tensor | None) -> tuple[Graph, Tensor | None]:
     """Graphs of `count` nodes side by side. Given `ids`, only the edges among those nodes, whose places come second."""
-    edges = lists[0] if len(lists) == 1 else torch.cat([own + step * count for step, own in enumerate(lists)], 1)
+    edges = (
+        lists[0]
+        if len(lists) == 1
+        else torch.cat([step_edges + step * count for step, step_edges in enumerate(lists)], 1)
+    )
     if ids is None:
         return Graph._for_call(edges, len(lists) * count, self_loops), None
     nodes = (ids + count * torch.arange(len(lists), device=ids.device)[:, None]).flatten()
@@ -163,7 +167,10 @@ def _join(lists: list[Tensor], count: int, self_loops: SelfLoops, ids: Tensor | 
 def _among(
     kept: Tensor | None, edge_mask: Tensor | None, edge_attr: Tensor | None
 ) -> tuple[Tensor | None, Tensor | None]:
-    mask, attr = (own if own is None or kept is None else own.index_select(2, kept) for own in (edge_mask, edge_attr))
+    mask, attr = (
+        by_edge if by_edge is None or kept is None else by_edge.index_select(2, kept)
+        for by_edge in (edge_mask, edge_attr)
+    )
     return mask, attr
 
 
@@ -195,24 +202,26 @@ def _by_step(
 
 def _edges_of_each_step(request: Request, sizes: list[int]) -> list[tuple[Tensor | None, Tensor | None]]:
     given, steps = {"edge_mask": request.edge_mask, "edge_attr": request.edge_attr}, len(sizes)
-    if len(set(sizes)) == 1 and not any(isinstance(own, list | tuple) for own in given.values()):
+    if len(set(sizes)) == 1 and not any(isinstance(by_edge, list | tuple) for by_edge in given.values()):
         whole = _by_step(request, sizes[0], *given.values())
-        masks, attrs = ([own] * steps if own is None or len(own) == 1 else own.split(1) for own in whole)
+        masks, attrs = (
+            [by_edge] * steps if by_edge is None or len(by_edge) == 1 else by_edge.split(1) for by_edge in whole
+        )
         return list(zip(masks, attrs, strict=True))
-    for name, own in given.items():
-        if own is not None and not (
-            isinstance(own, list | tuple) and len(own) == steps and all(e is not None for e in own)
+    for name, by_edge in given.items():
+        if by_edge is not None and not (
+            isinstance(by_edge, list | tuple) and len(by_edge) == steps and all(e is not None for e in by_edge)
         ):
             raise InputError(
                 f"graph has a graph for each step. Pass {name} as a list of {steps} tensors, one for each."
             )
-    each = zip(sizes, *([None] * steps if own is None else own for own in given.values()), strict=True)
+    each = zip(sizes, *([None] * steps if by_edge is None else by_edge for by_edge in given.values()), strict=True)
     return [_by_step(request, size, mask, attr, steps=False) for size, mask, attr in each]
 
 
 def _refuse_windows(x: Tensor, sources: Any) -> None:
     """As many graphs as steps always mean one for each step."""
-    is_nested = any(_rank(own) > 2 for own in sources)
+    is_nested = any(_rank(source) > 2 for source in sources)
     if not is_nested and (x.ndim != 4 or len(sources) != len(x) or len(sources) == x.shape[-2]):
         return
     found = "lists of graphs" if is_nested else f"{len(sources)} graphs, as many as x has windows"
@@ -251,11 +260,11 @@ def _check_nodes(request: Request, count: NodeCount | None) -> tuple[int, Tensor
     if isinstance(count, tuple) or (node_ids is None and (rows or count is None)):
         return _require_rows(x, rows if count is None else count), None
     if count is None:
-        if request.own is None:
+        if request.default is None:
             raise GraphError(
                 "With node_ids, a bare edge list does not say how many nodes there are. Pass Graph(edges, num_nodes)."
             )
-        return _check_nodes(request, request.own.num_nodes)
+        return _check_nodes(request, request.default.num_nodes)
     node_ids = [] if node_ids is None else node_ids
     if isinstance(node_ids, list | tuple | range | np.ndarray):
         node_ids = torch.tensor(np.array(node_ids) if len(node_ids) else np.zeros(0, dtype=np.int64), device="cpu")

@@ -109,19 +109,21 @@ class GATConv(Fused, pyg_nn.GATConv):  # type: ignore[misc]
 
 def _suit_one_matmul(x: Tensor, layers: list[Any], width: int) -> bool:
     """Apart, each layer reads `x` and makes a gradient of its size. Together, their results must be copied apart."""
-    if not all(is_plain(own, pyg_nn.Linear) and (own.bias is None) == (layers[0].bias is None) for own in layers):
+    if not all(
+        is_plain(linear, pyg_nn.Linear) and (linear.bias is None) == (layers[0].bias is None) for linear in layers
+    ):
         return False
     # A small input on a GPU costs what its launches cost. A compiled graph must not depend on its size.
     is_small = x.is_cuda and not backends.is_compiling() and len(layers) * width * x.shape[0] <= KEPT
     return (is_small or len(layers) * width <= 2 * x.shape[1]) and all(
-        own.weight.shape[0] == width for own in layers[:3]
+        linear.weight.shape[0] == width for linear in layers[:3]
     )
 
 
 def _in_one_matmul(x: Tensor, layers: list[Any]) -> list[Tensor]:
-    bias = None if layers[0].bias is None else torch.cat([own.bias for own in layers])
-    whole = F.linear(x, torch.cat([own.weight for own in layers]), bias)
-    return [part.contiguous() for part in whole.split([own.weight.shape[0] for own in layers], 1)]
+    bias = None if layers[0].bias is None else torch.cat([linear.bias for linear in layers])
+    whole = F.linear(x, torch.cat([linear.weight for linear in layers]), bias)
+    return [part.contiguous() for part in whole.split([linear.weight.shape[0] for linear in layers], 1)]
 
 
 class TransformerConv(Fused, pyg_nn.TransformerConv):  # type: ignore[misc]
@@ -159,7 +161,7 @@ class TransformerConv(Fused, pyg_nn.TransformerConv):  # type: ignore[misc]
             out = out.float()  # As PyG's, whose sums this autocast widens.
         dtype = out.dtype
         if self.root_weight:
-            own = skip[0] if skip else self.lin_skip(dst)  # In PyG's order, for lazy layers.
-            gate = None if self.lin_beta is None else self.lin_beta(torch.cat((out, own, out - own), -1)).sigmoid()
-            out = out + own if gate is None else gate * own + (1 - gate) * out
+            root = skip[0] if skip else self.lin_skip(dst)  # In PyG's order, for lazy layers.
+            gate = None if self.lin_beta is None else self.lin_beta(torch.cat((out, root, out - root), -1)).sigmoid()
+            out = out + root if gate is None else gate * root + (1 - gate) * out
         return (out, (edges.index, alpha.squeeze(0).to(dtype))) if with_weights else out  # PyG's are before dropout.

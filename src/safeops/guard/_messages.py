@@ -72,9 +72,9 @@ def explain_devices(error: RuntimeError, args: tuple[Any, ...], kwargs: dict[str
     }
     devices = {device for group in groups.values() for device in group}
     facts = [
-        f"Its {kind}{'s' * (len(own) > 1)} {_listed(own)} {'are' if own[1:] else 'is'} on {device}."
+        f"Its {kind}{'s' * (len(on_device) > 1)} {_listed(on_device)} {'are' if on_device[1:] else 'is'} on {device}."
         for kind, group in groups.items()
-        for device, own in group.items()
+        for device, on_device in group.items()
     ]
     if len(devices) < 2:
         fix = "The other tensor was made or fetched inside its forward. Give it device=, or move it with .to()."

@@ -163,8 +163,8 @@ def checked_call(
     checked = checked_ids(ids, limit, place.label, policy, mask, is_given=True)
     if offset and mask is not None:
         # OPT itself marks padding with -1, for which its offset keeps a row.
-        own_mark = (mask[:, -length:] == 0).to(ids.device) & (ids < 0) & (ids >= -offset)
-        checked = torch.where(own_mark, ids, checked)
+        marks_padding = (mask[:, -length:] == 0).to(ids.device) & (ids < 0) & (ids >= -offset)
+        checked = torch.where(marks_padding, ids, checked)
     arguments["position_ids"] = checked
     return tuple(arguments.pop(name) for name in named), arguments
 

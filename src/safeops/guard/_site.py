@@ -38,10 +38,10 @@ class Site:
         frames = (*reversed(list(traceback.walk_tb(trace))), *traceback.walk_stack(inspect.currentframe()))
         lines = [f"{frame.f_code.co_filename}:{number}" for frame, number in frames]
         lines = [line for line in lines if not line.startswith(_NOT_THE_CALLER)]  # None, in a GPU's backward thread.
-        own = [line for line in lines if not line.startswith(_LIBRARIES)]
+        users = [line for line in lines if not line.startswith(_LIBRARIES)]
         found = (part for module in running.modules for path, part in module.named_modules() if table and path == table)
         unseen = [part for part in found if not any(part is module for module in running.modules)]
-        return cls((*running.modules, *unseen[:1]), tuple(dict.fromkeys(lines[:1] + own[:1])))
+        return cls((*running.modules, *unseen[:1]), tuple(dict.fromkeys(lines[:1] + users[:1])))
 
     def describe(self, device: torch.device | None = None) -> str:
         parts = (self._path(), device and f"on {device}", self.lines and f"at {', called from '.join(self.lines)}")

@@ -41,8 +41,8 @@ class Objective:
             self._exponentiate(self._capped(logits.to(sums.dtype)), sums, rows, classes)
 
     def losses(self, sums: Tensor) -> Tensor:
-        peak, total, own, smoothed = sums.unbind(1)
-        losses = self.target_weight * (peak - own + total.log())
+        peak, total, target_logit, smoothed = sums.unbind(1)
+        losses = self.target_weight * (peak - target_logit + total.log())
         if self.smoothing is None:
             return losses
         return losses + self.smoothing.sum() * (peak + total.log()) - smoothed
@@ -75,11 +75,11 @@ class Objective:
             self.gradient(logits, self.factors(sums, grad, rows), rows, ALL)
             return
         for part in row_tiles(logits):
-            own = slice(rows.start + part.start, rows.start + part.stop)
+            part_rows = slice(rows.start + part.start, rows.start + part.stop)
             z = self._capped(logits[part].to(sums.dtype))
             slope = self._slope(z)
-            self._exponentiate(z, sums, own, ALL)
-            logits[part] = self._differentiate(z, slope, self.factors(sums, grad, own), own, ALL)
+            self._exponentiate(z, sums, part_rows, ALL)
+            logits[part] = self._differentiate(z, slope, self.factors(sums, grad, part_rows), part_rows, ALL)
 
     def _smoothing(self, classes: slice) -> Tensor | None:
         return None if self.smoothing is None else self.smoothing[classes]
@@ -92,9 +92,9 @@ class Objective:
 
     def _exponentiate(self, z: Tensor, sums: Tensor, rows: slice, classes: slice) -> None:
         """Add `z` to `sums`, and leave exp(z - highest) in its place."""
-        peak, total, own, smoothed = sums[rows].unbind(1)
+        peak, total, target_logit, smoothed = sums[rows].unbind(1)
         column, here = _locate(self.target[rows] - classes.start, z)
-        own += torch.where(here, z.gather(1, column)[:, 0], 0)
+        target_logit += torch.where(here, z.gather(1, column)[:, 0], 0)
         if self.smoothing is not None:
             smoothed += z @ self.smoothing[classes]
         higher = torch.maximum(peak, z.amax(1))

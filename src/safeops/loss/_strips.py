@@ -96,19 +96,19 @@ def _run(x: Tensor, weight: Tensor, bias: Tensor | None, objective: Objective, n
     by_onednn = x.is_cpu and x.dtype == torch.float32 and weight.is_contiguous() and backends.prefers_onednn()
     buffer = None if by_onednn else allocate(x, rows, len(weight))
     for strip in spans(len(x), rows):
-        own = x[strip]
+        strip_x = x[strip]
         if buffer is None:
-            tile = torch_private.onednn_linear(own, weight, None if bias is None else bias.contiguous())
+            tile = torch_private.onednn_linear(strip_x, weight, None if bias is None else bias.contiguous())
         else:
-            tile = buffer[: len(own)]
-            torch.mm(own, weight.T, out=tile) if bias is None else torch.addmm(bias, own, weight.T, out=tile)
+            tile = buffer[: len(strip_x)]
+            torch.mm(strip_x, weight.T, out=tile) if bias is None else torch.addmm(bias, strip_x, weight.T, out=tile)
         objective.finish(tile, sums, strip, scale)
         if x_grad is not None and by_onednn:
             x_grad[strip] = torch_private.onednn_linear(tile, weight.T, None)
         elif x_grad is not None:
             add_product(x_grad[strip], tile, weight, overwrite=True)
         if weight_grad is not None:
-            add_product(weight_grad, tile.T, own, overwrite=strip.start == 0)
+            add_product(weight_grad, tile.T, strip_x, overwrite=strip.start == 0)
         if bias_grad is not None:
             for part in row_tiles(tile):  # A CPU would copy the whole strip to sum it in float32.
                 bias_grad += tile[part].sum(0, dtype=sums.dtype)

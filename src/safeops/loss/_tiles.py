@@ -63,10 +63,10 @@ def backward(
         part = None if weight_grad is None else weight_grad[classes]
         if part is not None and part.dtype != factors.dtype:
             part = factors.new_empty(part.shape)
-        for rows, own_weight, logits in tiles.across(classes):
+        for rows, tile_weight, logits in tiles.across(classes):
             tile = objective.gradient(logits, factors[rows], rows, classes)
             if x_grad is not None:
-                add_product(x_grad[rows], tile, own_weight)
+                add_product(x_grad[rows], tile, tile_weight)
             if part is not None:
                 add_product(part, tile.T, x[rows], overwrite=rows.start == 0)
             if bias_grad is not None:

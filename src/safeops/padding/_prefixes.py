@@ -19,7 +19,7 @@ class SharedPrefixes:
     def __init__(self, given: SequenceLayout, order: Array, shared: Array) -> None:
         self.given, self.order, self.shared = given, order, shared
         self._lengths = np.diff(given._offsets).astype(np.int64)
-        self._has_own = shared < self._lengths
+        self._has_new_tokens = shared < self._lengths
 
     @classmethod
     def find(cls, given: SequenceLayout, ids: Array, positions: Array) -> "SharedPrefixes":
@@ -50,12 +50,12 @@ class SharedPrefixes:
 
     @functools.cached_property
     def keys(self) -> SequenceLayout:
-        return self._layout(self._lengths, np.repeat(self._has_own, self._lengths))
+        return self._layout(self._lengths, np.repeat(self._has_new_tokens, self._lengths))
 
     @functools.cached_property
     def key_rows(self) -> RepeatedRows:
         """From the distinct tokens to those of `keys`."""
-        return RepeatedRows(self.sources[np.repeat(self._has_own, self._lengths)], self.queries.num_tokens)
+        return RepeatedRows(self.sources[np.repeat(self._has_new_tokens, self._lengths)], self.queries.num_tokens)
 
     @functools.cached_property
     def sources(self) -> Array:
@@ -74,7 +74,7 @@ class SharedPrefixes:
     def _layout(self, lengths: Array, chosen: Array) -> SequenceLayout:
         real = np.zeros(self.given.shape, dtype=bool)
         real.ravel()[self.given._rows.rows] = chosen
-        return SequenceLayout(lengths[self._has_own], real, self.given._device)
+        return SequenceLayout(lengths[self._has_new_tokens], real, self.given._device)
 
 
 def _common(words: Array, first: Array, second: Array, limit: Array) -> Array:

@@ -70,10 +70,16 @@ class RepeatedRows:
 
     def gather(self, x: Tensor) -> Tensor:
         """[size, ...] to [len(rows), ...]. The backward adds up a row's gradients in the same order at every run."""
-        if x.device.type not in ("cpu", "cuda") or backends.is_transformed():
-            return self._pick(x)
-        out: Tensor = _GatherRepeated.apply(x, self)
-        return out
+        return self.gather_each(x)[0]
+
+    def gather_each(self, *tensors: Tensor) -> tuple[Tensor, ...]:
+        has_backward = torch.is_grad_enabled() and all(x.requires_grad for x in tensors)
+        if len(tensors) > 1 and not has_backward:
+            return tuple(map(self.gather, tensors))
+        if not has_backward or tensors[0].device.type not in ("cpu", "cuda") or backends.is_transformed():
+            return tuple(map(self._pick, tensors))
+        gathered: tuple[Tensor, ...] = _GatherRepeated.apply(self, *tensors)
+        return gathered
 
     def _pick(self, x: Tensor) -> Tensor:
         if x.device not in self._picks:
@@ -96,13 +102,13 @@ class RepeatedRows:
 
 class _GatherRepeated(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, x: Tensor, rows: RepeatedRows) -> Tensor:
+    def forward(ctx: Any, rows: RepeatedRows, *tensors: Tensor) -> tuple[Tensor, ...]:
         ctx.rows = rows
-        return rows._pick(x)
+        return tuple(map(rows._pick, tensors))
 
     @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None]:
-        return ctx.rows._add_up(grad), None
+    def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor | None, ...]:
+        return None, *map(ctx.rows._add_up, grads)
 
 
 def _use_kernel(backend: Backend, x: Tensor) -> bool:

@@ -152,6 +152,7 @@ def _examine_parts(family: Family, base: nn.Module) -> tuple[str | None, str | N
         return f"every module has {hook}", None
     tables = _tables(family, base)
     differs = _why_tables_differ(tables) or _random_rate(family, base, base, family.rates)
+    home = family.module_name
     waiting = [module for module in children(base).values() if module not in tables]
     while waiting:
         if (module := waiting.pop()) is None:
@@ -160,7 +161,7 @@ def _examine_parts(family: Family, base: nn.Module) -> tuple[str | None, str | N
         part = parts.part_of(module)
         if not part.is_tokenwise or origin.unknown_hook(module):
             return f"{_name(base, module)} has {_unknown_part(module)}", None
-        if differs is None and origin.forward_owner(type(module)).__module__ == family.module_name:
+        if differs is None and part.home == home:
             differs = _random_rate(family, base, module, family.rates)
         elif differs is None and not part.is_steady:
             differs = f"{_name(base, module)}, a {type(module).__name__}, is not known to treat copies alike"

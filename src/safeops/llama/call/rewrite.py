@@ -49,7 +49,7 @@ def for_layers(
         positions, lengths = _positions(survey, batch, is_unpadded=may_shift, marks_documents=False)
         if plan.is_unpadded:
             if why_not_shared is None and batch.ids is not None:
-                why_not_shared = plan.share_prefixes(batch.ids, positions, embeds.shape[-1])
+                why_not_shared = plan.share_prefixes(batch.ids, positions, embeds.shape[-1], embeds.dtype)
                 if why_not_shared and not may_shift and batch.positions is None and np.ptp(batch.real.argmax(1)):
                     why_not_shared += "; with a cache, rows with different left padding match only by position_ids"
             if route.fills_cache == "if possible":
@@ -81,7 +81,7 @@ def why_nothing_to_skip(call: Call, survey: Survey, batch: Batch, route: Route) 
     if why_not_shared is None and batch.ids is not None:
         plan = ModelPlan(batch.mask, batch.splits, tokens_of(call.arguments).device, is_unpadded=True)
         positions, _ = _positions(survey, batch, is_unpadded=False, marks_documents=False)
-        why_not_shared = plan.share_prefixes(batch.ids, positions, call.module.config.hidden_size)
+        why_not_shared = plan.share_prefixes(batch.ids, positions, call.module.config.hidden_size, call.module.dtype)
     return why_not_shared and f"a cache is filled, there is no padding, and {why_not_shared}"
 
 

@@ -48,7 +48,9 @@ class PatchedRotary(nn.Module):
         cos, sin = self.rope._angles(position_ids.to(x.device), lengths, x.dtype)
         if not call.rotates_fast:
             return cos, sin
-        if x.shape[1] > 1 and backends.kernel_is_default(x.device, x.dtype):  # A Triton launch costs the host more.
+        # A Triton launch costs the host more than torch's operations do.
+        is_small = x.shape[1] == 1 or backends.waits_for_host(x.device, x.dtype, x.shape[:2].numel(), x.shape[2])
+        if not is_small and backends.kernel_is_default(x.device, x.dtype):
             return cos, sin[None, :, None]
         return cos, sin[:, None] * _signs(sin.shape[-1], sin.device, sin.dtype)
 

@@ -19,6 +19,8 @@ class Part(NamedTuple):
     """Whether it is known to give equal tokens equal results, as long as its `rates` are 0."""
     rates: tuple[str, ...] = ()
     """Its attributes that draw at random in training."""
+    home: str = ""
+    """The module that defines its `forward`."""
 
 
 _STEADY, _UNSTEADY, _UNKNOWN = Part(), Part(is_steady=False), Part(is_tokenwise=False, is_steady=False)
@@ -59,7 +61,8 @@ def _declared(cls: Any, forward: Any) -> Part:
     owner = origin.forward_owner(cls)
     names = f"{owner.__module__}.{owner.__qualname__}".split(".")
     found = (_PARTS.get(".".join(names[:length])) for length in range(len(names), 0, -1))
-    return next(filter(None, found), _UNKNOWN) if is_tokenwise(forward) else _UNKNOWN
+    part = next(filter(None, found), _UNKNOWN) if is_tokenwise(forward) else _UNKNOWN
+    return part._replace(home=owner.__module__)
 
 
 def is_tokenwise(function: Any) -> bool:
@@ -73,6 +76,7 @@ def part_of(module: nn.Module) -> Part:
     if "forward" in attributes and not (origin.is_hub_kernel(module) or is_tokenwise(attributes["forward"])):
         return _UNKNOWN
     # A variant replaces a LoRA layer's arithmetic.
-    if any(type(variant).__name__ not in _LORA_VARIANTS for variant in attributes.get("lora_variant", {}).values()):
+    variants = attributes.get("lora_variant")
+    if variants and any(type(variant).__name__ not in _LORA_VARIANTS for variant in variants.values()):
         return _UNKNOWN
     return _declared(cls, cls.forward)
