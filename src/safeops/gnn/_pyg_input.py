@@ -67,7 +67,7 @@ def check_features(x: Any, lin_src: Any, lin_dst: Any, needs_targets: bool = Tru
         if features is None and name == "x[1]" and not needs_targets:
             continue
         if not isinstance(features, Tensor):
-            raise InputError(f"{name} is a {type(own).__name__}. Pass a torch.Tensor.")
+            raise InputError(f"{name} is a {type(features).__name__}. Pass a torch.Tensor.")
         if features.ndim != 2 or features.shape[1] != (_width(layer) or features.shape[1]):
             raise InputError(
                 f"{name} has shape {tuple(features.shape)}.\nPass shape (N, {_width(layer) or 'F'}). "
