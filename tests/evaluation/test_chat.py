@@ -2,7 +2,8 @@ import pytest
 
 from safeops import InputError, UnsupportedError
 from safeops._core.calls import transformers_version
-from safeops.evaluation import _chat, evaluate
+from safeops.evaluation import evaluate
+from safeops.evaluation.data import _chat
 from tests.evaluation.models import alone, build, chat_tokenizer, sentences
 
 pytestmark = pytest.mark.skipif(

@@ -11,8 +11,9 @@ import pytest
 import transformers
 
 from safeops import InputError, UnsupportedError
-from safeops.evaluation import _describe, _folder, _identity, evaluate
-from safeops.evaluation._rows import Row
+from safeops.evaluation import evaluate
+from safeops.evaluation.data._rows import Row
+from safeops.evaluation.run import _describe, _folder, _identity
 from tests.evaluation.models import build, sentences, tokenizer, watch_batches
 from tests.support import ROOT, run_python
 

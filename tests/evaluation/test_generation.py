@@ -9,7 +9,8 @@ import transformers
 from safeops import InputError, InsufficientMemoryError
 from safeops._core.calls import transformers_version
 from safeops.evaluation import evaluate
-from safeops.evaluation._decoders import Loop, Outcome, loop
+from safeops.evaluation.decode import Loop, Outcome
+from safeops.evaluation.decode import _loop as loop
 from tests.evaluation.models import FAMILIES, alone, build, sentences, tokenizer, watch_batches
 from tests.support import DEVICE, data_file, run_python
 from tools import simcuda

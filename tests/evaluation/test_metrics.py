@@ -7,7 +7,8 @@ import sacrebleu
 import torch
 
 from safeops import InputError, evaluation
-from safeops.evaluation import _rouge, _words, evaluate
+from safeops.evaluation import evaluate
+from safeops.evaluation.metrics import _rouge, _words
 from tests.evaluation.models import build, sentences, tokenizer
 from tests.support import DEVICE
 

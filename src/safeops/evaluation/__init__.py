@@ -2,19 +2,19 @@
 
 from typing import TYPE_CHECKING, Any
 
-from safeops.evaluation._evaluate import EvaluationResult, evaluate
-from safeops.evaluation._metrics import Scores
-from safeops.evaluation._score import score
+from safeops.evaluation.fronts._evaluate import EvaluationResult, evaluate
+from safeops.evaluation.fronts._score import score
+from safeops.evaluation.metrics._metrics import Scores
 
 if TYPE_CHECKING:
-    from safeops.evaluation._trainer import GenerationTrainer
+    from safeops.evaluation.fronts._trainer import GenerationTrainer
 
 __all__ = ["EvaluationResult", "GenerationTrainer", "Scores", "evaluate", "score"]
 
 
 def __getattr__(name: str) -> Any:
     if name == "GenerationTrainer":  # transformers' Trainer is slow to import.
-        from safeops.evaluation._trainer import GenerationTrainer
+        from safeops.evaluation.fronts._trainer import GenerationTrainer
 
         return GenerationTrainer
     raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

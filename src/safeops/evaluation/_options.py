@@ -11,7 +11,7 @@ from safeops._core.calls import transformers_version
 from safeops._core.checks import Array, require_count
 from safeops.errors import InputError
 from safeops.evaluation._model import Model
-from safeops.evaluation._rows import Row
+from safeops.evaluation.data._rows import Row
 
 # Values that change nothing. transformers 5 leaves them None; older configs spell them out.
 _NEUTRAL: dict[str, Any] = {

@@ -12,10 +12,10 @@ from torch import Tensor
 
 from safeops._core.calls import transformers_version
 from safeops._core.checks import Array, upload
-from safeops.evaluation._decoders import cache as caches
 from safeops.evaluation._model import Model
 from safeops.evaluation._options import Options
-from safeops.evaluation._rows import Row, collate, pad
+from safeops.evaluation.data._rows import Row, collate, pad
+from safeops.evaluation.decode import _cache as caches
 
 _PREFILL_ONLY = {"pixel_values", "pixel_attention_mask", "image_sizes"}
 _PART = 1024

@@ -9,7 +9,7 @@ import torch.nn.functional as F
 
 from safeops._core.backends import compute_dtype
 from safeops.evaluation._model import Model
-from safeops.evaluation._rows import IGNORE, Row, collate
+from safeops.evaluation.data._rows import IGNORE, Row, collate
 
 
 def token_budget(model: Model) -> int:

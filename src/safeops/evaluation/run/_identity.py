@@ -9,9 +9,9 @@ from typing import Any
 import numpy as np
 import transformers
 
-from safeops.evaluation._describe import describe, of_text, of_tokenizer, of_weights, weight_digests
 from safeops.evaluation._options import Options
-from safeops.evaluation._rows import Row
+from safeops.evaluation.data._rows import Row
+from safeops.evaluation.run._describe import describe, of_text, of_tokenizer, of_weights, weight_digests
 
 # transformers 5 records these values when they are set, and 4 does not.
 _DEFAULT_OPTIONS = {"temperature": 1, "top_k": 50, "top_p": 1, "typical_p": 1, "epsilon_cutoff": 0, "eta_cutoff": 0}

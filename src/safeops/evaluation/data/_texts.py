@@ -9,11 +9,11 @@ import numpy as np
 
 from safeops._core.checks import Array
 from safeops.errors import InputError
-from safeops.evaluation import _chat, _data, _rows
-from safeops.evaluation._chat import Chat, Messages
 from safeops.evaluation._options import Options
-from safeops.evaluation._rows import IGNORE, Row
-from safeops.evaluation._sources import Source
+from safeops.evaluation.data import _chat, _data, _rows
+from safeops.evaluation.data._chat import Chat, Messages
+from safeops.evaluation.data._rows import IGNORE, Row
+from safeops.evaluation.data._sources import Source
 
 MAX_CHARACTERS = 1_000_000
 """In one input or reference."""

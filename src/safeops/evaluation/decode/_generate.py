@@ -12,11 +12,11 @@ from torch import Tensor
 
 from safeops._core.calls import transformers_version
 from safeops._core.seeding import seeded
-from safeops.evaluation._decoders.protocol import Outcome, Output
 from safeops.evaluation._model import is_stock
 from safeops.evaluation._options import BEAM, LIMITS_AND_TOKENS, MECHANICS, Options
-from safeops.evaluation._rows import Row, collate
-from safeops.evaluation._stops import Stops
+from safeops.evaluation.data._rows import Row, collate
+from safeops.evaluation.decode._protocol import Outcome, Output
+from safeops.evaluation.decode._stops import Stops
 
 # These see no prompt tokens and no other row. The last are Whisper's.
 _ANY_BATCH = LIMITS_AND_TOKENS | BEAM | MECHANICS | {"num_beams", "min_new_tokens", "forced_eos_token_id"}

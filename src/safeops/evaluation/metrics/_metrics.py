@@ -13,8 +13,8 @@ from sacrebleu.metrics.base import Metric as SacreMetric
 
 from safeops._core.checks import Array
 from safeops.errors import InputError
-from safeops.evaluation import _rouge, _words
 from safeops.evaluation._packages import require_package
+from safeops.evaluation.metrics import _rouge, _words
 
 DEFAULT_METRICS = ("bleu", "chrf")
 LOSS_METRICS = ("loss", "perplexity")

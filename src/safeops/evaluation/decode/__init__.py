@@ -1,8 +1,8 @@
 """Decoders behind one protocol, each saying why it cannot serve a row."""
 
-from safeops.evaluation._decoders.generate import Generate
-from safeops.evaluation._decoders.loop import Loop
-from safeops.evaluation._decoders.protocol import Decoder, Outcome, Output
+from safeops.evaluation.decode._generate import Generate
+from safeops.evaluation.decode._loop import Loop
+from safeops.evaluation.decode._protocol import Decoder, Outcome, Output
 
 DECODERS = Loop, Generate
 """In order of preference. The last serves every row."""

@@ -4,7 +4,7 @@ import enum
 from collections.abc import Hashable, Sequence
 from typing import NamedTuple, Protocol
 
-from safeops.evaluation._rows import Row
+from safeops.evaluation.data._rows import Row
 
 
 class Output(NamedTuple):

@@ -17,7 +17,7 @@ from torch.overrides import TorchFunctionMode
 
 from safeops._core.checks import Array
 from safeops.errors import InputError
-from safeops.evaluation._describe import closure_of, is_installed, names_in
+from safeops.evaluation.run._describe import closure_of, is_installed, names_in
 
 _RANKING = {"argmax", "nanargmax", "argsort", "argpartition", "topk", "softmax", "log_softmax"}
 _CONVERSIONS = {"array", "asarray", "ascontiguousarray", "tolist", "Tensor", "LongTensor", "FloatTensor"}

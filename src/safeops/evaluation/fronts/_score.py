@@ -5,8 +5,9 @@ from typing import Any
 
 from safeops._core.checks import require_count
 from safeops.errors import InputError
-from safeops.evaluation import _metrics, _texts
-from safeops.evaluation._sources import Source
+from safeops.evaluation.data import _texts
+from safeops.evaluation.data._sources import Source
+from safeops.evaluation.metrics import _metrics
 
 
 def score(

@@ -13,7 +13,7 @@ from safeops._core.calls import transformers_version
 from safeops._core.checks import Array, upload
 from safeops.errors import InputError
 from safeops.evaluation._options import Options
-from safeops.evaluation._rows import pad
+from safeops.evaluation.data._rows import pad
 
 NAN = -1
 """In place of a token, where the logits were not numbers."""

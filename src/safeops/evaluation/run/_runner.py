@@ -10,14 +10,15 @@ import numpy as np
 
 from safeops._core.checks import Array
 from safeops.errors import InputError
-from safeops.evaluation import _describe, _identity, _metrics, _teacher
-from safeops.evaluation._batches import Task
-from safeops.evaluation._data import Data
-from safeops.evaluation._decoders import DECODERS, Decoder, Outcome, Output
-from safeops.evaluation._folder import LOSSES, PREDICTIONS, Folder
 from safeops.evaluation._options import Options
-from safeops.evaluation._ranks import Ranks
-from safeops.evaluation._stops import Stops
+from safeops.evaluation.data._data import Data
+from safeops.evaluation.decode import DECODERS, Decoder, Outcome, Output
+from safeops.evaluation.decode._stops import Stops
+from safeops.evaluation.metrics import _metrics
+from safeops.evaluation.run import _describe, _identity, _teacher
+from safeops.evaluation.run._batches import Task
+from safeops.evaluation.run._folder import LOSSES, PREDICTIONS, Folder
+from safeops.evaluation.run._ranks import Ranks
 
 
 class Prediction(NamedTuple):

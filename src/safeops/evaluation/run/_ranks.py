@@ -13,9 +13,9 @@ import torch.distributed as dist
 from tqdm import tqdm
 
 from safeops.errors import InputError, SafeOpsError
-from safeops.evaluation._batches import Result, Task, batches
 from safeops.evaluation._model import Model
-from safeops.evaluation._sharded import Lockstep, OutOfStepError
+from safeops.evaluation.run._batches import Result, Task, batches
+from safeops.evaluation.run._sharded import Lockstep, OutOfStepError
 
 _Value = TypeVar("_Value")
 

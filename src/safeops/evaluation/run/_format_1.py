@@ -11,7 +11,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from safeops.evaluation import _describe, _identity
+from safeops.evaluation.run import _describe, _identity
 
 _LLAMA = re.compile(r"Llama\w*Attention")
 

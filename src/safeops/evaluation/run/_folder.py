@@ -10,7 +10,8 @@ from typing import Any
 import filelock
 
 from safeops.errors import InputError, UnsupportedError
-from safeops.evaluation import _chat, _format_1, _identity
+from safeops.evaluation.data import _chat
+from safeops.evaluation.run import _format_1, _identity
 
 FORMAT_VERSION = 2
 RUN, PREDICTIONS, LOSSES, RESULTS = "run.json", "predictions.jsonl", "losses.jsonl", "results.json"

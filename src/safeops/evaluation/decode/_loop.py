@@ -9,11 +9,13 @@ import numpy as np
 import torch
 
 from safeops._core.checks import Array, upload
-from safeops.evaluation._decoders import matmul, sampling, steps
-from safeops.evaluation._decoders.protocol import Outcome, Output
 from safeops.evaluation._options import LIMITS_AND_TOKENS, Options
-from safeops.evaluation._rows import Row
-from safeops.evaluation._stops import Stops
+from safeops.evaluation.data._rows import Row
+from safeops.evaluation.decode import _matmul as matmul
+from safeops.evaluation.decode import _sampling as sampling
+from safeops.evaluation.decode import _steps as steps
+from safeops.evaluation.decode._protocol import Outcome, Output
+from safeops.evaluation.decode._stops import Stops
 
 
 class Loop:

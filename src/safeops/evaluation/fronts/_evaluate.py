@@ -12,14 +12,16 @@ from typing import Any
 import safeops
 from safeops._core.checks import require_count
 from safeops.errors import InputError, UnsupportedError
-from safeops.evaluation import _chat, _data, _identity, _metrics, _rows, _texts
-from safeops.evaluation._data import Data
-from safeops.evaluation._folder import RESULTS, Folder
 from safeops.evaluation._model import Model
 from safeops.evaluation._options import Options
-from safeops.evaluation._ranks import Ranks
-from safeops.evaluation._runner import Runner
-from safeops.evaluation._sources import Source
+from safeops.evaluation.data import _chat, _data, _rows, _texts
+from safeops.evaluation.data._data import Data
+from safeops.evaluation.data._sources import Source
+from safeops.evaluation.metrics import _metrics
+from safeops.evaluation.run import _identity
+from safeops.evaluation.run._folder import RESULTS, Folder
+from safeops.evaluation.run._ranks import Ranks
+from safeops.evaluation.run._runner import Runner
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from itertools import chain
 
 from safeops.errors import InputError
-from safeops.evaluation._words import words
+from safeops.evaluation.metrics._words import words
 
 _STEM = "_stem"
 NAMES = tuple(kind + ending for ending in ("", _STEM) for kind in ("rouge1", "rouge2", "rougeL", "rougeLsum"))

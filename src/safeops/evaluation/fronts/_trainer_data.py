@@ -7,10 +7,10 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from safeops.errors import InputError
-from safeops.evaluation import _chat, _data, _rows, _texts
-from safeops.evaluation._data import Data
 from safeops.evaluation._options import Options
-from safeops.evaluation._sources import Source
+from safeops.evaluation.data import _chat, _data, _rows, _texts
+from safeops.evaluation.data._data import Data
+from safeops.evaluation.data._sources import Source
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -9,7 +9,7 @@ import numpy as np
 from safeops._core.checks import Array
 from safeops.errors import InputError, UnsupportedError
 from safeops.evaluation._options import Options
-from safeops.evaluation._rows import DECODER_INPUTS, IGNORE, PACKING, Row
+from safeops.evaluation.data._rows import DECODER_INPUTS, IGNORE, PACKING, Row
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -12,16 +12,19 @@ from transformers.trainer_utils import EvalLoopOutput, denumpify_detensorize
 
 from safeops._core.checks import Array, require_count
 from safeops.errors import InputError, UnsupportedError
-from safeops.evaluation import _argmax, _metrics, _teacher, _texts
-from safeops.evaluation._data import Data
-from safeops.evaluation._decoders import DECODERS
 from safeops.evaluation._model import UNSERVED_SHARDING, Model
 from safeops.evaluation._options import Options
-from safeops.evaluation._ranks import Ranks
-from safeops.evaluation._rows import IGNORE, pad
-from safeops.evaluation._runner import Runner
-from safeops.evaluation._stops import Stops
-from safeops.evaluation._trainer_data import Reader
+from safeops.evaluation.data import _texts
+from safeops.evaluation.data._data import Data
+from safeops.evaluation.data._rows import IGNORE, pad
+from safeops.evaluation.decode import DECODERS
+from safeops.evaluation.decode._stops import Stops
+from safeops.evaluation.fronts import _argmax
+from safeops.evaluation.fronts._trainer_data import Reader
+from safeops.evaluation.metrics import _metrics
+from safeops.evaluation.run import _teacher
+from safeops.evaluation.run._ranks import Ranks
+from safeops.evaluation.run._runner import Runner
 
 _LIMITS = {"max_length", "max_new_tokens"}
 

@@ -1,0 +1,1 @@
+"""What users call: each front reads its rows and hands them to the one runner."""

@@ -1,0 +1,1 @@
+"""Batches under a budget, shared between ranks, and recorded in a folder as they finish."""
