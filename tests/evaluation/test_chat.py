@@ -2,8 +2,8 @@ import pytest
 
 from safeops import InputError, UnsupportedError
 from safeops._core.calls import transformers_version
+from safeops._hf import generation
 from safeops.evaluation import evaluate
-from safeops.evaluation.data import _chat
 from tests.evaluation.models import alone, build, chat_tokenizer, sentences
 
 pytestmark = pytest.mark.skipif(
@@ -69,7 +69,7 @@ def test_what_is_refused(rows, options, message):
 
 @pytest.mark.parametrize("option", [{"continue_final_message": True}, {"chat_template_kwargs": {"extra": "w7"}}])
 def test_an_option_that_an_old_transformers_would_ignore(option, monkeypatch):
-    monkeypatch.setattr(_chat, "transformers_version", lambda: (4, 37))
+    monkeypatch.setattr(generation, "_VERSION", (4, 37))
     with pytest.raises(UnsupportedError, match=f"would ignore {next(iter(option))}"):
         run(chats(True), **option)
 

@@ -156,5 +156,5 @@ def has_amd_cpu() -> bool:
 
 @functools.cache
 def prefers_onednn() -> bool:
-    """On an AMD CPU, MKL's float32 matmuls take up to twice as long as oneDNN's."""
-    return has_amd_cpu() and torch.backends.mkl.is_available() and torch_private.has_onednn_linear()
+    """Whether this torch has both MKL and oneDNN, whose float32 matmuls are then the faster."""
+    return torch.backends.mkl.is_available() and torch_private.has_onednn_linear()

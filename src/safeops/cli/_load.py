@@ -12,7 +12,7 @@ import torch
 import transformers
 from transformers.utils.hub import cached_file
 
-from safeops._core.calls import transformers_version
+from safeops._hf import generation
 from safeops.errors import InputError, SafeOpsError
 from safeops.evaluation.internal import require_package
 
@@ -74,7 +74,7 @@ def _adapter_config(name: str) -> dict[str, Any] | None:
 
 
 def _model(name: str, dtype: str, failure: str) -> Any:
-    precision = {"dtype" if transformers_version() >= (4, 56) else "torch_dtype": getattr(torch, dtype)}
+    precision = {generation.DTYPE_ARGUMENT: getattr(torch, dtype)}
     with one_line(failure):
         config = transformers.AutoConfig.from_pretrained(name, trust_remote_code=False)
         kind = getattr(transformers, "AutoModelForSeq2SeqLM" if config.is_encoder_decoder else "AutoModelForCausalLM")

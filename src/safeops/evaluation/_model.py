@@ -12,8 +12,8 @@ import transformers
 from torch import nn
 
 from safeops._core import torch_private
-from safeops._core.calls import transformers_version
 from safeops._core.checks import Array, check_token_ids
+from safeops._hf import generation
 from safeops.errors import InputError, UnsupportedError
 
 # Families whose own preparation of a decoding step, in older releases, does only what ours does.
@@ -110,17 +110,16 @@ class Model:
         return method not in vars(self.core) and own in (None, getattr(transformers.GenerationMixin, method))
 
     def pads_beside(self, media: Collection[str]) -> bool:
-        """Whether text may be padded beside these. Older releases make room for an image inside the model."""
-        return not media or transformers_version() >= (4, 47)
+        """Whether text may be padded beside these."""
+        return not media or generation.PADS_BESIDE_MEDIA
 
     @property
     def ignores_padding(self) -> bool:
         """Whether a padded row gives what it gives alone."""
         takes_positions = self.is_seq2seq or "position_ids" in self.parameters
-        is_recurrent = getattr(self.core, "_is_stateful", False)
-        has_usual_cache = getattr(self.core, "_supports_default_dynamic_cache", lambda: False)
-        has_own_cache = transformers_version() >= (4, 54) and not has_usual_cache()
-        return takes_positions and not (is_recurrent or has_own_cache or self.scales_by_length or self.adds_prompt)
+        return takes_positions and not (
+            generation.has_special_cache(self.core) or self.scales_by_length or self.adds_prompt
+        )
 
     @functools.cached_property
     def has_plain_steps(self) -> bool:

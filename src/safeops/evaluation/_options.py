@@ -1,14 +1,13 @@
 """Generation options: which are in force, whether generate() would take them, and each row's limit and cost."""
 
-import copy
 import inspect
 from typing import Any
 
 import numpy as np
 import transformers
 
-from safeops._core.calls import transformers_version
 from safeops._core.checks import Array, require_count
+from safeops._hf import generation
 from safeops.errors import InputError
 from safeops.evaluation._model import Model
 from safeops.evaluation.data._rows import Row
@@ -37,51 +36,10 @@ LIMITS_AND_TOKENS = {
 _RESERVED = {"inputs", "input_ids", "inputs_embeds", "attention_mask", "decoder_input_ids", "labels", "kwargs"}
 
 
-def _settings(config: Any) -> dict[str, Any]:
-    """What a GenerationConfig sets, beyond the library's defaults."""
-    defaults = vars(transformers.GenerationConfig())
-    return {
-        name: value
-        for name, value in vars(config).items()
-        if name in defaults
-        and value is not None
-        and value != defaults[name]
-        and not name.startswith(("_", "transformers"))
-    }
-
-
 def _custom_entries(config: Any) -> dict[str, Any]:
     """What a model's own generate() may read there, such as Whisper's language."""
     known = vars(transformers.GenerationConfig())
     return {name: own for name, own in vars(config).items() if name not in known and name[0] != "_" and own is not None}
-
-
-def _own_settings(core: Any, config: Any) -> dict[str, Any]:
-    own = _settings(config)
-    if transformers_version() >= (5, 0):
-        return {name: value for name, value in own.items() if (name, value) != ("cache_implementation", "hybrid")}
-    if config.top_k is None:  # Which turns it off here, and means "not set" later.
-        own["top_k"] = None
-    # transformers 4 still heeds options set on the model's config, unless the generation config was edited.
-    if not config._from_model_config:
-        return own
-    if hasattr(config, "_original_object_hash") and config._original_object_hash != hash(config):
-        return own
-    legacy = _settings(transformers.GenerationConfig.from_model_config(core.config))
-    return {name: value for name, value in own.items() if name.endswith("token_id")} | legacy
-
-
-def _refuse_as_generate(model: Model, own: Any, config: Any, given: dict[str, Any]) -> None:
-    settings = {name: value for name, value in given.items() if name in vars(transformers.GenerationConfig())}
-    try:
-        if transformers_version() >= (5, 0):
-            model.core._prepare_generation_config(config, **settings)
-        else:
-            merged = copy.deepcopy(own if config is None else config)
-            merged.update(**settings)
-            merged.validate()
-    except (TypeError, ValueError) as error:
-        raise InputError(f"generate() refuses these options: {error}") from error
 
 
 class Options:
@@ -96,17 +54,17 @@ class Options:
         for name in given:
             if name in _RESERVED or name not in known | model.parameters:
                 raise InputError(f"{name} is no option of evaluate() or of generate() here. Check its spelling.")
-        own = _own_settings(model.core, stored)
+        own = generation.model_settings(model.core, stored)
         if own.get("max_length") == 20:  # The library's old default, which saved configs repeat.
             del own["max_length"]
         self.model = model
-        self.given = ({} if config is None else _settings(config)) | given
+        self.given = ({} if config is None else generation.settings(config)) | given
         """The arguments for generate()."""
-        if config is not None and transformers_version() < (4, 50):  # It replaces the model's, and later adds to it.
+        if config is not None and not generation.ADDS_TO_MODEL_CONFIG:
             own = {name: value for name, value in own.items() if name.endswith("token_id")}
         settings = own | self.given
         self.given |= dict.fromkeys(known.intersection(_OUTPUTS), False)
-        if config is not None and (transformers_version() < (4, 50) or _custom_entries(config)):
+        if config is not None and (not generation.ADDS_TO_MODEL_CONFIG or _custom_entries(config)):
             self.given["generation_config"] = config
         active: dict[str, Any] = {
             name: value
@@ -128,7 +86,10 @@ class Options:
         self.stop_strings = _strings(active.get("stop_strings", []))
         if not self.stop_strings and self.active.pop("stop_strings", None) is not None:
             self.given["stop_strings"] = None
-        _refuse_as_generate(model, stored, config, given)
+        try:
+            generation.validate(model.core, stored, config, given)
+        except (TypeError, ValueError) as error:
+            raise InputError(f"generate() refuses these options: {error}") from error
 
         eos = active.get("eos_token_id", [])
         self.eos: list[int] = [int(token) for token in eos] if hasattr(eos, "__len__") else [int(eos)]

@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from safeops._core.calls import transformers_version
+from safeops._hf import generation
 from safeops.errors import InputError, UnsupportedError
 
 Messages = list[dict[str, Any]]
@@ -52,14 +52,9 @@ class Chat:
             raise InputError(f"chat_template_kwargs is a {type(template_kwargs).__name__}. Pass a dict.")
         kwargs = dict(template_kwargs or {})
         continues = bool(kwargs.pop("continue_final_message", continues))
-        for name, is_used, since in (
-            ("chat_template_kwargs", kwargs, (4, 39)),
-            ("continue_final_message", continues, (4, 45)),
-        ):
-            if is_used and transformers_version() < since:
-                raise UnsupportedError(
-                    f"This transformers would ignore {name}.\nUpgrade it to {since[0]}.{since[1]} or later."
-                )
+        for name, is_used in (("chat_template_kwargs", kwargs), ("continue_final_message", continues)):
+            if is_used and (release := generation.release_needed_for(name)):
+                raise UnsupportedError(f"This transformers would ignore {name}.\nUpgrade it to {release} or later.")
         wraps = bool(chat or system is not None or kwargs)
         return cls(wraps_text=wraps, system=system, continues=continues, template_kwargs=kwargs)
 

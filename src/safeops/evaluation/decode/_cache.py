@@ -11,8 +11,8 @@ import torch
 import transformers
 from torch import Tensor
 
-from safeops._core.calls import transformers_version
 from safeops._core.checks import Array, upload
+from safeops._hf import generation
 from safeops.evaluation._model import Model
 
 _DynamicLayer: Any = getattr(transformers, "DynamicLayer", object)
@@ -90,7 +90,7 @@ def _halves(cache: Any) -> list[Any]:
 
 
 def _is_served(model: Model) -> bool:
-    return transformers_version() >= (4, 56) and not model.is_compiled
+    return generation.HAS_CACHE_LAYERS and not model.is_compiled
 
 
 def can_join(model: Model, cache: Any) -> bool:
@@ -99,9 +99,7 @@ def can_join(model: Model, cache: Any) -> bool:
 
 def all_layers_join(model: Model) -> bool:
     """Whether the model will make a cache with no window or other state, so that a prefill may come in parts."""
-    if not (_is_served(model) and model.is_stock) or transformers_version() < (5, 0):
-        return False
-    return all(type(layer) is _DynamicLayer for layer in transformers.DynamicCache(config=model.config).layers)
+    return _is_served(model) and model.is_stock and generation.caches_every_token(model.config)
 
 
 def joined(caches: Sequence[Any]) -> Any:
@@ -117,7 +115,7 @@ def joined(caches: Sequence[Any]) -> Any:
 
 def spare_mask_checks(model: Model, cache: Any) -> None:
     """transformers 5 waits at each step to see if the mask is all ones, unless the cache calls itself compileable."""
-    if transformers_version() >= (5, 0) and model.is_stock and can_join(model, cache):
+    if generation.CHECKS_MASKS_EACH_STEP and model.is_stock and can_join(model, cache):
         for layer in _halves(cache)[0].layers:
             layer.is_compileable = True
 

@@ -10,8 +10,8 @@ import torch
 import transformers
 from torch import Tensor
 
-from safeops._core.calls import transformers_version
 from safeops._core.seeding import seeded
+from safeops._hf import generation
 from safeops.evaluation._model import is_stock
 from safeops.evaluation._options import BEAM, LIMITS_AND_TOKENS, MECHANICS, Options
 from safeops.evaluation.data._rows import Row, collate
@@ -50,7 +50,7 @@ class _Stop(transformers.StoppingCriteria):
     def __call__(self, input_ids: Any, scores: Any, **unused: Any) -> Any:
         self.start = min(self.start, input_ids.shape[1] - 1)
         ended = [self.stops.is_end(own, len(own)) for own in input_ids[:, self.start :].tolist()]
-        return torch.tensor(ended, device=input_ids.device) if transformers_version() >= (4, 39) else all(ended)
+        return torch.tensor(ended, device=input_ids.device) if generation.STOPS_EACH_ROW else all(ended)
 
 
 class Generate:
@@ -61,7 +61,7 @@ class Generate:
         if model.is_seq2seq:
             self._may_pad = not names & _READ_INPUT
         else:
-            old_beams = options.beams > 1 and transformers_version() < (4, 37)
+            old_beams = options.beams > 1 and not generation.PADS_BEAMS
             self._may_pad = not (names & (_READ_INPUT | _READ_DECODER) or old_beams or model.has_own_generate)
         self._may_pad &= model.ignores_padding
 
@@ -97,7 +97,7 @@ class Generate:
         for before, tokens in zip(given, sequences.tolist(), strict=True):
             # A generate() of the model's own may leave the prompt out.
             start = len(before) if not model.has_own_generate or tokens[: len(before)] == before else 0
-            makes_start = not before and ("inputs_embeds" not in inputs or transformers_version() < (4, 39))
+            makes_start = not before and ("inputs_embeds" not in inputs or generation.STARTS_EMBEDDED_PROMPTS)
             if makes_start and tokens[:1] == [options.active.get("bos_token_id")]:
                 start = 1
             lead, tokens = tokens[1:start] if model.is_seq2seq else [], tokens[start:]

@@ -1,4 +1,4 @@
-"""Linear layers on an AMD CPU, where MKL takes up to twice as long as oneDNN with weights that are packed once.
+"""Linear layers on a CPU, where MKL takes up to twice as long as oneDNN with weights that are packed once.
 
 The model is not touched. Our loop runs a view of it: new modules around the same tensors.
 """

@@ -9,8 +9,8 @@ import torch
 import transformers
 from torch import Tensor
 
-from safeops._core.calls import transformers_version
 from safeops._core.checks import Array, upload
+from safeops._hf import generation
 from safeops.errors import InputError
 from safeops.evaluation._options import Options
 from safeops.evaluation.data._rows import pad
@@ -72,8 +72,8 @@ def _processor(options: Options, own: tuple[str, str, str], before: int, limit: 
 
 def _wanted(options: Options) -> list[tuple[str, str, str]]:
     names = options.active.keys() - (() if options.eos else _NEED_EOS)
-    if "min_new_tokens" in names and transformers_version() >= (4, 40):
-        names -= {"min_length"}  # Which generate() then overwrites.
+    if "min_new_tokens" in names and generation.MIN_NEW_TOKENS_OVERRIDES:
+        names -= {"min_length"}
     return [own for own in _PROCESSORS if own[0] in names]
 
 

@@ -1,7 +1,6 @@
 """Calling the model on a batch: a prefill, then one step for each token."""
 
 import inspect
-import sys
 from collections.abc import Iterator, Sequence
 from typing import Any
 
@@ -10,8 +9,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from safeops._core.calls import transformers_version
 from safeops._core.checks import Array, upload
+from safeops._hf import generation
 from safeops.evaluation._model import Model
 from safeops.evaluation._options import Options
 from safeops.evaluation.data._rows import Row, collate, pad
@@ -117,9 +116,7 @@ class EncoderDecoder(_Batch):
 
     def _ready(self, mask: Tensor) -> Tensor:
         """The mask as attention takes it. The model would make that at every step, and on a GPU wait to check it."""
-        decoder = self.model.core.get_decoder() if transformers_version() >= (5, 0) else None
-        module = sys.modules.get(type(decoder).__module__)
-        if not hasattr(module, "create_bidirectional_mask") or decoder.config._attn_implementation != "sdpa":  # type: ignore[union-attr]
+        if not generation.takes_ready_encoder_mask(self.model.core):
             return mask
         return mask[:, None, None].bool().to(self.encoded.device)
 
