@@ -1,4 +1,4 @@
-"""Generation on NTREX news sentences: greedy translation with t5-small, and sampling from a small chat model."""
+"""Generation on NTREX news sentences: translation with t5-small, and chats and few-shot prompts for a small LLaMA."""
 
 import functools
 import itertools
@@ -38,9 +38,9 @@ def setting(rows):
     return model, transformers.AutoTokenizer.from_pretrained(NAME), [PREFIX + text for text in english], german
 
 
-def ours(rows):
+def ours(rows, beams=1):
     model, tokenizer, inputs, _ = setting(rows)
-    return lambda: evaluate(model, tokenizer, inputs, max_new_tokens=LIMIT, progress=False).predictions
+    return lambda: evaluate(model, tokenizer, inputs, num_beams=beams, max_new_tokens=LIMIT, progress=False).predictions
 
 
 def trainer(rows, generates=True):
@@ -66,21 +66,36 @@ def trainer(rows, generates=True):
     )
 
 
+def in_batches(model, tokenizer, inputs, order, **options):
+    """generate() on 32 rows at a time, taken in that order."""
+    texts = {}
+    for rows in (order[n : n + 32] for n in range(0, len(order), 32)):
+        batch = tokenizer([inputs[row] for row in rows], padding=True, return_tensors="pt").to(DEVICE)
+        ids = model.generate(**batch, **options)[
+            :, 0 if model.config.is_encoder_decoder else batch.input_ids.shape[1] :
+        ]
+        texts |= zip(rows, tokenizer.batch_decode(ids, skip_special_tokens=True), strict=True)
+    return [texts[row] for row in range(len(inputs))]
+
+
+def by_length(tokenizer, inputs):
+    lengths = [len(ids) for ids in tokenizer(inputs)["input_ids"]]
+    return sorted(range(len(inputs)), key=lengths.__getitem__)
+
+
 def loop(rows):
     model, tokenizer, inputs, _ = setting(rows)
-
-    def step():
-        batches = (
-            tokenizer(inputs[n : n + 32], padding=True, return_tensors="pt").to(DEVICE)
-            for n in range(0, len(inputs), 32)
-        )
-        outputs = (model.generate(**batch, max_new_tokens=LIMIT) for batch in batches)
-        return [text for ids in outputs for text in tokenizer.batch_decode(ids, skip_special_tokens=True)]
-
-    return step
+    return lambda: in_batches(model, tokenizer, inputs, range(len(inputs)), max_new_tokens=LIMIT)
 
 
-def ctranslate2(rows):
+def sorted_loop(rows, beams=1):
+    model, tokenizer, inputs, _ = setting(rows)
+    return lambda: in_batches(
+        model, tokenizer, inputs, by_length(tokenizer, inputs), num_beams=beams, max_new_tokens=LIMIT
+    )
+
+
+def ctranslate2(rows, beams=1):
     library = peer("ctranslate2")
     _, tokenizer, inputs, _ = setting(rows)
     with tempfile.TemporaryDirectory() as folder:
@@ -91,7 +106,7 @@ def ctranslate2(rows):
 
     def step():
         tokens = [tokenizer.convert_ids_to_tokens(ids) for ids in tokenizer(inputs)["input_ids"]]
-        results = translator.translate_batch(tokens, beam_size=1, max_decoding_length=LIMIT, max_batch_size=64)
+        results = translator.translate_batch(tokens, beam_size=beams, max_decoding_length=LIMIT, max_batch_size=64)
         ids = [tokenizer.convert_tokens_to_ids(result.hypotheses[0]) for result in results]
         return tokenizer.batch_decode(ids, skip_special_tokens=True)
 
@@ -99,10 +114,25 @@ def ctranslate2(rows):
 
 
 def translation(rows, sweep=None):
-    sides = {"safeops": ours, "Seq2SeqTrainer": trainer, "batch-32 loop": loop, "CTranslate2": ctranslate2}
+    sides = {"safeops": ours, "Seq2SeqTrainer": trainer, "batch-32 loop": loop}
+    sides |= {"sorted generate()": sorted_loop, "CTranslate2": ctranslate2}
     if sweep:
         del sides["Seq2SeqTrainer"]
     return Workload({side: functools.partial(build, rows) for side, build in sides.items()}, sweep)
+
+
+def beam_search(rows):
+    """CTranslate2 ends its search by another rule, so a few of its rows differ."""
+    sides = {"safeops": ours, "sorted generate()": sorted_loop}
+    return {
+        "eval-t5-beams": Workload({side: functools.partial(build, rows, 4) for side, build in sides.items()}),
+        "eval-t5-beams-peer": Workload(
+            {
+                side: functools.partial(counted, build, rows, 4)
+                for side, build in {"safeops": ours, "CTranslate2": ctranslate2}.items()
+            }
+        ),
+    }
 
 
 CHAT = "HuggingFaceTB/SmolLM2-135M-Instruct"
@@ -140,7 +170,7 @@ def loop_sampling(rows, options):
 
 
 def counted(build, *arguments):
-    """The sides draw different random numbers, so they can agree only on how many answers there are."""
+    """For sides that can agree only on how many answers there are, as when they draw different random numbers."""
     step = build(*arguments)
     return lambda: [str(len(step()))]
 
@@ -156,6 +186,28 @@ def chat(rows):
     }
 
 
+ANSWER = {"max_new_tokens": 2 if SMOKE else 16}
+
+
+def few_shot_setting(rows):
+    """Five translated examples before each sentence."""
+    model, tokenizer, _ = chat_setting(1)
+    english, german = sentences(rows + 5)
+    count = 1 if SMOKE else 5
+    shots = "".join(f"English: {a}\nGerman: {b}\n\n" for a, b in zip(english[-count:], german[-count:], strict=True))
+    return model, tokenizer, [f"{shots}English: {text}\nGerman:" for text in english[:rows]]
+
+
+def ours_few_shot(rows):
+    model, tokenizer, inputs = few_shot_setting(rows)
+    return lambda: evaluate(model, tokenizer, inputs, chat=False, progress=False, **ANSWER).predictions
+
+
+def loop_few_shot(rows):
+    model, tokenizer, inputs = few_shot_setting(rows)
+    return lambda: in_batches(model, tokenizer, inputs, by_length(tokenizer, inputs), **ANSWER)
+
+
 def ours_speech(rows):
     """Thirty seconds of noise a row, made when it is read."""
     processor = transformers.WhisperProcessor.from_pretrained("openai/whisper-tiny")
@@ -166,7 +218,10 @@ def ours_speech(rows):
 
 WORKLOADS = {"eval-t5": translation(32 if QUICK else 128)}
 if not QUICK:
-    WORKLOADS |= chat(64)
+    WORKLOADS |= chat(64) | beam_search(64)
+    WORKLOADS["eval-few-shot"] = Workload(
+        {"safeops": functools.partial(ours_few_shot, 32), "sorted generate()": functools.partial(loop_few_shot, 32)}
+    )
     WORKLOADS |= {f"sweep-rows-{rows}": translation(rows, sweep=("rows", rows)) for rows in (1, 8, 32)}
 GROWTH = {f"safeops-{rows}": functools.partial(ours, rows) for rows in (32, 200, 2000)}
 GROWTH |= {f"safeops, Whisper-{rows}": functools.partial(ours_speech, rows) for rows in (32, 200, 1000)}

@@ -12,6 +12,7 @@ from safeops._core.calls import transformers_version
 from safeops._core.seeding import seeded
 from safeops.evaluation import evaluate
 from safeops.evaluation.decode import _matmul as matmul
+from safeops.evaluation.decode import _noise
 from safeops.llama import patch_flash_attn
 from tests.evaluation.models import SMALL, TOKENS, alone, build, sentences, tokenizer
 from tests.support import DEVICE, allocations
@@ -49,7 +50,8 @@ def row_seed(row):
     ],
     ids="+".join,
 )
-def test_a_batch_samples_what_generate_samples_for_each_row_alone(family, options):
+def test_a_batch_samples_what_generate_samples_for_each_row_alone(family, options, monkeypatch):
+    monkeypatch.setattr(_noise, "default", lambda device: _noise.GENERATORS)  # As on a CPU.
     model, options, expected = build(family), {"do_sample": True, "max_new_tokens": 7, **options}, []
     for row, text in enumerate(TEXTS):
         with seeded(row_seed(row), [DEVICE]):
@@ -195,11 +197,12 @@ def test_packed_weights_leave_the_model_as_it_is_even_while_it_runs(family, size
             (type(m), list(vars(m)), list(m.children()), list(map(id, m.parameters(False)))) for m in model.modules()
         ]
 
-    expected, before, during = alone(model, TEXTS, max_new_tokens=4), state(), []
+    expected, before, during = alone(model, TEXTS, max_new_tokens=4) * 6, state(), []
     last = model.decoder.final_layer_norm if family == "t5" else model.transformer.ln_f
     last.register_forward_hook(lambda *_: during.append(state() == before))
-    assert run(model, max_new_tokens=4).predictions == expected
-    assert len(during) == sum(during) == 4 == len(packed)
+    assert run(model, TEXTS * 6, max_new_tokens=4).predictions == expected
+    assert len(during) == sum(during) == 4
+    assert len(packed) == len(set(packed)) == (8 if family == "t5" else 4)
 
 
 @pytest.mark.cpu_only

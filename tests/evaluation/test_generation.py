@@ -9,8 +9,7 @@ import transformers
 from safeops import InputError, InsufficientMemoryError
 from safeops._core.calls import transformers_version
 from safeops.evaluation import evaluate
-from safeops.evaluation.decode import Loop, Outcome
-from safeops.evaluation.decode import _loop as loop
+from safeops.evaluation.decode._sampling import Sampler
 from tests.evaluation.models import FAMILIES, alone, build, sentences, tokenizer, watch_batches
 from tests.support import DEVICE, data_file, run_python
 from tools import simcuda
@@ -271,16 +270,9 @@ def test_real_models_on_news(name, kind):
 
 
 def test_slow_rows_start_again_with_the_next_batch_and_end_as_if_alone(monkeypatch):
-    model, texts, left, decode = build("llama"), sentences(90), [], Loop.decode
-    options = {"eos_token_id": list(range(1, 12)), "max_new_tokens": 20}
-
-    def watched(*args):
-        outputs = decode(*args)
-        left.append(outputs.count(Outcome.POSTPONED))
-        return outputs
-
-    monkeypatch.setattr(loop, "_is_time_to_read", lambda *_: True)  # On a GPU these rows would all end between reads.
-    monkeypatch.setattr(Loop, "decode", watched)
-    result = evaluate(model, tokenizer(), texts, token_budget=900, progress=False, **options)
-    assert result.predictions == alone(model, texts, **options)
-    assert (sum(left) > 0, left[-1]) == (True, 0)
+    model, texts = build("t5"), sentences(90)
+    options = {"do_sample": True, "temperature": 1e4, "eos_token_id": list(range(1, 9)), "max_new_tokens": 20}
+    expected, sizes = run(model, texts, **options).predictions, watch_batches(model)
+    monkeypatch.setattr(Sampler, "_is_time_to_read", lambda *_: True)  # On a GPU these rows would end between reads.
+    assert run(model, texts, token_budget=700, **options).predictions == expected
+    assert sum(sizes) > len(texts)

@@ -73,7 +73,7 @@ def reference_of(tokenizer: Any, labels: Array) -> str:
 
 
 class Encoder:
-    """Tokenises with a copy, because every call resets a fast tokenizer's padding and truncation."""
+    """Leaves the user's tokenizer as it is, though a call sets a fast one's padding, truncation and language."""
 
     def __init__(
         self,
@@ -88,14 +88,18 @@ class Encoder:
             raise InputError(
                 f"tokenizer is a {type(holder).__name__}. Pass the model's transformers tokenizer or processor."
             )
-        model, holder = options.model, copy.deepcopy(holder)
+        model, backend = options.model, getattr(holder, "backend_tokenizer", None)
+        # A plain call sets nothing where nothing is set, and a copy takes as long as a short run.
+        self._is_copy = backend is None or bool(truncation or backend.truncation or backend.padding)
+        holder = copy.deepcopy(holder) if self._is_copy else holder
         self.tokenizer, self.options, self.chat = tokenizer_in(holder), options, chat
         self.processor = holder if getattr(holder, "chat_template", None) else self.tokenizer
         self.prefix, self.truncation, self.truncated = check_text("prefix", prefix), truncation, 0
         stated = model.input_context or getattr(model.config, "n_positions", None) or self.tokenizer.model_max_length
         self.longest = self.cut_to = longest or (stated if stated < 10**9 else None)
         if not model.is_seq2seq:
-            self.tokenizer.truncation_side = "left"  # The end of a prompt is what gets continued.
+            if truncation:
+                self.tokenizer.truncation_side = "left"  # The end of a prompt is what gets continued.
             if longest is None and self.longest:
                 self.cut_to = self.longest - min(options.active.get("max_new_tokens", 256), self.longest // 2)
                 self.longest -= 1
@@ -158,13 +162,17 @@ class Encoder:
         """A prompt that came as model inputs. Those are never cut, since the cut could fall inside an image."""
         return _data.check_prompt(self.options, row, self.longest, "Truncate it when tokenising.")
 
+    @functools.cached_property
+    def _for_targets(self) -> Any:
+        return self.tokenizer if self._is_copy else copy.deepcopy(self.tokenizer)
+
     def answer(self, reference: str) -> Array:
         """The tokens of a reference, for its loss. Its end token counts."""
         options = self.options
         if not options.model.is_seq2seq:
             ids = self.tokenizer(reference, add_special_tokens=False, verbose=False)["input_ids"] + options.eos[:1]
         else:
-            ids = self.tokenizer(text_target=reference, verbose=False)["input_ids"]
+            ids = self._for_targets(text_target=reference, verbose=False)["input_ids"]
             if options.model.config.model_type == "whisper" and ids[:1] == [options.start]:  # The model adds it again.
                 ids = ids[1:]
         return np.array(ids, dtype=np.int32)

@@ -1,39 +1,22 @@
-"""The key-value cache of our loop: written in place, and losing rows without a copy of the rest.
+"""The key-value cache of our loop: written in place, and reordered by copying only the slots that change.
 
 It is the model's own cache with some layers replaced, which needs transformers 4.56. Any other is used as it is.
 """
 
+import copy
 from collections.abc import Sequence
 from typing import Any
 
-import numpy as np
-import torch
 import transformers
 from torch import Tensor
 
-from safeops._core.checks import Array, upload
 from safeops._hf import generation
 from safeops.evaluation._model import Model
+from safeops.evaluation.decode._slots import Moves
 
 _DynamicLayer: Any = getattr(transformers, "DynamicLayer", object)
 _SPARE = 32
 """Tokens that a buffer has room for, at the least, beyond those it holds."""
-
-
-class Moves:
-    """Row `n` becomes what row `order[n]` was."""
-
-    def __init__(self, order: Array, device: torch.device) -> None:
-        gaps = np.flatnonzero(order != np.arange(len(order)))
-        self.order, self._gaps, self._movers = (upload(own, device) for own in (order, gaps, order[gaps]))
-
-    def copy(self, x: Tensor) -> Tensor:
-        return x[self.order.to(x.device)]
-
-    def in_place(self, x: Tensor) -> Tensor:
-        if len(self._gaps):
-            x.index_copy_(0, self._gaps.to(x.device), x[self._movers.to(x.device)])
-        return x[: len(self.order)]
 
 
 class _Layer(_DynamicLayer):  # type: ignore[misc]
@@ -59,8 +42,11 @@ class _Layer(_DynamicLayer):  # type: ignore[misc]
         self.keys[:, :, start:], self.values[:, :, start:] = keys, values
         return self.keys, self.values
 
-    def keep(self, moves: Moves) -> None:
-        self.keys, self.values = moves.in_place(self.keys), moves.in_place(self.values)
+    def select(self, moves: Moves, skipped: int) -> None:
+        keys, values = (moves.in_place(x[:, :, skipped:]) for x in (self.keys, self.values))
+        has_moved = len(keys) > len(self.keys)
+        self._buffers = [keys, values] if has_moved else [buffer[:, :, skipped:] for buffer in self._buffers]
+        self.keys, self.values = keys, values
 
 
 def _longer(x: Tensor, length: int) -> Tensor:
@@ -98,7 +84,7 @@ def can_join(model: Model, cache: Any) -> bool:
 
 
 def all_layers_join(model: Model) -> bool:
-    """Whether the model will make a cache with no window or other state, so that a prefill may come in parts."""
+    """Whether the model will make a cache with no window or other state, so that rows may join it, in parts or late."""
     return _is_served(model) and model.is_stock and generation.caches_every_token(model.config)
 
 
@@ -106,7 +92,7 @@ def joined(caches: Sequence[Any]) -> Any:
     """The first cache, holding the rows of all. The others are emptied on the way."""
     for side, halves in enumerate(zip(*map(_halves, caches), strict=True)):
         for number, first in enumerate(halves[0].layers):
-            if type(first) is _DynamicLayer and first.get_seq_length():
+            if type(first) in (_DynamicLayer, _Layer) and first.get_seq_length():
                 layer = _Layer([half.layers[number] for half in halves], is_cross=side == 1)
                 for half in halves:
                     half.layers[number] = layer
@@ -120,15 +106,28 @@ def spare_mask_checks(model: Model, cache: Any) -> None:
             layer.is_compileable = True
 
 
-def keep(cache: Any, moves: Moves) -> Any:
+def gathered(model: Model, cache: Any, columns: Tensor) -> Any:
+    """From the cache of one sequence, a new one with a row for each row of `columns`."""
+    result = transformers.DynamicCache(config=model.config)
+    result.layers = [copy.copy(layer) for layer in cache.layers]
+    for layer in result.layers:
+        if layer.get_seq_length():
+            layer.keys, layer.values = (
+                x[0][:, columns.to(x.device)].transpose(0, 1) for x in (layer.keys, layer.values)
+            )
+    return result
+
+
+def select(cache: Any, moves: Sequence[Moves], skipped: int = 0) -> Any:
+    """`moves` are for self-attention, then for cross-attention. Our layers lose their first `skipped` columns."""
     if isinstance(cache, Tensor):
-        return moves.copy(cache)
+        return moves[0].copy(cache)
     if isinstance(cache, tuple):
-        return tuple(keep(part, moves) for part in cache)
-    for half in _halves(cache):
+        return tuple(select(part, moves) for part in cache)
+    for half, side in zip(_halves(cache), moves, strict=False):
         if not any(isinstance(layer, _Layer) for layer in getattr(half, "layers", ())):
-            half.reorder_cache(moves.order)
+            half.reorder_cache(side.parents)
             continue
         for layer in half.layers:
-            layer.keep(moves) if isinstance(layer, _Layer) else layer.reorder_cache(moves.order)
+            layer.select(side, skipped) if isinstance(layer, _Layer) else layer.reorder_cache(side.parents)
     return cache

@@ -3,7 +3,7 @@
 import contextlib
 import copy
 import sys
-from collections.abc import Hashable, Sequence
+from collections.abc import Hashable, Iterator
 from typing import Any
 
 import torch
@@ -13,9 +13,10 @@ from torch import Tensor
 from safeops._core.seeding import seeded
 from safeops._hf import generation
 from safeops.evaluation._model import is_stock
-from safeops.evaluation._options import BEAM, LIMITS_AND_TOKENS, MECHANICS, Options
+from safeops.evaluation._options import BEAM, LIMITS_AND_TOKENS, MECHANICS
+from safeops.evaluation._queue import Queue
 from safeops.evaluation.data._rows import Row, collate
-from safeops.evaluation.decode._protocol import Outcome, Output
+from safeops.evaluation.decode._protocol import Output, Outputs, Request
 from safeops.evaluation.decode._stops import Stops
 
 # These see no prompt tokens and no other row. The last are Whisper's.
@@ -54,8 +55,9 @@ class _Stop(transformers.StoppingCriteria):
 
 
 class Generate:
-    def __init__(self, options: Options, stops: Stops) -> None:
-        self.options, self.stops, model = options, stops, options.model
+    def __init__(self, request: Request) -> None:
+        options, model = request.options, request.options.model
+        self.request, self.options, self.stops = request, options, request.stops
         names = set(options.active) - ({"stop_strings"} if options.beams == 1 else set())
         self._one_at_a_time = not names <= _ANY_BATCH | _READ_DECODER | _READ_INPUT or model.scales_by_length
         if model.is_seq2seq:
@@ -76,25 +78,31 @@ class Generate:
         # generate() has one limit for a batch.
         return layout, options.limit(row), options.tokens_before(row) if options.model.is_seq2seq else None
 
-    def decode(self, rows: Sequence[Row], seeds: Sequence[int], more: bool) -> Sequence[Output | Outcome]:
+    def arrange(self, rows: list[int]) -> list[int]:
+        return rows
+
+    def decode(self, queue: Queue) -> Iterator[Outputs]:
+        yield self._generate([self.request.prompts[row] for row in queue.take()])
+
+    def _generate(self, rows: list[Row]) -> Outputs:
         options, model, watch = self.options, self.options.model, _Watch()
         prompts = [options.decoder_prompt(row) for row in rows]
         if "decoder_input_ids" in rows[0].tokens:
             rows = [row.with_tokens(decoder_input_ids=own) for row, own in zip(rows, prompts, strict=True)]
         inputs, limit = collate(rows, model, options.pad, left=not model.is_seq2seq), options.limit(rows[0])
         devices = (p.device for p in model.module.parameters())
-        with seeded(seeds[0], devices) if self._one_at_a_time else contextlib.nullcontext():
+        with seeded(self.request.seed_of(rows[0].number), devices) if self._one_at_a_time else contextlib.nullcontext():
             sequences = model.module.generate(**inputs, **self._arguments(limit, watch))
         if bool(watch.saw_nan):
-            return [Outcome.NAN] * len(rows)
+            return {row.number: None for row in rows}
         sequences = sequences if isinstance(sequences, Tensor) else sequences["sequences"]
         given = (
             [own.tolist() for own in prompts]
             if model.is_seq2seq
             else inputs.get("input_ids", torch.zeros(len(rows), 0)).tolist()
         )
-        outputs = []
-        for before, tokens in zip(given, sequences.tolist(), strict=True):
+        outputs: Outputs = {}
+        for row, before, tokens in zip(rows, given, sequences.tolist(), strict=True):
             # A generate() of the model's own may leave the prompt out.
             start = len(before) if not model.has_own_generate or tokens[: len(before)] == before else 0
             makes_start = not before and ("inputs_embeds" not in inputs or generation.STARTS_EMBEDDED_PROMPTS)
@@ -104,7 +112,8 @@ class Generate:
             end = next((n for n in range(1, len(tokens) + 1) if self.stops.is_end(tokens, n)), None)
             # It may also count its limit in its own way, and drop the end token.
             most = max(watch.steps, 1) if model.has_own_generate and end is None else limit
-            outputs.append(Output(tokens[:end], options.hit_limit(len(tokens[:end]), most, end is not None), lead))
+            hit_limit = options.hit_limit(len(tokens[:end]), most, end is not None)
+            outputs[row.number] = Output(tokens[:end], hit_limit, lead)
         return outputs
 
     def _arguments(self, limit: int, watch: _Watch) -> dict[str, Any]:

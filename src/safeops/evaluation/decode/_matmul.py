@@ -24,23 +24,27 @@ class _Linear:
     def __init__(self, weight: Tensor, bias: Tensor | None, room: list[int]) -> None:
         self.weight, self.bias, self.room = weight, bias, room
         self.packed: Tensor | None = None
+        self._worth = 0
+        """What packing would have gained so far, in rows of a prefill."""
 
     def __call__(self, x: Tensor) -> Tensor:
         rows = x.numel() // self.weight.shape[1]
         if x.dtype != torch.float32 or rows == 0:
             return F.linear(x, self.weight, self.bias)
         is_step = x.ndim > 2 and x.shape[-2] == 1
+        self._worth += rows if not is_step else 2 * rows * (rows >= 4)
         try:
-            if self.packed is None and rows >= (4 if is_step else 256) and self.weight.nbytes <= self.room[0]:
+            if self.packed is None and self._worth >= 256 and self.weight.nbytes <= self.room[0]:
                 self.packed = torch_private.onednn_pack(self.weight.contiguous())
                 self.room[0] -= self.weight.nbytes
             if self.packed is None:
                 gains = rows <= 32 and self.weight.is_contiguous()
                 return (torch_private.onednn_linear if gains else F.linear)(x, self.weight, self.bias)
-            if is_step or rows <= 32:
+            # oneDNN builds and keeps kernels for each number of rows, so those are rounded up.
+            unit = 1 if rows <= 8 else 4 if is_step or rows <= 32 else max(32, 2 ** (rows.bit_length() - 5))
+            if rows % unit == 0:
                 return torch_private.onednn_linear(x, self.packed, self.bias)
-            # oneDNN keeps kernels for each number of rows, so a prefill's are rounded up.
-            padded = F.pad(x.reshape(rows, -1), (0, 0, 0, -rows % max(32, 2 ** (rows.bit_length() - 5))))
+            padded = F.pad(x.reshape(rows, -1), (0, 0, 0, -rows % unit))
             return torch_private.onednn_linear(padded, self.packed, self.bias)[:rows].view(*x.shape[:-1], -1)
         except RuntimeError as error:
             if "a primitive" not in str(error):  # All that oneDNN says when it cannot allocate.

@@ -17,7 +17,7 @@ from safeops.evaluation._options import Options
 from safeops.evaluation.data import _texts
 from safeops.evaluation.data._data import Data
 from safeops.evaluation.data._rows import IGNORE, pad
-from safeops.evaluation.decode import DECODERS
+from safeops.evaluation.decode import _processors
 from safeops.evaluation.decode._stops import Stops
 from safeops.evaluation.fronts import _argmax
 from safeops.evaluation.fronts._trainer_data import Reader
@@ -76,8 +76,8 @@ class GenerationTrainer(Trainer):
             raise UnsupportedError(UNSERVED_SHARDING)
         self._take_generation_config()
         options = self._options()  # A bad option should not wait for the first evaluation.
-        for decoder in DECODERS:
-            decoder(options, Stops(options.eos, options.stop_strings, self._find_tokenizer()))
+        _processors.check(options)
+        Stops(options.eos, options.stop_strings, self._find_tokenizer())
 
     def _take_generation_config(self) -> None:
         """As in Seq2SeqTrainer it replaces the model's, and so is saved with the model."""

@@ -10,6 +10,7 @@ from typing import Generic, TypeVar
 import torch
 
 from safeops.errors import InsufficientMemoryError
+from safeops.evaluation._queue import Queue
 
 Result = TypeVar("Result")
 
@@ -23,13 +24,15 @@ _OUT_OF_MEMORY = ("out of memory", "can't allocate memory", "not enough memory",
 class Task(Generic[Result]):
     name: str
     rows: Sequence[int]
-    compute: Callable[[list[int], bool], Sequence[Result | None]]
-    """Told that another batch follows, it may give None for a few slow rows, which then start again with that."""
+    compute: Callable[[Queue], Iterator[dict[int, Result]]]
+    """Runs one batch, which takes rows from the queue, and gives results as they come."""
     cost: Callable[[int], int]
-    """A row's tokens. A batch costs its longest row's, times its rows."""
+    """A row's tokens."""
     kind: Callable[[int], Hashable]
     """Only rows of one kind share a batch."""
     budget: int
+    arrange: Callable[[list[int]], list[int]] = list
+    """Puts rows of one kind, sorted by cost, in the order in which they are to run."""
 
 
 def _is_out_of_memory(error: Exception) -> bool:
@@ -51,36 +54,36 @@ def batches(task: Task[Result], rank: int, ranks: int) -> Iterator[dict[int, Res
         groups: dict[Hashable, list[int]] = {}
         for row in sorted(task.rows[start : start + WINDOW * ranks], key=task.cost)[rank::ranks]:
             groups.setdefault(task.kind(row), []).append(row)
-        for waiting in groups.values():
-            while waiting:
-                size = 1
-                while size < len(waiting) and (size + 1) * task.cost(waiting[size]) <= budget:
-                    size += 1
-                results, failure = _attempt(task, waiting[:size], size < len(waiting))
-                if results is not None:
-                    done = {row: own for row, own in zip(waiting[:size], results, strict=True) if own is not None}
-                    waiting[:size] = [row for row in waiting[:size] if row not in done]
-                    _release_free_memory()
-                    yield done
-                    successes += 1
-                    if successes % 4 == 0:
-                        budget = min(budget * 3 // 2 + 1, task.budget)
-                    continue
-                # The failed attempt's tensors went with its traceback; now give their memory back.
-                gc.collect()
-                torch.cuda.empty_cache()
-                if size == 1:
-                    raise InsufficientMemoryError(
-                        f"Row {waiting[0]} does not fit in memory even alone ({failure}).\n"
-                        "Shorten it, lower max_new_tokens or num_beams, use a smaller dtype, or free memory."
-                    )
-                budget, successes = size // 2 * task.cost(waiting[size // 2 - 1]), 0
+        for rows in groups.values():
+            queue = Queue(task.arrange(rows), task.cost, budget)
+            while queue.waiting:
+                try:
+                    for done in task.compute(queue):
+                        queue.finish(done)
+                        _release_free_memory()
+                        yield done
+                        successes += 1
+                        if successes % 4 == 0:
+                            queue.budget = min(queue.budget * 3 // 2 + 1, task.budget)
+                    failure = None
+                except Exception as error:
+                    if not _is_out_of_memory(error):
+                        raise
+                    failure = f"{type(error).__name__}: {str(error).partition(chr(10))[0][:200]}"
+                queue.put_back()
+                if failure is not None:
+                    _shrink(queue, failure)
+                    successes = 0
+            budget = queue.budget
 
 
-def _attempt(task: Task[Result], rows: list[int], more: bool) -> tuple[Sequence[Result | None] | None, str]:
-    try:
-        return task.compute(rows, more), ""
-    except Exception as error:
-        if not _is_out_of_memory(error):
-            raise
-        return None, f"{type(error).__name__}: {str(error).partition(chr(10))[0][:200]}"
+def _shrink(queue: Queue, failure: str) -> None:
+    # The failed attempt's tensors went with its traceback; now give their memory back.
+    gc.collect()
+    torch.cuda.empty_cache()
+    if not (half := len(queue.batch) // 2):
+        raise InsufficientMemoryError(
+            f"Row {queue.batch[0]} does not fit in memory even alone ({failure}).\n"
+            "Shorten it, lower max_new_tokens or num_beams, use a smaller dtype, or free memory."
+        )
+    queue.budget = half * sorted(map(queue.cost, queue.batch))[half - 1]

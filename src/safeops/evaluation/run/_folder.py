@@ -11,6 +11,7 @@ import filelock
 
 from safeops.errors import InputError, UnsupportedError
 from safeops.evaluation.data import _chat
+from safeops.evaluation.decode import _noise
 from safeops.evaluation.run import _format_1, _identity
 
 FORMAT_VERSION = 2
@@ -34,6 +35,11 @@ class Folder:
         """What run.json holds, or will hold once a row is added."""
         self._format = FORMAT_VERSION
 
+    @property
+    def noise(self) -> str:
+        """How the folder's first rows drew their random numbers, and so how the rest must."""
+        return str(self._run["noise"])
+
     @contextlib.contextmanager
     def claimed(self, run: _identity.Run) -> Iterator[None]:
         """Hold the folder for this run: a new one, or one that the same run began."""
@@ -50,6 +56,8 @@ class Folder:
             stored = self._require_ours(run)
             self._format = stored.pop("format_version", FORMAT_VERSION)
             self._run = stored if stored and self._format > 1 else run.record | {"has_format_1_rows": bool(stored)}
+            if stored:
+                self._run["noise"] = stored.get("noise", _noise.GENERATORS)
             if not stored:
                 self.write(RUN, self._run)
             yield
@@ -68,6 +76,10 @@ class Folder:
                 raise UnsupportedError(
                     f"{self.path} has format version {version!r}, and this safeops reads up to {FORMAT_VERSION}.\n"
                     "Upgrade safeops, or use a new folder."
+                )
+            if stored.get("noise", _noise.GENERATORS) not in _noise.SCHEMES:
+                raise UnsupportedError(
+                    f"{self.path} was sampled in a way that is unknown here.\nUpgrade safeops, or use a new folder."
                 )
             other = _format_1.differences(run, stored) if version == 1 else run.differences(stored)
         except (ValueError, KeyError, TypeError, AttributeError) as error:

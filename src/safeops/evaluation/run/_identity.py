@@ -11,6 +11,7 @@ import transformers
 
 from safeops.evaluation._options import Options
 from safeops.evaluation.data._rows import Row
+from safeops.evaluation.decode import _noise
 from safeops.evaluation.run._describe import describe, of_text, of_tokenizer, of_weights, weight_digests
 
 # transformers 5 records these values when they are set, and 4 does not.
@@ -73,6 +74,7 @@ class Run:
             "generation_options": of_options(self.options, self.seed),
             "config": dict(sorted(_settings(self.options.model.core.config.to_dict()))),
             "transformers": transformers.__version__,
+            "noise": _noise.default(self.options.model.device),
         }
         return {"run": of_text(json.dumps(record)), **record}
 

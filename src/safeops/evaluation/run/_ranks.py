@@ -90,7 +90,7 @@ class Ranks:
         """Add the task's rows to `results` on every rank. The first rank records each batch as it ends."""
         if lockstep := self._lockstep:
             compute = task.compute
-            task = dataclasses.replace(task, compute=lambda *batch: lockstep.attempt(lambda: compute(*batch)))
+            task = dataclasses.replace(task, compute=lambda queue: lockstep.attempt(compute(queue)))
         own = batches(task, self.rank, self.count)
         hidden = not (progress and task.rows and self.rank == 0)
         with tqdm(

@@ -11,8 +11,9 @@ import numpy as np
 from safeops._core.checks import Array
 from safeops.errors import InputError
 from safeops.evaluation._options import Options
+from safeops.evaluation._queue import Queue
 from safeops.evaluation.data._data import Data
-from safeops.evaluation.decode import DECODERS, Decoder, Outcome, Output
+from safeops.evaluation.decode import DECODERS, Decoder, Output, Request, _noise
 from safeops.evaluation.decode._stops import Stops
 from safeops.evaluation.metrics import _metrics
 from safeops.evaluation.run import _describe, _identity, _teacher
@@ -105,23 +106,23 @@ class Runner:
             # Format 1 kept a row's stop string.
             text = line["prediction"] if "run" in line else self.stops.cut(line["prediction"])
             done[line["index"]] = Prediction(text, line["hit_limit"])
-        decoders: list[Decoder] = [kind(options, self.stops) for kind in DECODERS]
+        noise = self.ranks.first(lambda: self.folder.noise if self.folder else _noise.default(options.model.device))
+        request = Request(options=options, stops=self.stops, prompts=prompts, seed=self.seed, noise=noise)
+        decoders: list[Decoder] = [kind(request) for kind in DECODERS]
 
         def decoder_for(row: int) -> Decoder:
-            return next(own for own in decoders if own.why_not(prompts[row]) is None)
+            return next(decoder for decoder in decoders if decoder.why_not(prompts[row]) is None)
 
-        def compute(rows: list[int], more: bool) -> list[Prediction | None]:
-            seeds = [int(np.random.SeedSequence((self.seed, row)).generate_state(1)[0]) for row in rows]
-            outputs = decoder_for(rows[0]).decode([prompts[row] for row in rows], seeds, more)
-            results: list[Prediction | None] = []
-            for row, output in zip(rows, outputs, strict=True):
-                if output is not Outcome.NAN:
-                    results.append(self._prediction(output) if isinstance(output, Output) else None)
-                elif len(rows) > 1:  # Another row, or its padding, may be to blame.
-                    results += compute([row], False)
-                else:
-                    raise _nan(row)
-            return results
+        def alone(row: int) -> Output:
+            """After NaN logits, for which another row or its padding may be to blame."""
+            [outputs] = decoder_for(row).decode(Queue([row], lambda _: 1, 1))
+            if (output := outputs[row]) is None:
+                raise _nan(row)
+            return output
+
+        def compute(queue: Queue) -> Iterator[dict[int, Prediction]]:
+            for outputs in decoder_for(queue.waiting[0]).decode(queue):
+                yield {row: self._prediction(output or alone(row)) for row, output in sorted(outputs.items())}
 
         task = Task(
             name="Generating",
@@ -129,6 +130,7 @@ class Runner:
             compute=compute,
             cost=lambda row: options.cost(prompts[row]),
             kind=lambda row: (id(decoder := decoder_for(row)), decoder.kind(prompts[row])),
+            arrange=lambda rows: decoder_for(rows[0]).arrange(rows),
             budget=self.token_budget or (8192 if options.model.device.type == "cpu" else 65536),
         )
         return self._complete(
@@ -152,13 +154,15 @@ class Runner:
             if line["reference"] == (_identity.of_rows([scored[row]])[:16] if "run" in line else self._old_digest(row)):
                 done[row] = line["loss"], line["tokens"]
 
-        def compute(rows: list[int], more: bool) -> list[tuple[float, int]]:
+        def of_rows(rows: list[int]) -> list[tuple[float, int]]:
             losses = _teacher.losses(model, [scored[row] for row in rows], self.options.pad, self.label_smoothing)
             if len(rows) == 1 and math.isnan(losses[0][0]):
                 raise _nan(rows[0])
-            return [
-                compute([row], False)[0] if math.isnan(own[0]) else own for row, own in zip(rows, losses, strict=True)
-            ]
+            return [of_rows([row])[0] if math.isnan(loss[0]) else loss for row, loss in zip(rows, losses, strict=True)]
+
+        def compute(queue: Queue) -> Iterator[dict[int, tuple[float, int]]]:
+            rows = queue.take()
+            yield dict(zip(rows, of_rows(rows), strict=True))
 
         def cost(row: int) -> int:
             # A position of the encoder takes much less memory than one with logits.

@@ -7,7 +7,7 @@ nothing left, makes that call on one token.
 import contextlib
 import copy
 import functools
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from typing import Any, TypeVar
 
 import torch
@@ -48,9 +48,9 @@ class Lockstep:
                 stack.enter_context(entry.register_forward_hook(self._after))
             yield
 
-    def attempt(self, function: Callable[[], _Value]) -> _Value:
+    def attempt(self, results: Iterator[_Value]) -> Iterator[_Value]:
         try:
-            return function()
+            yield from results
         except Exception as error:
             if self.running is None:
                 raise

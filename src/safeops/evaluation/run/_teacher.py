@@ -13,8 +13,13 @@ from safeops.evaluation.data._rows import IGNORE, Row, collate
 
 
 def token_budget(model: Model) -> int:
-    """Tokens whose logits take about 128 MiB on a CPU, and 1 GiB elsewhere."""
-    return max((2**25 if model.device.type == "cpu" else 2**28) // (model.vocabulary or 2**15), 1)
+    """Tokens whose logits take about 128 MiB on a CPU, and on a GPU 1 GiB or a quarter of its free memory."""
+    device, vocabulary = model.device, model.vocabulary or 2**15
+    least = max((2**25 if device.type == "cpu" else 2**28) // vocabulary, 1)
+    if device.type != "cuda" or model.is_sharded:  # A sharded model's batch cannot be tried again.
+        return least
+    free = torch.cuda.mem_get_info(device)[0] + torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
+    return max(least, min(free // 16 // vocabulary, 65536))
 
 
 def _arguments(model: Model, rows: Sequence[Row], pad: int) -> dict[str, Any]:
