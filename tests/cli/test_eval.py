@@ -157,7 +157,7 @@ def chat_model(command):
 @pytest.mark.parametrize(
     ("flags", "prompt"),
     [
-        ("", "{}"),
+        ("--no-chat", "{}"),
         ("--chat", "{} w1 w2"),
         ("--chat-template-kwargs {}", "{} w1 w2"),
         ("--system 'w5 w6' --prefix 'w7 '", "w5 w6 w1 w7 {} w1 w2"),
@@ -167,7 +167,12 @@ def chat_model(command):
 def test_chat(command, chat_model, flags, prompt):
     result = command(f"--model chat --inputs 0.txt --limit 4 {flags}")
     assert result.stdout.splitlines() == alone(chat_model, map(prompt.format, sentences()[:4]), max_new_tokens=4)
-    assert ("pass --chat" in result.stderr) == (not flags)
+
+
+@has_templates
+def test_a_chat_model_needs_a_decision(command, chat_model):
+    assert "(--no-chat)" in refusal(command("--model chat --inputs 0.txt"))
+    assert "Leave one of them out" in refusal(command("--model chat --inputs 0.txt --no-chat --system w1"))
 
 
 @has_templates
@@ -186,7 +191,7 @@ def test_stop_strings_and_the_count_of_empty_predictions(command, chat_model):
     whole = alone(chat_model, sentences(), max_new_tokens=4)
     stop = whole[0].split()[0]
     expected = [text.partition(stop)[0].strip() for text in whole]
-    result = command(rf"--model chat --inputs 0.txt --stop '\n' --stop {stop}")
+    result = command(rf"--model chat --no-chat --inputs 0.txt --stop '\n' --stop {stop}")
     assert [line.strip() for line in result.stdout.splitlines()] == expected
     assert f"14 rows; {expected.count('')} predictions are empty" in result.stderr
 

@@ -100,3 +100,12 @@ def takes_ready_encoder_mask(model: Any) -> bool:
     decoder = model.get_decoder()
     is_builder_used = hasattr(sys.modules.get(type(decoder).__module__), "create_bidirectional_mask")
     return is_builder_used and decoder.config._attn_implementation == "sdpa"
+
+
+def balancing(model: Any, config: Any) -> tuple[float, int]:
+    """The weight of a mixture of experts' balancing loss, and how many experts a token goes to. 0 where unknown."""
+
+    def first(*names: str) -> Any:
+        return next((value for name in names for owner in (model, config) if (value := getattr(owner, name, None))), 0)
+
+    return first("router_aux_loss_coef", "aux_loss_coef", "moe_loss_weight"), first("num_experts_per_tok")

@@ -15,6 +15,7 @@ from safeops._core import torch_private
 from safeops._core.checks import Array, check_token_ids
 from safeops._hf import generation
 from safeops.errors import InputError, UnsupportedError
+from safeops.evaluation import _threads
 
 # Families whose own preparation of a decoding step, in older releases, does only what ours does.
 _PLAIN_STEPS = ("bart", "gpt2", "gpt_neox", "llama", "mistral", "mt5", "phi3", "qwen2", "t5")
@@ -142,27 +143,13 @@ class Model:
     @contextlib.contextmanager
     def evaluating(self) -> Iterator[None]:
         """Eval mode, and afterwards each submodule's own mode again."""
-        modes = [(module, module.training) for module in self.module.modules()]
-        try:
-            self.module.eval()
-            with torch.no_grad(), _without_cudnn_attention(self.device):
-                yield
-        finally:
-            for module, training in modes:  # Parents come first.
-                if module.training != training:
-                    module.train(training)
-
-
-@contextlib.contextmanager
-def _without_cudnn_attention(device: torch.device) -> Iterator[None]:
-    """cuDNN takes tens of milliseconds to plan each new shape, and every decoding step has one."""
-    flags = torch.backends.cuda
-    is_on = device.type == "cuda" and hasattr(flags, "enable_cudnn_sdp") and flags.cudnn_sdp_enabled()
-    if not (is_on and flags.mem_efficient_sdp_enabled()):
-        yield
-        return
-    flags.enable_cudnn_sdp(False)
-    try:
-        yield
-    finally:
-        flags.enable_cudnn_sdp(True)
+        with _threads.exclusive(self.module):
+            modes = [(module, module.training) for module in self.module.modules()]
+            try:
+                self.module.eval()
+                with torch.no_grad(), _threads.without_cudnn_attention(self.device):
+                    yield
+            finally:
+                for module, training in modes:  # Parents come first.
+                    if module.training != training:
+                        module.train(training)

@@ -93,11 +93,19 @@ class Options:
 
         eos = active.get("eos_token_id", [])
         self.eos: list[int] = [int(token) for token in eos] if hasattr(eos, "__len__") else [int(eos)]
+        self.end_of_turn: int | None = None
+        """The last of those, if a chat template added it."""
         pad = active.get("pad_token_id", -1)
         self.pad = pad if 0 <= pad < (model.vocabulary or pad + 1) else [*self.eos, 0][0]
         self.start: Any = active.get("decoder_start_token_id", active.get("bos_token_id"))
         self.beams: int = active.get("num_beams", 1)
         self.top_k: int = settings.get("top_k", 50) or 0
+
+    def end_turns_at(self, token: int | None) -> None:
+        """Add a chat template's end of turn to the end tokens, unless the caller chose those."""
+        if token is not None and token not in self.eos and "eos_token_id" not in self.given:
+            self.end_of_turn, self.eos = token, [*self.eos, token]
+            self.active["eos_token_id"] = self.given["eos_token_id"] = self.eos
 
     @property
     def identity(self) -> dict[str, Any]:

@@ -25,27 +25,49 @@ def media(messages: Messages) -> list[str]:
     return [kind for kind in kinds if kind.startswith(("image", "audio", "video", "input_"))]
 
 
+def as_text(value: Any) -> Any:
+    """An input that is text, or messages of text alone. Otherwise None."""
+    return value if isinstance(value, str) or (is_chat(value) and not media(value)) else None
+
+
+def _plain_text(turn: Mapping[str, Any]) -> str | None:
+    parts = [part.get("text") if isinstance(part, Mapping) else part for part in _parts(turn)] or [turn.get("content")]
+    is_plain = not turn.get("tool_calls") and all(isinstance(part, str) for part in parts)
+    return "".join(map(str, parts)) if is_plain else None
+
+
 def text_of(row: int, turn: Mapping[str, Any]) -> str:
     """An answer's text, to be scored against."""
-    parts = [part.get("text") if isinstance(part, Mapping) else part for part in _parts(turn)] or [turn.get("content")]
-    if turn.get("tool_calls") or not all(isinstance(part, str) for part in parts):
+    if (text := _plain_text(turn)) is None:
         raise InputError(
             f"Row {row} ends with an assistant turn that is not plain text, so it cannot be the reference.\n"
             "Remove that turn, and pass references."
         )
-    return "".join(parts)  # type: ignore[arg-type]
+    return text
+
+
+def completion_of(where: str, messages: Messages) -> str:
+    """The text of a reference that is given as messages."""
+    if len(messages) > 1 or messages[0]["role"] != "assistant" or (text := _plain_text(messages[0])) is None:
+        raise InputError(
+            f"{where} holds messages that are not one assistant turn of plain text.\n"
+            "Keep only the answer there, and put earlier turns in the prompt."
+        )
+    return text
 
 
 @dataclass(frozen=True, kw_only=True)
 class Chat:
     wraps_text: bool = False
     """Whether a string is taken for a user's message."""
+    is_undecided: bool = False
+    """Whether the caller has not said."""
     system: str | None = None
     continues: bool = False
     template_kwargs: Mapping[str, Any]
 
     @classmethod
-    def of(cls, chat: bool, system: object, template_kwargs: object, continues: bool) -> "Chat":
+    def of(cls, chat: bool | None, system: object, template_kwargs: object, continues: bool) -> "Chat":
         if not isinstance(system, str | None):
             raise InputError(f"system is a {type(system).__name__}. Pass the text of the system message.")
         if not isinstance(template_kwargs, Mapping | None):
@@ -55,8 +77,16 @@ class Chat:
         for name, is_used in (("chat_template_kwargs", kwargs), ("continue_final_message", continues)):
             if is_used and (release := generation.release_needed_for(name)):
                 raise UnsupportedError(f"This transformers would ignore {name}.\nUpgrade it to {release} or later.")
+        if not isinstance(chat, bool | None):
+            raise InputError(f"chat is {chat!r:.40}. Pass True or False.")
         wraps = bool(chat or system is not None or kwargs)
-        return cls(wraps_text=wraps, system=system, continues=continues, template_kwargs=kwargs)
+        if wraps and chat is False:
+            raise InputError(
+                "system and chat_template_kwargs need the chat template, which chat=False (--no-chat) turns off.\n"
+                "Leave one of them out."
+            )
+        undecided = chat is None and not wraps
+        return cls(wraps_text=wraps, is_undecided=undecided, system=system, continues=continues, template_kwargs=kwargs)
 
     def split(self, row: int, messages: Messages) -> tuple[Messages, Mapping[str, Any] | None]:
         """The turns of the prompt, and a final assistant turn that must stay out of it."""

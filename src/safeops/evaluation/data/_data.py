@@ -16,6 +16,8 @@ from safeops.evaluation.data._rows import DECODER_INPUTS, IGNORE, PACKING, Row
 class Data:
     inputs: Sequence[Any]
     """As the user gave them."""
+    texts: list[Any] = field(default_factory=list)
+    """Each one's text or messages, for a reader of the run folder. None for tensors and images."""
     prompts: list[Row] = field(default_factory=list)
     scored: list[Row] = field(default_factory=list)
     """Rows with labels."""

@@ -261,9 +261,9 @@ def _second_document(values: Inputs, along: set[str]) -> int | None:
     return min(starts, default=None)
 
 
-def pad(rows: Sequence[Array], value: int, left: bool = False) -> Array:
+def pad(rows: Sequence[Array], value: int, left: bool = False, width: int = 0) -> Array:
     lengths = np.array([len(row) for row in rows])
-    columns = np.arange(lengths.max())
+    columns = np.arange(max(lengths.max(), width))
     table = np.full((len(rows), len(columns)), value, dtype=np.int64)
     table[(columns[::-1] if left else columns) < lengths[:, None]] = np.concatenate(rows)
     return table

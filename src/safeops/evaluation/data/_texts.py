@@ -3,6 +3,7 @@
 import copy
 import functools
 from collections.abc import Callable
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -10,7 +11,7 @@ import numpy as np
 from safeops._core.checks import Array
 from safeops.errors import InputError
 from safeops.evaluation._options import Options
-from safeops.evaluation.data import _chat, _data, _rows
+from safeops.evaluation.data import _chat, _data, _rows, _template
 from safeops.evaluation.data._chat import Chat, Messages
 from safeops.evaluation.data._rows import IGNORE, Row
 from safeops.evaluation.data._sources import Source
@@ -42,6 +43,8 @@ def read_references(references: Any, count: int) -> list[str | list[str]]:
             "Pass one string, or one list of strings, for each input."
         )
     for number, row in enumerate(rows):
+        if _chat.is_chat(row):  # A completion in TRL's conversational form.
+            rows[number] = row = _chat.completion_of(f"Row {number} of references", row)
         for text in row if isinstance(row, list | tuple) and row else [row]:
             check_text(f"Row {number} of references", text)
     return [row if isinstance(row, str) else list(row) for row in rows]
@@ -95,8 +98,9 @@ class Encoder:
         self.tokenizer, self.options, self.chat = tokenizer_in(holder), options, chat
         self.processor = holder if getattr(holder, "chat_template", None) else self.tokenizer
         self.prefix, self.truncation, self.truncated = check_text("prefix", prefix), truncation, 0
+        self._has_turns = False
         stated = model.input_context or getattr(model.config, "n_positions", None) or self.tokenizer.model_max_length
-        self.longest = self.cut_to = longest or (stated if stated < 10**9 else None)
+        self.longest = self.cut_to = self._longest_document = longest or (stated if stated < 10**9 else None)
         if not model.is_seq2seq:
             if truncation:
                 self.tokenizer.truncation_side = "left"  # The end of a prompt is what gets continued.
@@ -109,10 +113,39 @@ class Encoder:
         if not self.chat.wraps_text:
             if self.chat.continues:
                 raise InputError(f"Row {number} is no chat, so continue_final_message has nothing to continue.")
+            if self.chat.is_undecided and getattr(self.processor, "chat_template", None):
+                self._require_templated(number, text)
             return self._tokenise(number, text, add_special_tokens=True)
-        # A processor's template loops over the parts of a message.
-        content = text if self.processor is self.tokenizer else [{"type": "text", "text": text}]
-        return self._messages(number, lambda: [{"role": "user", "content": content}])[0]
+        return self._messages(number, lambda: [_template.message("user", text, self.processor is not self.tokenizer)])[
+            0
+        ]
+
+    @functools.cached_property
+    def _signs(self) -> list[str]:
+        return _template.signs(self.processor, self.tokenizer)
+
+    def _require_templated(self, number: int, text: str) -> None:
+        if not any(sign in text for sign in self._signs):
+            raise InputError(
+                f"Row {number} is plain text, but the tokenizer has a chat template.\n"
+                "Pass chat=True (--chat) to make it a user's message, or chat=False (--no-chat) to use it as it is."
+            )
+
+    def document(self, number: int, text: str) -> Row:
+        """Plain text as a row whose every token is predicted from those before it."""
+        text, context = self.prefix + check_text(f"Row {number} of inputs", text), self._longest_document
+        ids = self.tokenizer(text, verbose=False)["input_ids"]
+        if context and len(ids) > context:
+            if not self.truncation:
+                raise InputError(
+                    f"Row {number} has {len(ids)} tokens, but the model takes at most {context}.\n"
+                    "Split it, or ask for truncation."
+                )
+            ids, self.truncated = ids[:context], self.truncated + 1
+        if len(ids) < 2:
+            raise InputError(f"Row {number} has {len(ids)} tokens, so none to predict.\nLengthen it, or remove it.")
+        row = Row.of_ids(number, ids)
+        return replace(row.with_tokens(labels=row.ids), per_token=row.per_token | {"labels"})
 
     def conversation(self, number: int, read: Callable[[], Messages]) -> tuple[Row, Any]:
         """The prompt, and the final assistant turn that was kept out of it, if there is one."""
@@ -122,6 +155,9 @@ class Encoder:
 
     def _messages(self, number: int, read: Callable[[], Messages]) -> tuple[Row, Any]:
         turns, answer = self.chat.split(number, read())
+        if not self._has_turns:
+            self._has_turns = True
+            self.options.end_turns_at(_template.end_of_turn(self.processor, self.tokenizer, self.chat.template_kwargs))
         if not (media := _chat.media(turns)):
             check_text(f"Row {number} of inputs", "".join(str(turn.get("content")) for turn in turns))
             text = self.chat.apply(number, self.processor, turns, tokenize=False)

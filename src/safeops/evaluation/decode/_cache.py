@@ -108,7 +108,7 @@ def spare_mask_checks(model: Model, cache: Any) -> None:
 
 def gathered(model: Model, cache: Any, columns: Tensor) -> Any:
     """From the cache of one sequence, a new one with a row for each row of `columns`."""
-    result = transformers.DynamicCache(config=model.config)
+    result: Any = transformers.DynamicCache(config=model.config)
     result.layers = [copy.copy(layer) for layer in cache.layers]
     for layer in result.layers:
         if layer.get_seq_length():

@@ -12,6 +12,7 @@ from torch import Tensor
 
 from safeops._core.seeding import seeded
 from safeops._hf import generation
+from safeops.evaluation import _threads
 from safeops.evaluation._model import is_stock
 from safeops.evaluation._options import BEAM, LIMITS_AND_TOKENS, MECHANICS
 from safeops.evaluation._queue import Queue
@@ -91,7 +92,10 @@ class Generate:
             rows = [row.with_tokens(decoder_input_ids=own) for row, own in zip(rows, prompts, strict=True)]
         inputs, limit = collate(rows, model, options.pad, left=not model.is_seq2seq), options.limit(rows[0])
         devices = (p.device for p in model.module.parameters())
-        with seeded(self.request.seed_of(rows[0].number), devices) if self._one_at_a_time else contextlib.nullcontext():
+        with contextlib.ExitStack() as stack:
+            if self._one_at_a_time:
+                stack.enter_context(_threads.RANDOM_STATE)
+                stack.enter_context(seeded(self.request.seed_of(rows[0].number), devices))
             sequences = model.module.generate(**inputs, **self._arguments(limit, watch))
         if bool(watch.saw_nan):
             return {row.number: None for row in rows}

@@ -42,5 +42,5 @@ def draw(scheme: str, streams: Sequence[Any], width: int, device: torch.device) 
         bits ^= (bits >> shift).bitwise_and_(2 ** (32 - shift) - 1)
         bits *= odd
     # The smallest noise wins, and floats are densest there. None may be 0 or infinite.
-    uniform = bits.bitwise_and_(2**31 - 1).float().add_(0.5).mul_(2.0**-31).clamp_(max=1 - 2.0**-24)
+    uniform: Tensor = bits.bitwise_and_(2**31 - 1).float().add_(0.5).mul_(2.0**-31).clamp_(max=1 - 2.0**-24)
     return uniform.neg_().log1p_().neg_()

@@ -1,11 +1,9 @@
 """Catching a `compute_metrics` that was written for logits. On ids, its argmax would give a wrong score.
 
-The ids are an array that knows what is made from it, and torch calls are watched in the same way. Where a
-conversion such as `np.asarray` loses the trail, the function's code is searched for an argmax that was not seen.
+The ids are an array that knows what is made from it, and torch calls are watched in the same way. A
+conversion such as `np.asarray` loses the trail, which is why the function is also tried beforehand, in `_probe.py`.
 """
 
-import functools
-import types
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any, NoReturn
@@ -17,10 +15,8 @@ from torch.overrides import TorchFunctionMode
 
 from safeops._core.checks import Array
 from safeops.errors import InputError
-from safeops.evaluation.run._describe import closure_of, is_installed, names_in
 
 _RANKING = {"argmax", "nanargmax", "argsort", "argpartition", "topk", "softmax", "log_softmax"}
-_CONVERSIONS = {"array", "asarray", "ascontiguousarray", "tolist", "Tensor", "LongTensor", "FloatTensor"}
 
 
 def refuse(what: str = "compute_metrics takes an argmax, or the like, of the predictions") -> NoReturn:
@@ -36,13 +32,10 @@ def refuse(what: str = "compute_metrics takes an argmax, or the like, of the pre
 class _Watch:
     ids: Array
     is_on: bool = True
-    saw_ranking: bool = False
 
     def note(self, name: str, is_of_ids: bool) -> None:
-        if name in _RANKING and self.is_on:
-            if is_of_ids:
-                refuse()
-            self.saw_ranking = True
+        if name in _RANKING and self.is_on and is_of_ids:
+            refuse()
 
 
 def _leaves(value: Any) -> Iterator[Any]:
@@ -133,42 +126,11 @@ class _Torch(TorchFunctionMode):
         return result
 
 
-def _names(function: Any, seen: set[int]) -> set[str]:
-    """What a function names, with the user's other functions that it can reach."""
-    if id(function) in seen:
-        return set()
-    seen.add(id(function))
-    if isinstance(function, functools.partial | types.MethodType):
-        return _names(function.func if isinstance(function, functools.partial) else function.__func__, seen)
-    if not isinstance(function, types.FunctionType):
-        own = vars(type(function)).get("__call__")
-        return _names(own, seen) if isinstance(own, types.FunctionType) else set()
-    if is_installed(function):
-        return set()
-    names = set(names_in(function.__code__))
-    reached = [*closure_of(function), *(function.__globals__.get(name) for name in names)]
-    return names.union(*(_names(own, seen) for own in reached if callable(own)))
-
-
-def call_refusing_argmax(function: Any, call: Callable[[Array], Any], ids: Array) -> Any:
-    """`call` gives `function` the ids that it gets."""
+def call_refusing_argmax(call: Callable[[Array], Any], ids: Array) -> Any:
     watch, watched = _Watch(ids), ids.view(_Watched)
     watched.watch, watched.has_ids = watch, True
-    names = _names(function, set())
-
-    def refuse_unseen() -> None:
-        if names & _RANKING and names & _CONVERSIONS and not watch.saw_ranking:
-            refuse()
-
     try:
         with _Torch(watch):
-            result = call(watched)
-    except InputError:
-        raise
-    except Exception:
-        refuse_unseen()
-        raise
+            return call(watched)
     finally:
         watch.is_on = False
-    refuse_unseen()
-    return result

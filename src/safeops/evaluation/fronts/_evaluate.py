@@ -1,32 +1,27 @@
 """`evaluate`: rows in, predictions and scores out."""
 
 import contextlib
-import functools
-import math
 import os
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
-from importlib.metadata import PackageNotFoundError, version
 from typing import Any
 
-import safeops
 from safeops._core.checks import require_count
 from safeops.errors import InputError, UnsupportedError
+from safeops.evaluation import _threads
 from safeops.evaluation._model import Model
 from safeops.evaluation._options import Options
-from safeops.evaluation.data import _chat, _data, _rows, _texts
-from safeops.evaluation.data._data import Data
-from safeops.evaluation.data._sources import Source
-from safeops.evaluation.metrics import _metrics
+from safeops.evaluation.data import _chat, _inputs, _texts
+from safeops.evaluation.metrics import _metrics, _normalize
+from safeops.evaluation.metrics._scores import Scores
 from safeops.evaluation.run import _identity
-from safeops.evaluation.run._folder import RESULTS, Folder
+from safeops.evaluation.run._folder import Folder
 from safeops.evaluation.run._ranks import Ranks
 from safeops.evaluation.run._runner import Runner
 
 
 @dataclass(frozen=True, kw_only=True)
-class EvaluationResult:
-    scores: dict[str, float]
+class EvaluationResult(Scores):
     predictions: list[str] = field(repr=False)
     """In the order of the inputs, and as they were before `postprocess`."""
     hit_limit: list[bool] = field(repr=False)
@@ -36,25 +31,18 @@ class EvaluationResult:
     """Predictions that are empty, or only white space."""
     num_truncated: int
     """Inputs that were cut, which happens only with `truncation=True`."""
-    intervals: dict[str, tuple[float, float]]
-    """95% intervals of the scores, if `bootstrap` was given."""
-    signatures: dict[str, str] = field(repr=False)
 
     def summary(self) -> dict[str, Any]:
         """All but the rows, as strict JSON values: a score that is not finite becomes None."""
-
-        def finite(value: float) -> float | None:
-            return value if math.isfinite(value) else None
-
-        return {
-            "scores": {name: finite(value) for name, value in self.scores.items()},
-            "intervals": {name: list(map(finite, ends)) for name, ends in self.intervals.items()},
-            "signatures": self.signatures,
-            "num_rows": len(self.predictions),
-            "num_hit_limit": self.num_hit_limit,
-            "num_empty": self.num_empty,
-            "num_truncated": self.num_truncated,
-        }
+        return (
+            super().summary()
+            | ({"num_rows": len(self.predictions)} if self.predictions else {})
+            | {
+                "num_hit_limit": self.num_hit_limit,
+                "num_empty": self.num_empty,
+                "num_truncated": self.num_truncated,
+            }
+        )
 
 
 def evaluate(
@@ -65,8 +53,10 @@ def evaluate(
     *,
     metrics: Any = None,
     postprocess: Callable[[str], str] | None = None,
+    normalize: str | Callable[[str], str] | None = None,
+    loss_only: bool = False,
     prefix: str = "",
-    chat: bool = False,
+    chat: bool | None = None,
     system: str | None = None,
     chat_template_kwargs: dict[str, Any] | None = None,
     continue_final_message: bool = False,
@@ -91,8 +81,13 @@ def evaluate(
         metrics: Names, sacrebleu metrics and `function(predictions, references)`s, or a dict that names
             them. BLEU and chrF by default.
         postprocess: Changes each prediction before the metrics see it.
+        normalize: Changes predictions and references alike, after that: a function, or "lower", "squad",
+            "whisper_basic" or "whisper_english".
+        loss_only: Generate nothing, for metrics that are only "loss" or "perplexity". That goes without saying
+            where rows have no prompt: plain text with no references, or labels on every token.
         prefix: Put before each input.
-        chat: Take each string for a user's message, and put it through the chat template.
+        chat: Take each string for a user's message, and put it through the chat template. If the tokenizer
+            has a template and a string has not been through it, this must be True or False.
         system: A system message for every row. It implies `chat`.
         chat_template_kwargs: For the template. They imply `chat`.
         continue_final_message: Continue a chat's final assistant turn, which otherwise stays out of the prompt.
@@ -130,19 +125,25 @@ def evaluate(
         style = _chat.Chat.of(chat, system, chat_template_kwargs, continue_final_message)
         encoder = _texts.Encoder(tokenizer, options, style, prefix, max_input_tokens, truncation)
         named = _metrics.resolve(() if metrics is None else metrics)
-        data = _read(encoder, inputs, references, _metrics.needs_loss(named))
-        if named and not data.references:
+        normalizer = _normalize.resolve(normalize, encoder.tokenizer)
+        has_text_metrics = metrics is None or _metrics.needs_text(named)
+        if loss_only and (has_text_metrics or not named):
+            raise InputError('loss_only=True generates no text to score. Name only "loss" or "perplexity".')
+        data = _inputs.read(encoder, inputs, references, _metrics.needs_loss(named), has_text_metrics, not loss_only)
+        if named and not (data.references or (data.scored and not has_text_metrics)):
             raise InputError(f"{', '.join(named)} cannot be scored without references. Pass them, or no metrics.")
         if metrics is None and data.references:
             named = _metrics.resolve(_metrics.DEFAULT_METRICS)
-        prepared.extend((encoder, data, named))
-        return _identity.of_rows(data.prompts)
+        if normalizer and not _metrics.needs_text(named):
+            raise InputError("normalize is for metrics of text, and there are none. Pass some, or leave it out.")
+        folder = None if output_dir is None else Folder(output_dir, data.texts)
+        prepared.extend((encoder, data, named, normalizer, folder))
+        return _identity.of_rows(data.prompts or data.scored)
 
     if len(set(ranks.each(prepare))) > 1:
         raise InputError("The ranks were given different inputs.\nGive each all the rows, or pass distributed=False.")
-    encoder, data, named = prepared
+    encoder, data, named, normalizer, folder = prepared
     options, words = encoder.options, encoder.tokenizer
-    folder = None if output_dir is None else Folder(output_dir, data.inputs)
     runner = Runner(
         options=options,
         data=data,
@@ -155,18 +156,18 @@ def evaluate(
     )
     with contextlib.ExitStack() as stack:
         if folder is not None:
-            ranks.first(lambda: stack.enter_context(folder.claimed(_identity.Run(options, words, data.prompts, seed))))
+            stack.enter_context(_threads.exclusive(options.model.module))  # Its state is read, too.
+            rows = data.prompts or data.scored
+            ranks.first(lambda: stack.enter_context(folder.claimed(_identity.Run(options, words, rows, seed))))
         predictions, losses = runner.run()
-        scores = runner.score(named, losses, postprocess, bootstrap)
+        scores = runner.score(named, losses, postprocess, normalizer, bootstrap)
         result = EvaluationResult(
-            scores=scores.scores,
+            **vars(scores),
             predictions=[own.text for own in predictions],
             hit_limit=[own.hit_limit for own in predictions],
             num_hit_limit=sum(own.hit_limit for own in predictions),
             num_empty=sum(not own.text.strip() for own in predictions),
             num_truncated=encoder.truncated,
-            intervals=scores.intervals,
-            signatures=scores.signatures,
         )
         if folder is not None:
             settings = {
@@ -175,70 +176,7 @@ def evaluate(
                 **{"prefix": prefix, "truncation": truncation, "bootstrap": bootstrap, "seed": seed},
                 **{"chat": encoder.chat.wraps_text, "system": system, "postprocess": postprocess is not None},
             }
-            report = {**result.summary(), "settings": settings, "versions": _versions()}
-            ranks.first(lambda: folder.write(RESULTS, report))
+            settings["normalize"] = normalizer and normalizer.name
+            columns = {"prediction": result.predictions, "reference": data.references}
+            ranks.first(lambda: folder.write_scores(result, settings, **columns))
     return result
-
-
-def _read(encoder: _texts.Encoder, inputs: Any, references: Any, needs_loss: bool) -> Data:
-    options, source = encoder.options, Source("inputs", inputs)
-    if not source:
-        raise InputError("inputs is empty. Pass at least one row.")
-    given = None if references is None else _texts.read_references(references, len(source))
-    rows, answers, mappings = [], {}, []
-    for number, value in enumerate(source):
-        if isinstance(value, Mapping):
-            rows.append(_mapping(encoder, source, number, value))
-            mappings.append(number)
-            if given is None and "labels" in rows[-1].tokens:
-                answers[number] = _texts.reference_of(encoder.tokenizer, rows[-1].tokens["labels"])
-        elif _chat.is_chat(value):
-            row, turn = encoder.conversation(number, functools.partial(source.__getitem__, number))
-            rows.append(row)
-            if turn is not None and given is not None:
-                raise InputError(
-                    f"Row {number} ends with an assistant turn, and has a reference too.\nRemove one of them, or pass "
-                    "continue_final_message=True if that turn is the start of the answer."
-                )
-            if turn is not None:
-                answers[number] = _texts.check_text(f"The answer in row {number}", _chat.text_of(number, turn))
-        else:
-            rows.append(encoder.text(number, value))
-    if 0 < len(answers) < len(rows):
-        raise InputError(
-            f"Row {min(answers)} holds its answer, as a final assistant turn or as labels, and row "
-            f"{min(set(range(len(rows))) - answers.keys())} does not.\nGive every row an answer, or none."
-        )
-    is_teacher_forced, prompts = _data.forces_teacher(rows), list(rows)
-    for number in mappings:
-        prompts[number] = encoder.checked(_data.prompt_of(options, rows[number], is_teacher_forced))
-    data = Data(inputs=source, prompts=prompts, references=given or list(answers.values()))
-    for row, prompt, reference in zip(rows, prompts, data.references if needs_loss else (), strict=False):
-        if "labels" in row.tokens:
-            row = _data.scored_of(options, row, is_teacher_forced)
-        else:
-            row = _data.with_answer(
-                options, prompt, encoder.answer(reference if isinstance(reference, str) else reference[0])
-            )
-        data.scored.append(_data.check_scored(options, row))
-    return data
-
-
-def _mapping(encoder: _texts.Encoder, source: Source, number: int, value: Mapping[str, Any]) -> _rows.Row:
-    if encoder.prefix or encoder.chat.wraps_text or encoder.chat.continues:
-        raise InputError(
-            f"Row {number} is a mapping of model inputs, to which prefix and the chat options cannot be applied.\n"
-            "Apply them when you tokenise."
-        )
-    model = encoder.options.model
-    batch = functools.partial(_rows.as_batch, number, model=model)
-    return _rows.read(number, batch(value), lambda: batch(source[number]), model)
-
-
-def _versions() -> dict[str, str]:
-    """Of the installed packages that a score can depend on."""
-    found = {"safeops": safeops.__version__}
-    for name in ("torch", "transformers", "sacrebleu", "jiwer"):
-        with contextlib.suppress(PackageNotFoundError):
-            found[name] = version(name)
-    return found

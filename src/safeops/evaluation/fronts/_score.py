@@ -1,13 +1,16 @@
 """`score`: the metrics of `evaluate` for text that exists already."""
 
-from collections.abc import Iterable
+import os
+from collections.abc import Callable, Iterable
 from typing import Any
 
 from safeops._core.checks import require_count
 from safeops.errors import InputError
-from safeops.evaluation.data import _texts
+from safeops.evaluation.data import _chat, _texts
 from safeops.evaluation.data._sources import Source
-from safeops.evaluation.metrics import _metrics
+from safeops.evaluation.metrics import _metrics, _normalize
+from safeops.evaluation.metrics._scores import Scores
+from safeops.evaluation.run._folder import Folder
 
 
 def score(
@@ -16,9 +19,11 @@ def score(
     *,
     metrics: Any = None,
     inputs: Iterable[Any] | None = None,
+    normalize: str | Callable[[str], str] | None = None,
+    output_dir: str | os.PathLike[str] | None = None,
     bootstrap: int = 0,
     seed: int = 0,
-) -> _metrics.Scores:
+) -> Scores:
     """Score text that exists already, as `evaluate` scores what it generates.
 
     Args:
@@ -26,6 +31,8 @@ def score(
         references: A string, or a list of strings, for each row.
         metrics: As in `evaluate`, but for the loss, which needs a model. BLEU and chrF by default.
         inputs: Anything, one item a row, for a metric function that asks for `inputs`.
+        normalize: As in `evaluate`.
+        output_dir: Write the scores there, each row's too, as `evaluate` does.
         bootstrap: Resamples for 95% intervals.
         seed: For those.
     """
@@ -43,5 +50,15 @@ def score(
         predictions=[_texts.check_text(f"Row {row} of predictions", text) for row, text in enumerate(texts)],
         references=_texts.read_references(answers, len(texts)),
         inputs=sources,
+        texts=[_chat.as_text(value) for value in sources or [None] * len(texts)],
     )
-    return _metrics.score(resolved, corpus, require_count("bootstrap", bootstrap), require_count("seed", seed))
+    normalizer, folder = _normalize.resolve(normalize), None if output_dir is None else Folder(output_dir, corpus.texts)
+    if folder is not None:
+        folder.require_only_scores()
+    result = _metrics.score(
+        resolved, corpus, require_count("bootstrap", bootstrap), require_count("seed", seed), normalizer
+    )
+    if folder is not None:
+        settings = {"bootstrap": bootstrap, "seed": seed, "normalize": normalizer and normalizer.name}
+        folder.write_scores(result, settings, prediction=corpus.predictions, reference=corpus.references)
+    return result

@@ -1,9 +1,11 @@
 """Corpus scores. Each named metric is a sum of counts over rows, which is also what a bootstrap resamples."""
 
+import copy
 import inspect
 import math
+from collections import Counter
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from importlib.metadata import version
 from typing import Any
 
@@ -14,12 +16,14 @@ from sacrebleu.metrics.base import Metric as SacreMetric
 from safeops._core.checks import Array
 from safeops.errors import InputError
 from safeops.evaluation._packages import require_package
-from safeops.evaluation.metrics import _rouge, _words
+from safeops.evaluation.metrics import _normalize, _rouge, _scores, _words
+from safeops.evaluation.metrics._normalize import Normalizer
+from safeops.evaluation.metrics._scores import Scores, ratio
 
 DEFAULT_METRICS = ("bleu", "chrf")
 LOSS_METRICS = ("loss", "perplexity")
 _SACRE = ("bleu", "chrf", "ter")
-NAMES = (*_SACRE, "wer", "cer", *_rouge.NAMES, "exact_match", *LOSS_METRICS)
+NAMES = (*_SACRE, "wer", "cer", *_rouge.NAMES, "exact_match", "f1", *LOSS_METRICS)
 _PACKAGES = {"wer": ["jiwer"], "cer": ["jiwer"], **{name: _rouge.packages(name) for name in _rouge.NAMES}}
 
 
@@ -30,19 +34,26 @@ class Corpus:
     losses: Sequence[tuple[float, int]] = ()
     inputs: Sequence[Any] | None = None
     """Indexed by row, and only for a metric function that asks for them: it may be a lazy view."""
+    texts: Sequence[Any] = ()
+    """Each row's input, where that is text or messages."""
+
+    def __len__(self) -> int:
+        return len(self.predictions or self.losses)
+
+    def normalized(self, normalizer: Normalizer) -> "Corpus":
+        def apply(row: int, text: Any) -> Any:
+            if not isinstance(text, str):
+                return [apply(row, reference) for reference in text]
+            return _normalize.apply("normalize", normalizer.function, row, text)
+
+        predictions, references = (
+            [apply(*row) for row in enumerate(side)] for side in (self.predictions, self.references)
+        )
+        return replace(self, predictions=predictions, references=references)
 
     def pairs(self) -> Iterable[tuple[str, list[str]]]:
         lists = ([own] if isinstance(own, str) else own for own in self.references)
         return zip(self.predictions, lists, strict=True)
-
-
-@dataclass(frozen=True, kw_only=True)
-class Scores:
-    scores: dict[str, float]
-    signatures: dict[str, str]
-    """How each score was computed."""
-    intervals: dict[str, tuple[float, float]]
-    """95% intervals of the scores, if `bootstrap` was given."""
 
 
 _Scorer = Callable[[Array], dict[str, float]]
@@ -78,31 +89,62 @@ def needs_loss(metrics: dict[str, Any]) -> bool:
     return any(metric in LOSS_METRICS for metric in metrics.values())
 
 
-def score(metrics: dict[str, Any], corpus: Corpus, bootstrap: int = 0, seed: int = 0) -> Scores:
+def needs_text(metrics: dict[str, Any]) -> bool:
+    return any(metric not in LOSS_METRICS for metric in metrics.values())
+
+
+def resamples(count: int, number: int, seed: int) -> Iterable[Array]:
+    rng = np.random.default_rng(seed)
+    return (rng.integers(count, size=count) for _ in range(number))
+
+
+def interval(samples: Sequence[float] | Array) -> tuple[float, float]:
+    low, high = np.percentile(samples, (2.5, 97.5))
+    return float(low), float(high)
+
+
+def score(
+    metrics: dict[str, Any], corpus: Corpus, bootstrap: int = 0, seed: int = 0, normalizer: Normalizer | None = None
+) -> Scores:
     """With `bootstrap` resamples, also 95% percentile intervals."""
-    scores, count = Scores(scores={}, signatures={}, intervals={}), len(corpus.predictions or corpus.losses)
+    count = len(corpus)
+    references = [[text] if isinstance(text, str) else text for text in corpus.references]
+    sides = {"inputs": corpus.texts, "references": references}
+    statistics: dict[str, Any] = {
+        name: list(map(_scores.digest, side or [None] * count)) for name, side in sides.items()
+    }
+    scores = Scores(scores={}, signatures={}, intervals={}, statistics=statistics | {"metrics": {}})
+    corpus = corpus.normalized(normalizer) if normalizer else corpus
     for name, metric in metrics.items():
-        scorer, signature = _scorer(name, metric, corpus)
+        suffix = f"|normalize:{normalizer.name}" if normalizer and metric not in LOSS_METRICS else ""
+        if callable(metric):
+            scorer = _function_scorer(name, metric, corpus)
+            signature = f"callable:{getattr(metric, '__qualname__', name)}{suffix}"
+        else:
+            counts, formula, signature = _counts(metric, corpus)
+            signature += suffix
+            scorer = _add_counts(scores, name, np.array(counts), formula, signature)
         values = scorer(np.arange(count))
         if clash := values.keys() & scores.scores.keys():
             raise InputError(f"Two metrics both give a score called {min(clash)!r}. Rename one.")
-        rng = np.random.default_rng(seed)
-        samples = [scorer(rng.integers(count, size=count)) for _ in range(bootstrap)]
+        samples = [scorer(rows) for rows in resamples(count, bootstrap, seed)]
         for key, value in values.items():
             scores.scores[key], scores.signatures[key] = value, signature
             if samples:  # A score for a group of rows is absent from a resample that has none of them.
-                resampled = [sample[key] for sample in samples if key in sample] or [math.nan]
-                low, high = np.percentile(resampled, (2.5, 97.5))
-                scores.intervals[key] = float(low), float(high)
+                scores.intervals[key] = interval([sample[key] for sample in samples if key in sample] or [math.nan])
     return scores
 
 
-def _scorer(name: str, metric: Any, corpus: Corpus) -> tuple[_Scorer, str]:
-    if callable(metric):
-        return _function_scorer(name, metric, corpus), f"callable:{getattr(metric, '__qualname__', name)}"
-    counts, finish, signature = _counts(metric, corpus)
-    table = np.array(counts)
-    return lambda rows: {name: float(finish(table[rows].sum(0).tolist()))}, signature
+def _add_counts(scores: Scores, name: str, table: Array, formula: Any, signature: str) -> _Scorer:
+    """Keep each row's counts and score, and return the scorer."""
+    of_row, counts = copy.copy(formula), table.tolist()
+    if isinstance(of_row, sacrebleu.BLEU):  # As in sentence_bleu, or a row with no 4-gram would score 0.
+        of_row.effective_order = True
+    scores.row_scores[name] = list(map(float, map(_scores.formula_of(of_row), counts)))
+    if stored := _scores.stored_formula(formula):
+        scores.statistics["metrics"][name] = {"formula": stored, "signature": signature, "counts": counts}
+    finish = _scores.formula_of(formula)
+    return lambda rows: {name: float(finish(table[rows].sum(0).tolist()))}
 
 
 def _keywords(name: str, function: Any) -> dict[str, bool]:
@@ -155,8 +197,9 @@ def _function_scorer(name: str, function: Any, corpus: Corpus) -> _Scorer:
     return call
 
 
-def _ratio(sums: list[float]) -> float:
-    return sums[0] / max(sums[1], 1)
+def _squad_f1(prediction: str, reference: str) -> float:
+    ours, theirs = (Counter(_normalize.squad(text).split()) for text in (prediction, reference))
+    return 2 * (ours & theirs).total() / total if (total := ours.total() + theirs.total()) else 1.0
 
 
 def _sacre_metric(name: str, corpus: Corpus) -> SacreMetric:
@@ -169,18 +212,18 @@ def _sacre_metric(name: str, corpus: Corpus) -> SacreMetric:
     return sacrebleu.TER(normalized=tokenizer != "13a", asian_support=tokenizer != "13a")
 
 
-def _counts(metric: Any, corpus: Corpus) -> tuple[Sequence[Any], Callable[[list[float]], float], str]:
-    """Each row's counts, the score of their sum, and the signature."""
+def _counts(metric: Any, corpus: Corpus) -> tuple[Sequence[Any], Any, str]:
+    """Each row's counts, the function or sacrebleu metric that scores their sum, and the signature."""
     if isinstance(metric, SacreMetric) or metric in _SACRE:
-        sacre = metric if isinstance(metric, SacreMetric) else _sacre_metric(metric, corpus)
+        sacre = copy.copy(metric) if isinstance(metric, SacreMetric) else _sacre_metric(metric, corpus)
         # A row at a time: on a whole corpus, sacrebleu first keeps every reference's n-grams.
         counts = [sacre._extract_corpus_statistics([text], [[own] for own in refs])[0] for text, refs in corpus.pairs()]
         sizes = {len(refs) for _, refs in corpus.pairs()}
         sacre.num_refs = sizes.pop() if len(sizes) == 1 else -1
-        return counts, lambda sums: sacre._compute_score_from_stats(sums).score, str(sacre.get_signature())
+        return counts, sacre, str(sacre.get_signature())
     if metric in LOSS_METRICS:
-        finish = _ratio if metric == "loss" else lambda sums: math.exp(_ratio(sums)) if _ratio(sums) < 700 else math.inf
-        return corpus.losses, finish, "token-weighted|reference:first"
+        formula = ratio if metric == "loss" else _scores.perplexity
+        return corpus.losses, formula, "token-weighted|reference:" + ("first" if corpus.references else "none")
     if metric in ("wer", "cer"):
         import jiwer
 
@@ -190,13 +233,17 @@ def _counts(metric: Any, corpus: Corpus) -> tuple[Sequence[Any], Callable[[list[
             out = process(reference, text)
             return [out.substitutions + out.deletions + out.insertions, out.hits + out.substitutions + out.deletions]
 
-        counts = [min((edits(own, text) for own in refs), key=_ratio) for text, refs in corpus.pairs()]
-        return counts, _ratio, f"jiwer:{version('jiwer')}|reference:closest"
+        counts = [min((edits(own, text) for own in refs), key=ratio) for text, refs in corpus.pairs()]
+        return counts, ratio, f"jiwer:{version('jiwer')}|reference:closest"
     if metric == "exact_match":
         return (
             [(text.strip() in map(str.strip, refs), 1) for text, refs in corpus.pairs()],
-            _ratio,
+            ratio,
             "strip:yes|case:mixed",
         )
-    rouge = _rouge.Rouge(metric)
-    return [(max(rouge.f1(text, own) for own in refs), 1) for text, refs in corpus.pairs()], _ratio, rouge.signature
+    if metric == "f1":
+        f1, signature = _squad_f1, "squad|reference:best"
+    else:
+        rouge = _rouge.Rouge(metric)
+        f1, signature = rouge.f1, rouge.signature
+    return [(max(f1(text, reference) for reference in refs), 1) for text, refs in corpus.pairs()], ratio, signature

@@ -29,6 +29,10 @@ def of_tensor(name: str, tensor: Tensor) -> str:
             f"{name} is offloaded, so output_dir cannot record which weights made it.\n"
             "Load the model without offloading, or leave output_dir out."
         )
+    if tensor.is_quantized:
+        return of_text(of_tensor(name, tensor.int_repr()) + of_tensor(name, tensor.dequantize()))
+    if hasattr(tensor, "__tensor_flatten__"):  # As torchao's and quanto's weights are made of plain tensors.
+        return of_text("".join(of_tensor(name, getattr(tensor, part)) for part in tensor.__tensor_flatten__()[0]))
     digest = hashlib.sha256(f"{tensor.dtype}{tuple(tensor.shape)}".encode())
     for part in tensor.detach().flatten().split(2**24):
         digest.update(part.contiguous().view(torch.uint8).numpy(force=True).data)
@@ -122,7 +126,7 @@ def describe(value: Any) -> Any:
 
 def _describe(value: Any, inner: Callable[[Any], Any]) -> Any:
     if isinstance(value, Tensor | np.ndarray | np.generic):
-        is_large = isinstance(value, Tensor) and value.numel() > 1024
+        is_large = isinstance(value, Tensor) and (value.numel() > 1024 or value.is_quantized)
         return of_tensor("An option", value) if is_large else inner(value.tolist())  # type: ignore[arg-type]
     if isinstance(value, Mapping):
         return {str(key): inner(value[key]) for key in sorted(value, key=str)}

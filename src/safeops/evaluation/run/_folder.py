@@ -4,18 +4,22 @@ import contextlib
 import json
 import os
 from collections.abc import Iterator, Sequence
+from importlib import metadata
 from pathlib import Path
 from typing import Any
 
 import filelock
 
+import safeops
 from safeops.errors import InputError, UnsupportedError
-from safeops.evaluation.data import _chat
+from safeops.evaluation._options import Options
 from safeops.evaluation.decode import _noise
+from safeops.evaluation.metrics._scores import Scores, finite
 from safeops.evaluation.run import _format_1, _identity
 
 FORMAT_VERSION = 2
 RUN, PREDICTIONS, LOSSES, RESULTS = "run.json", "predictions.jsonl", "losses.jsonl", "results.json"
+SCORES, STATISTICS = "scores.jsonl", "statistics.json"
 
 # JSON may hold these raw, but terminals obey them and some readers end a line at them.
 _ESCAPES = {code: f"\\u{code:04x}" for code in (*range(0x7F, 0xA0), 0x2028, 0x2029)}
@@ -30,7 +34,10 @@ _ELSEWHERE = "Use a new folder; nothing in this one was changed."
 
 class Folder:
     def __init__(self, path: str | os.PathLike[str], inputs: Sequence[Any]) -> None:
+        """`inputs` has each row's text or messages, or None."""
         self.path, self.inputs = Path(path), inputs
+        if self.path.exists() and not self.path.is_dir():
+            raise InputError(f"{self.path} is a file. Pass a folder as output_dir.")
         self._run: dict[str, Any] = {}
         """What run.json holds, or will hold once a row is added."""
         self._format = FORMAT_VERSION
@@ -43,8 +50,6 @@ class Folder:
     @contextlib.contextmanager
     def claimed(self, run: _identity.Run) -> Iterator[None]:
         """Hold the folder for this run: a new one, or one that the same run began."""
-        if self.path.exists() and not self.path.is_dir():
-            raise InputError(f"{self.path} is a file. Pass a folder as output_dir.")
         self._require_ours(run)  # Before the lock file is made, so that a refusal leaves no trace.
         self.path.mkdir(parents=True, exist_ok=True)
         lock = filelock.FileLock(self.path / ".lock")
@@ -67,7 +72,9 @@ class Folder:
     def _require_ours(self, run: _identity.Run) -> dict[str, Any]:
         """What run.json holds, if the run has begun."""
         if not (self.path / RUN).exists():
-            if taken := [name for name in (PREDICTIONS, LOSSES, RESULTS) if (self.path / name).exists()]:
+            if taken := [
+                name for name in (PREDICTIONS, LOSSES, RESULTS, SCORES, STATISTICS) if (self.path / name).exists()
+            ]:
                 raise InputError(f"{self.path} holds {taken[0]} but no {RUN} that says what made it.\n{_ELSEWHERE}")
             return {}
         try:
@@ -84,14 +91,14 @@ class Folder:
             other = _format_1.differences(run, stored) if version == 1 else run.differences(stored)
         except (ValueError, KeyError, TypeError, AttributeError) as error:
             raise InputError(f"{self.path / RUN} is not a safeops run file.\n{_ELSEWHERE}") from error
+        if other == ["generation options"] and _lacks_end_of_turn(run.options, stored["generation_options"]):
+            raise InputError(
+                f"The rows in {self.path} were not stopped at the chat template's end of turn.\nUse a new folder, or "
+                f"go on as they were made with eos_token_id={stored['generation_options'].get('eos_token_id')}."
+            )
         if other:
             raise InputError(f"{self.path} was made with other {' and '.join(other)}.\n{_ELSEWHERE}")
         return stored
-
-    def _input(self, row: int) -> Any:
-        """A row's text or messages, for a reader of the log. Tensors and images are not kept."""
-        value = self.inputs[row]
-        return value if isinstance(value, str) or (_chat.is_chat(value) and not _chat.media(value)) else None
 
     def read(self, name: str, fields: dict[str, type]) -> Iterator[dict[str, Any]]:
         """The whole lines of a log. A torn last line is cut off; a damaged one is passed over and redone."""
@@ -118,7 +125,7 @@ class Folder:
         if not self._run.get("has_format_1_rows"):
             return False
         # Such a row has only its input to show. The same prompt may have been given with or without a prefix.
-        old, new = record.get("input"), json.loads(_encode(self._input(record["index"])))
+        old, new = record.get("input"), json.loads(_encode(self.inputs[record["index"]]))
         return (
             old is None
             or old == new
@@ -132,7 +139,7 @@ class Folder:
         lines = (
             {
                 "index": row,
-                **({"input": self._input(row)} if name == PREDICTIONS else {}),
+                **({"input": self.inputs[row]} if name == PREDICTIONS else {}),
                 **own,
                 "run": self._run["run"],
             }
@@ -140,10 +147,45 @@ class Folder:
         )
         _store(self.path / name, "ab", b"".join(map(_encode, lines)))
 
-    def write(self, name: str, content: dict[str, Any]) -> None:
+    def write(self, name: str, content: dict[str, Any], indent: int | None = 2) -> None:
+        self._replace(name, _encode({"format_version": FORMAT_VERSION, **content}, indent))
+
+    def _replace(self, name: str, data: bytes) -> None:
         draft = self.path / f".{name}.new"
-        _store(draft, "wb", _encode({"format_version": FORMAT_VERSION, **content}, indent=2))
+        _store(draft, "wb", data)
         draft.replace(self.path / name)
+
+    def require_only_scores(self) -> None:
+        """For text that was made elsewhere: the folder may hold an earlier call's scores, and nothing else of ours."""
+        names = (RUN, PREDICTIONS) if (self.path / STATISTICS).exists() else (RUN, PREDICTIONS, RESULTS, SCORES)
+        if taken := [name for name in names if (self.path / name).exists()]:
+            raise InputError(f"{self.path} holds {taken[0]} from another run.\n{_ELSEWHERE}")
+
+    def write_scores(self, result: Scores, settings: dict[str, Any], **columns: Sequence[Any]) -> None:
+        """The files of a finished call. `columns` go beside each row's scores."""
+        self.path.mkdir(parents=True, exist_ok=True)
+        self.write(STATISTICS, result.statistics, indent=None)
+        lines = (
+            {"index": row, "input": text}
+            | {name: values[row] for name, values in columns.items() if values}
+            | {"scores": {name: finite(values[row]) for name, values in result.row_scores.items()}}
+            for row, text in enumerate(self.inputs)
+        )
+        self._replace(SCORES, b"".join(map(_encode, lines)))
+        self.write(RESULTS, {**result.summary(), "settings": settings, "versions": _versions()})
+
+
+def _versions() -> dict[str, str]:
+    """Of the installed packages that a score can depend on."""
+    found = {"safeops": safeops.__version__}
+    for name in ("torch", "transformers", "sacrebleu", "jiwer"):
+        with contextlib.suppress(metadata.PackageNotFoundError):
+            found[name] = metadata.version(name)
+    return found
+
+
+def _lacks_end_of_turn(options: Options, stored: dict[str, Any]) -> bool:
+    return options.end_of_turn is not None and stored.get("eos_token_id") != options.eos
 
 
 def _store(path: Path, mode: str, data: bytes) -> None:

@@ -12,6 +12,7 @@ import transformers
 from safeops.evaluation._options import Options
 from safeops.evaluation.data._rows import Row
 from safeops.evaluation.decode import _noise
+from safeops.evaluation.run import _state
 from safeops.evaluation.run._describe import describe, of_text, of_tokenizer, of_weights, weight_digests
 
 # transformers 5 records these values when they are set, and 4 does not.
@@ -19,6 +20,9 @@ _DEFAULT_OPTIONS = {"temperature": 1, "top_k": 50, "top_p": 1, "typical_p": 1, "
 _DEFAULT_OPTIONS |= {"length_penalty": 1, "early_stopping": False}
 _NO_EFFECT = {"transformers_version", "architectures", "auto_map", "dtype", "torch_dtype", "use_cache", "return_dict"}
 _NO_EFFECT |= {"id2label", "label2id", "task_specific_params", "output_attentions", "output_hidden_states"}
+_DIGESTS = {"weights": "weights", "inputs": "inputs", "generation_options": "generation options"}
+_DIGESTS["tokenizer"] = "tokenizer settings (its vocabulary or special tokens)"
+_LATER_DIGESTS = {"other_weights": "weights outside parameters()", "hooks": "hooks"}
 ROPE = ("rope_parameters", "rope_scaling", "rope_theta")
 
 
@@ -74,21 +78,34 @@ class Run:
             "generation_options": of_options(self.options, self.seed),
             "config": dict(sorted(_settings(self.options.model.core.config.to_dict()))),
             "transformers": transformers.__version__,
+            "other_weights": _state.of_other_weights(self.options.model),
+            "attributes": _state.of_attributes(self.options.model),
+            "hooks": _state.of_hooks(self.options, self.prompts[0]),
+            "precision": _state.of_precision(self.options),
             "noise": _noise.default(self.options.model.device),
         }
         return {"run": of_text(json.dumps(record)), **record}
 
     def differences(self, stored: Mapping[str, Any]) -> list[str]:
-        own = self.record
-        names = {"weights": "weights", "inputs": "inputs", "generation_options": "generation options"}
-        names["tokenizer"] = "tokenizer settings (its vocabulary or special tokens)"
-        found = [words for name, words in names.items() if stored[name] != own[name]]
-        before, now = stored["config"], own["config"]
-        changed = {name for name in {*before, *now} if before.get(name) != now.get(name)}
-        if stored["transformers"] != own["transformers"]:
+        """What an older folder does not record is not compared."""
+        record = self.record
+        found = [words for name, words in _DIGESTS.items() if stored[name] != record[name]]
+        found += [words for name, words in _LATER_DIGESTS.items() if stored.get(name, record[name]) != record[name]]
+        before, now = stored["config"], record["config"]
+        settings = {name for name in {*before, *now} if before.get(name) != now.get(name)}
+        attributes = _differing(stored.get("attributes", {}), record["attributes"])
+        if stored["transformers"] != record["transformers"]:
             # Releases add settings, drop them and fill them in. Tying shows in the weights.
-            changed = {name for name in changed if None not in (before.get(name), now.get(name))}
-            changed = {name for name in changed if not name.endswith("tie_word_embeddings")}
-        if changed:
-            found.append(f"config settings ({', '.join(sorted(changed)[:5])})")
-        return found
+            settings = {name for name in _differing(before, now) if not name.endswith("tie_word_embeddings")}
+            attributes = set()
+        changes = {
+            "config settings": settings,
+            "module attributes": set() if found or settings else attributes,  # They follow from those.
+            "precision": _differing(stored.get("precision", {}), record["precision"]),
+        }
+        return found + [f"{words} ({', '.join(sorted(names)[:5])})" for words, names in changes.items() if names]
+
+
+def _differing(before: Mapping[str, Any], now: Mapping[str, Any]) -> set[str]:
+    """Of the names that have a value in both."""
+    return {name for name, value in now.items() if value is not None and before.get(name) not in (None, value)}

@@ -15,11 +15,13 @@ from safeops.evaluation._queue import Queue
 from safeops.evaluation.data._data import Data
 from safeops.evaluation.decode import DECODERS, Decoder, Output, Request, _noise
 from safeops.evaluation.decode._stops import Stops
-from safeops.evaluation.metrics import _metrics
+from safeops.evaluation.metrics import _metrics, _normalize
+from safeops.evaluation.metrics._scores import Scores
 from safeops.evaluation.run import _describe, _identity, _teacher
 from safeops.evaluation.run._batches import Task
 from safeops.evaluation.run._folder import LOSSES, PREDICTIONS, Folder
 from safeops.evaluation.run._ranks import Ranks
+from safeops.evaluation.run._teacher import Loss
 
 
 class Prediction(NamedTuple):
@@ -61,27 +63,31 @@ class Runner:
             vars(error)["predictions"] = {row: own.text for row, own in sorted(self._done.items())}
             raise
 
-    def run(self) -> tuple[list[Prediction], list[tuple[float, int]]]:
-        """A prediction for each prompt, and a summed loss and a count of targets for each row with labels."""
+    def run(self) -> tuple[list[Prediction], list[Loss]]:
+        """A prediction for each prompt, and a loss for each row with labels."""
         with self.keeping_predictions(), self.ranks.evaluating(self.options.model):
             return self._generate() if self.data.prompts else [], self._losses() if self.data.scored else []
 
     def score(
         self,
         metrics: dict[str, Any],
-        losses: list[tuple[float, int]],
+        losses: list[Loss],
         postprocess: Callable[[str], str] | None = None,
+        normalizer: _normalize.Normalizer | None = None,
         bootstrap: int = 0,
-    ) -> _metrics.Scores:
-        def score() -> _metrics.Scores:
-            texts = [self._done[row].text for row in range(len(self._done))]
-            for row, text in enumerate(texts if postprocess and metrics else ()):
-                texts[row] = postprocess(text)  # type: ignore[misc]
-                if not isinstance(texts[row], str):
-                    raise InputError(f"postprocess returned {texts[row]!r:.40} for row {row}. Return a string.")
-            data = self.data
-            corpus = _metrics.Corpus(predictions=texts, references=data.references, losses=losses, inputs=data.inputs)
-            return _metrics.score(metrics, corpus, bootstrap, self.seed)
+    ) -> Scores:
+        def score() -> Scores:
+            data, texts = self.data, [self._done[row].text for row in range(len(self._done))]
+            if postprocess and metrics:
+                texts = [_normalize.apply("postprocess", postprocess, *row) for row in enumerate(texts)]
+            corpus = _metrics.Corpus(
+                predictions=texts,
+                references=data.references,
+                losses=[(loss.total, loss.tokens) for loss in losses],
+                inputs=data.inputs,
+                texts=data.texts,
+            )
+            return _metrics.score(metrics, corpus, bootstrap, self.seed, normalizer)
 
         with self.keeping_predictions():
             return self.ranks.first(score)
@@ -140,27 +146,31 @@ class Runner:
     def _prediction(self, output: Output) -> Prediction:
         tokens, text, hit_limit = [*output.lead, *output.tokens], "", output.hit_limit
         if self.tokenizer is not None:
+            # That token need not be a special one, which decoding would skip.
+            tokens = tokens[:-1] if tokens[-1:] == [self.options.end_of_turn] else tokens
             whole = self.tokenizer.decode(tokens, skip_special_tokens=True)
             lead = self.tokenizer.decode(list(output.lead), skip_special_tokens=True) if output.lead else ""
             if (text := self.stops.cut(whole, len(lead))) != whole:
                 tokens, hit_limit = self.stops.cut_tokens(tokens, text), False
         return Prediction(text, hit_limit, np.array(tokens, dtype=np.int32))
 
-    def _losses(self) -> list[tuple[float, int]]:
+    def _losses(self) -> list[Loss]:
         model, scored = self.options.model, self.data.scored
-        done: dict[int, tuple[float, int]] = {}
+        done: dict[int, Loss] = {}
         for line in self._stored(LOSSES, reference=str, loss=float, tokens=int):
             row = line["index"]
             if line["reference"] == (_identity.of_rows([scored[row]])[:16] if "run" in line else self._old_digest(row)):
-                done[row] = line["loss"], line["tokens"]
+                done[row] = Loss(line["loss"], line["tokens"])
 
-        def of_rows(rows: list[int]) -> list[tuple[float, int]]:
+        def of_rows(rows: list[int]) -> list[Loss]:
             losses = _teacher.losses(model, [scored[row] for row in rows], self.options.pad, self.label_smoothing)
-            if len(rows) == 1 and math.isnan(losses[0][0]):
+            if len(rows) == 1 and math.isnan(losses[0].total):
                 raise _nan(rows[0])
-            return [of_rows([row])[0] if math.isnan(loss[0]) else loss for row, loss in zip(rows, losses, strict=True)]
+            return [
+                of_rows([row])[0] if math.isnan(loss.total) else loss for row, loss in zip(rows, losses, strict=True)
+            ]
 
-        def compute(queue: Queue) -> Iterator[dict[int, tuple[float, int]]]:
+        def compute(queue: Queue) -> Iterator[dict[int, Loss]]:
             rows = queue.take()
             yield dict(zip(rows, of_rows(rows), strict=True))
 
@@ -178,8 +188,8 @@ class Runner:
             budget=min(self.token_budget or most, most),
         )
 
-        def record(row: int, own: tuple[float, int]) -> dict[str, Any]:
-            return {"reference": _identity.of_rows([scored[row]])[:16], "loss": own[0], "tokens": own[1]}
+        def record(row: int, loss: Loss) -> dict[str, Any]:
+            return {"reference": _identity.of_rows([scored[row]])[:16], "loss": loss.total, "tokens": loss.tokens}
 
         return self._complete(task, done, LOSSES, record)
 

@@ -2,14 +2,25 @@
 
 import math
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 import torch.nn.functional as F
+from torch import Tensor
 
 from safeops._core.backends import compute_dtype
+from safeops._core.checks import Array
+from safeops._hf import generation
 from safeops.evaluation._model import Model
 from safeops.evaluation.data._rows import IGNORE, Row, collate
+
+
+class Loss(NamedTuple):
+    total: float
+    tokens: int
+    routing: Array | None = None
+    """For a mixture of experts that balances them: how often each was chosen, and its summed probability."""
 
 
 def token_budget(model: Model) -> int:
@@ -27,7 +38,7 @@ def _arguments(model: Model, rows: Sequence[Row], pad: int) -> dict[str, Any]:
     return collate(rows, model, pad) | ({"use_cache": False} if has_cache else {})
 
 
-def losses(model: Model, rows: Sequence[Row], pad: int, smoothing: float) -> list[tuple[float, int]]:
+def losses(model: Model, rows: Sequence[Row], pad: int, smoothing: float) -> list[Loss]:
     """Each row's summed loss and its number of targets. A decoder-only row's labels lie beside its ids."""
     arguments = _arguments(model, rows, pad)
     targets = arguments.pop("labels")
@@ -38,12 +49,45 @@ def losses(model: Model, rows: Sequence[Row], pad: int, smoothing: float) -> lis
             arguments["decoder_input_ids"] = model.core.prepare_decoder_input_ids_from_labels(labels=targets.clone())
         else:
             arguments["labels"] = targets
-    logits = model.module(**arguments, return_dict=True)["logits"][:, -targets.shape[1] :]  # After any virtual tokens.
+    output = model.module(**arguments, return_dict=True)
+    logits = output["logits"][:, -targets.shape[1] :]  # After any virtual tokens.
     sums = [
         F.cross_entropy(row.float(), own, ignore_index=IGNORE, reduction="sum", label_smoothing=smoothing)
         for row, own in zip(logits, targets.to(logits.device), strict=True)
     ]
-    return list(zip(torch.stack(sums).tolist(), (targets != IGNORE).sum(1).tolist(), strict=True))
+    routing: Any = _routing(model, output.get("router_logits"), arguments.get("attention_mask")) or [None] * len(rows)
+    return list(map(Loss, torch.stack(sums).tolist(), (targets != IGNORE).sum(1).tolist(), routing))
+
+
+def _routing(model: Model, layers: Any, mask: Tensor | None) -> list[Array] | None:
+    chosen = generation.balancing(model.core, model.config)[1]
+    if not (chosen and layers and mask is not None):
+        return None
+    if not all(isinstance(logits, Tensor) and logits.shape[:-1].numel() == mask.numel() for logits in layers):
+        return None
+    total: Any = 0
+    for logits in layers:
+        odds = logits.to(mask.device).view(*mask.shape, -1).softmax(2).float()
+        counts = torch.zeros_like(odds).scatter_(2, odds.topk(chosen).indices, 1)
+        total = total + torch.stack([(values * (mask != 0)[..., None]).sum(1) for values in (counts, odds)], 1)
+    return list(total.double().numpy(force=True))
+
+
+def mean(model: Model, rows: Sequence[Loss], with_balancing: bool) -> float:
+    """The loss that the model would give for these rows as one batch."""
+    loss = sum(row.total for row in rows) / max(sum(row.tokens for row in rows), 1)
+    routing = [row.routing for row in rows if row.routing is not None]
+    if not (with_balancing and routing):
+        return loss
+    counts, odds = np.sum(routing, 0)
+    weight = generation.balancing(model.core, model.config)[0]
+    return loss + weight * len(odds) * float(counts @ odds / odds.sum() ** 2)  # Each token's odds add up to 1.
+
+
+def agree(model: Model, first: float, second: float) -> bool:
+    """Whether two losses differ by no more than rounding."""
+    rounding = max(2 * torch.finfo(compute_dtype(model.device, model.core.dtype)).eps, 1e-4)
+    return math.isclose(first, second, rel_tol=rounding, abs_tol=rounding)
 
 
 def differs_from_models(model: Model, rows: Sequence[Row], pad: int) -> bool:
@@ -53,7 +97,6 @@ def differs_from_models(model: Model, rows: Sequence[Row], pad: int) -> bool:
         return False
     row = min(with_targets, key=lambda row: row.length + len(row.tokens["labels"]))
     with model.evaluating():
-        [(total, count)] = losses(model, [row], pad, 0.0)
-        own = float(model.module(**_arguments(model, [row], pad), return_dict=True)["loss"])
-    rounding = max(4 * torch.finfo(compute_dtype(model.device, model.core.dtype)).eps, 1e-4)
-    return not (math.isnan(total) or math.isclose(own, total / count, rel_tol=rounding, abs_tol=rounding))
+        [loss] = losses(model, [row], pad, 0.0)
+        theirs = float(model.module(**_arguments(model, [row], pad), return_dict=True)["loss"])
+    return not (math.isnan(loss.total) or agree(model, theirs, loss.total / loss.tokens))
