@@ -12,7 +12,7 @@ from click.testing import CliRunner
 from safeops.cli import main
 from safeops.cli._eval import _stop_string
 from safeops.cli._printing import printable
-from safeops.evaluation import evaluate
+from safeops.evaluation import compare, evaluate
 from tests.evaluation.models import alone, build, sentences, tokenizer
 from tests.versions import since
 
@@ -249,3 +249,99 @@ def test_languages_of_t5(command):
     assert "Leave --prefix out" in refusal(command("--model model --inputs 0.txt --target-lang de --prefix w1"))
     build().save_pretrained("model")
     assert "takes no language codes" in refusal(command("--model model --inputs 0.txt --target-lang de"))
+
+
+def inputs_in(folder):
+    return [json.loads(line)["input"] for line in Path(folder, "scores.jsonl").read_text().splitlines()]
+
+
+@pytest.mark.parametrize("flags", ["--input-column in --input-column out", "--data a.csv", "--prefix a --prefix b"])
+def test_a_repeated_flag_drops_nothing(command, flags):
+    result = command(f"--model model --data a.csv {flags}")
+    assert (result.exit_code, f"{flags.split()[0]} is given 2 times" in result.stderr) == (2, True)
+
+
+@has_templates
+def test_a_conversational_completion_is_the_reference(command, chat_model):
+    [answer] = alone(chat_model, ["w3 w1 w2"], max_new_tokens=4)
+    line = "--model chat --data a.jsonl --input-column prompt --reference-column completion --metrics exact_match"
+    prompt, turns = [{"role": "user", "content": "w3"}], [{"role": "assistant", "content": t} for t in (answer, "no")]
+    Path("a.jsonl").write_text("\n".join(json.dumps({"prompt": prompt, "completion": [turn]}) for turn in turns))
+    assert command(line).stdout.split()[:2] == ["exact_match", "0.5000"]
+    Path("a.jsonl").write_text(json.dumps({"prompt": prompt, "completion": turns}))
+    assert "line 1: column 'completion' holds messages that are not one assistant turn" in refusal(command(line))
+
+
+SQUAD = [
+    {"context": r"w1 {question} {0} \n", "question": "w2", "answers": {"text": ["w3", "w4"]}, "a.b": "w5"},
+    {"context": "", "question": "}w6{", "answers": {"text": ["w7"]}, "a.b": "w8"},
+]
+
+
+@pytest.mark.parametrize("name", ["a.jsonl", "a.json", "a.parquet"])
+def test_a_template_with_nested_columns_leaves_a_rows_text_as_it_is(command, name):
+    table = pytest.importorskip("polars").DataFrame(SQUAD)
+    {"a.jsonl": table.write_ndjson, "a.json": table.write_json, "a.parquet": table.write_parquet}[name](name)
+    line = f"--model model --data {name} --reference-column answers.text --metrics f1"
+    assert (
+        command(line + r" --template '{context}\n{{{question}}} {answers.text.0} {a.b}' --output-dir out").exit_code
+        == 0
+    )
+    assert inputs_in("out") == ["w1 {question} {0} \\n\n{w2} w3 w5", "\n{}w6{} w7 w8"]
+    assert json.loads(Path("out/scores.jsonl").read_text().splitlines()[0])["reference"] == ["w3", "w4"]
+    assert "holds a list of 2" in refusal(command(line + " --template {answers.text}"))
+    assert "has nothing at 'answers.text.1'" in refusal(command(line + " --template {answers.text.1}"))
+    assert "has nothing at 'question.__class__'" in refusal(command(line + " --template {question.__class__}"))
+    assert "Its columns are 'text'" in refusal(command(line + " --template {answers.txt}"))
+
+
+@pytest.mark.parametrize("template", ["{in", "in}", "{}", "in", "{in} --input-column in"])
+def test_a_bad_template(command, template):
+    result = command(f"--model model --data a.csv --template {template}")
+    assert (result.exit_code, result.stderr.count("\n"), "--template" in result.stderr) == (2, 1, True)
+
+
+def plain(line):
+    return CliRunner().invoke(main, shlex.split(line))
+
+
+def test_predictions_are_scored_with_no_model_and_compared(command):
+    Path("b.csv").write_text("q,old,new,answer\n1,The Rhine,rhine!,Rhine\n2,,Bonn,Bonn\n3,x,y,z\n")
+    line = "eval --data b.csv --reference-column answer --metrics exact_match,f1 --normalize squad --json"
+    for column, right in (("old", 1), ("new", 2)):
+        report = json.loads(plain(f"{line} --predictions {column} --input-column q --output-dir {column}").stdout)
+        assert (report["scores"], report["num_rows"]) == ({"exact_match": right / 3, "f1": right / 3}, 3)
+    assert inputs_in("old") == ["1", "2", "3"]
+    assert plain("compare new old").stdout.splitlines()[1].split()[:4] == ["exact_match", "0.6667", "0.3333", "+0.3333"]
+    expected = compare("new", "old", metric="f1")
+    report = json.loads(plain("compare new old --metric f1 --json").stdout)
+    assert (list(report), report["f1"]["p_value"]) == (["f1"], expected.p_value)
+    plain(f"{line} --predictions old --limit 2 --output-dir short")
+    assert "new and short were run on different rows" in refusal(plain("compare new short"))
+    assert plain("eval --predictions 1.txt --references 1.txt --metrics chrf").stdout.split()[:2] == [
+        "chrf",
+        "100.0000",
+    ]
+
+
+@pytest.mark.parametrize(
+    ("flags", "message"),
+    [
+        ("--predictions in --reference-column out --model model", "--model has no use"),
+        ("--predictions in --reference-column out --num-beams 2", "--num-beams has no use"),
+        ("--predictions in", "needs references"),
+        ("--predictions in --reference-column out --metrics loss", "need a model"),
+        ("--predictions in --reference-column out --normalize upper", "normalize is 'upper'"),
+        ("--input-column in", "Pass --model"),
+    ],
+)
+def test_what_scoring_without_a_model_refuses(command, flags, message):
+    assert message in plain(f"eval --data a.csv {flags}").stderr
+
+
+def test_the_perplexity_of_plain_text(command):
+    build("llama").save_pretrained("model")
+    Path("in.txt").write_text("w1 w2 w3\nw4 w5\n")
+    report = json.loads(command("--model model --inputs in.txt --metrics perplexity --json").stdout)
+    expected = evaluate(build("llama"), tokenizer(), ["w1 w2 w3", "w4 w5"], metrics="perplexity").scores
+    assert (report["scores"], report["num_rows"]) == (expected, 2)

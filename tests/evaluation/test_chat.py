@@ -1,10 +1,12 @@
 import pytest
+import torch
 
 from safeops import InputError, UnsupportedError
 from safeops._core.calls import transformers_version
 from safeops._hf import generation
 from safeops.evaluation import evaluate
 from tests.evaluation.models import alone, build, chat_tokenizer, sentences
+from tests.support import DEVICE
 
 pytestmark = pytest.mark.skipif(
     transformers_version() < (4, 45), reason="needs chat templates that can continue a turn"
@@ -87,3 +89,60 @@ def test_a_metric_that_raises_loses_no_predictions():
     with pytest.raises(ZeroDivisionError) as caught:
         run(TEXTS, ANSWERS, metrics=[lambda predictions, references: 1 / 0])
     assert caught.value.predictions == dict(enumerate(run(TEXTS).predictions))
+
+
+def marked(template, special=True, family="llama"):
+    """A tokenizer whose w20 to w22 are added tokens, and a model that has no end token."""
+    words, model = chat_tokenizer(), build(family)
+    words.add_tokens(["w20", "w21", "w22"], special_tokens=special)
+    words.chat_template = (
+        "{% for m in messages %}" + template + "{% endfor %}{% if add_generation_prompt %}w22{% endif %}"
+    )
+    return model, words
+
+
+ROLE = "{{ 'w21' if m.role == 'user' else 'w22' }} {{ m.content }} "
+
+
+def test_plain_text_for_a_chat_model_needs_a_decision():
+    with pytest.raises(InputError, match=r"Row 1 is plain text[\s\S]*chat=True.*chat=False"):
+        run(["w1 w4 w2", "w5"])
+    assert run(TEXTS, chat=False).predictions == expected("{text}")
+    assert run([f"w1 {text} w2" for text in TEXTS]).predictions == expected("w1 {text} w2")
+    model, words = marked(ROLE + "w20 ")
+    assert evaluate(model, words, ["w21 w4 w20  w22 w5"], max_new_tokens=1).predictions  # With a start of the answer.
+    for options in ({"chat": False, "system": "w8"}, {"chat": "no"}):
+        with pytest.raises(InputError, match="chat"):
+            run(TEXTS, **options)
+
+
+@pytest.mark.parametrize(("template", "end"), [(ROLE + "w20 ", 23), (ROLE, 24)], ids=["closed", "until the next turn"])
+@pytest.mark.parametrize("special", [True, False])
+@pytest.mark.parametrize("beams", [1, 2])
+def test_generation_stops_at_the_end_of_the_turn(template, end, special, beams):
+    (model, words), options = marked(template, special), {"max_new_tokens": 9, "num_beams": beams}
+    options["sequence_bias"] = {(end,): 3.0}
+
+    def reference(eos):
+        chats_ = (words.apply_chat_template(chat, add_generation_prompt=True, tokenize=False) for chat in chats(False))
+        prompts = [torch.tensor([words(text)["input_ids"]], device=DEVICE) for text in chats_]
+        rows = [model.generate(ids, eos_token_id=eos, **options)[0, ids.shape[1] :].tolist() for ids in prompts]
+        return words.batch_decode([[n for n in row if n not in eos] for row in rows], skip_special_tokens=True)
+
+    assert evaluate(model, words, TEXTS, chat=True, **options).predictions == reference([1, end]) != reference([1])
+    assert evaluate(model, words, TEXTS, chat=True, eos_token_id=1, **options).predictions == reference([1])
+
+
+def test_rows_that_ran_past_their_turn_are_not_mixed_with_others(tmp_path):
+    (model, words), options = marked(ROLE + "w20 "), {"chat": True, "max_new_tokens": 3, "output_dir": tmp_path}
+    before = evaluate(model, words, TEXTS, eos_token_id=1, **options)  # It records what earlier releases did.
+    with pytest.raises(InputError, match=r"not stopped at the chat template's end[\s\S]*eos_token_id=1"):
+        evaluate(model, words, TEXTS, **options)
+    assert evaluate(model, words, TEXTS, eos_token_id=1, **options) == before
+
+
+def test_a_reference_may_be_a_conversational_completion():
+    completions = [[ASSISTANT | {"content": answer}] for answer in ANSWERS]
+    assert run(chats(False), completions) == run(chats(False), ANSWERS)
+    with pytest.raises(InputError, match="Row 0 of references holds messages that are not one assistant turn"):
+        run(chats(False), [[USER]] * 5)

@@ -10,7 +10,7 @@ import transformers
 from safeops import InputError, UnsupportedError
 from safeops._core.calls import transformers_version
 from safeops.evaluation import GenerationTrainer, score
-from tests.evaluation.models import alone, build, sentences, tokenizer
+from tests.evaluation.models import SMALL, TOKENS, alone, build, sentences, tokenizer
 from tests.support import DEVICE
 
 pytest.importorskip("accelerate")
@@ -301,3 +301,145 @@ def test_a_stock_model_with_another_loss_gives_the_trainers_figure(tmp_path):
         for cls in (GenerationTrainer, transformers.Trainer)
     )
     assert ours["eval_loss"] == pytest.approx(stock["eval_loss"])
+
+
+class Found:
+    """For logits, with its argmax behind a conversion and a method."""
+
+    def __init__(self, references=None):
+        self.references = references
+
+    def likeliest(self, logits):
+        return np.asarray(logits).argmax(-1)
+
+    def __call__(self, output):
+        texts = [WORDS.decode(row) for row in self.likeliest(output.predictions)]
+        answers = self.references or [WORDS.decode(row[row != -100]) for row in output.label_ids]
+        return {"found": np.mean([len({*a.split()} & {*b.split()}) for a, b in zip(texts, answers, strict=True)])}
+
+
+def confidence(output):
+    odds = np.exp(np.array(output.predictions, float))
+    return {"first": (odds / odds.sum(-1, keepdims=True))[..., 3].mean()}
+
+
+@pytest.mark.parametrize(
+    "function", [Found(), Found(REFERENCES), confidence], ids=["method", "held references", "softmax"]
+)
+def test_a_function_for_logits_is_found_by_calling_it_before_any_work(function, tmp_path):
+    runner = trainer("gpt2", tmp_path, function)
+    runner.model.register_forward_pre_hook(lambda *_: pytest.fail("The model ran."))
+    for method in (runner.evaluate, runner.train):
+        with pytest.raises(InputError, match="written for logits"):
+            method()
+
+
+@pytest.mark.parametrize(
+    "on_ids",
+    [
+        lambda ids: np.asarray(ids == 1).argmax(1).mean(),
+        lambda ids: np.count_nonzero(np.array(ids), 1).mean(),
+        lambda ids: len(np.unique(ids)),
+        lambda ids: (ids.argmax(-1) if ids.ndim == 3 else ids).mean(),
+    ],
+)
+def test_a_function_for_ids_that_also_runs_on_logits(on_ids, tmp_path):
+    runner = trainer("gpt2", tmp_path, lambda output: {"value": on_ids(output.predictions)})
+    out = runner.predict(rows("gpt2"))
+    assert out.metrics["test_value"] == on_ids(out.predictions)
+
+
+@pytest.mark.parametrize("allow_argmax", [False, True])
+def test_the_made_up_input_comes_once_or_not_at_all(allow_argmax, tmp_path):
+    sizes = []
+    runner = trainer(
+        "t5", tmp_path, lambda output: sizes.append(len(output.label_ids)) or {}, allow_argmax=allow_argmax
+    )
+    runner.evaluate(), runner.evaluate()
+    assert sizes == [2, 2] * (not allow_argmax) + [9, 9]
+
+
+def test_predictions_and_labels_are_as_wide_as_under_seq2seq_trainer(tmp_path):
+    name = "processing_class" if transformers_version() >= (4, 46) else "tokenizer"
+    options = {"arguments": {"generation_max_length": 12}, "compute_metrics": lambda _: {}, name: WORDS}
+    ours, stock = (
+        seq2seq(kind, tmp_path, **options).predict(rows("t5"))
+        for kind in (GenerationTrainer, transformers.Seq2SeqTrainer)
+    )
+    assert ours.predictions.shape == ours.label_ids.shape == stock.predictions.shape == stock.label_ids.shape
+    out = trainer("gpt2", tmp_path, None).predict(rows("gpt2"))
+    assert out.predictions.shape == out.label_ids.shape
+
+
+@pytest.mark.parametrize("has_prompt", [False, True])
+def test_perplexity_alone_generates_nothing(has_prompt, tmp_path):
+    data = rows("gpt2") if has_prompt else [row | {"labels": row["input_ids"]} for row in rows("gpt2")]
+    runner, widths = trainer("gpt2", tmp_path, ["perplexity"], {"max_steps": 1}, eval_dataset=data), []
+    runner.train()
+    with torch.no_grad():
+        batch = runner.data_collator([{name: row[name] for name in row.keys() - {"raw"}} for row in data])
+        expected = runner.model.eval()(**batch.to(DEVICE)).loss.exp().item()
+    runner.model.transformer.wte.register_forward_pre_hook(lambda module, args: widths.append(args[0].shape[1]))
+    assert runner.evaluate()["eval_perplexity"] == pytest.approx(expected, rel=1e-4)
+    assert min(widths) > 1
+    assert len(runner.predict(rows("gpt2")).predictions) == 9
+
+
+def test_normalize(tmp_path):
+    runner = trainer("t5", tmp_path, "exact_match", normalize=lambda text: "same")
+    assert runner.evaluate()["eval_exact_match"] == 1
+    with pytest.raises(InputError, match="normalize is for named metrics"):
+        trainer("t5", tmp_path, None, normalize="lower")
+
+
+def eval_loss(base, how, model, size, folder, **arguments):
+    class Overridden(base):
+        def compute_loss(self, model, inputs, return_outputs=False, **kwargs):
+            if how in ("none", "super"):
+                return super().compute_loss(model, inputs, return_outputs, **kwargs)
+            labels = inputs.pop("labels")[:, 1:]
+            outputs = model(**inputs)
+            losses = torch.nn.functional.cross_entropy(outputs.logits[:, :-1].mT, labels, reduction="none").sum(1)
+            counts = (labels != -100).sum(1)
+            loss = (losses / counts).mean() if how == "mean of rows" else losses.sum() / counts.sum()
+            if how == "in-batch":
+                loss = loss + outputs.logits[:, 0].var(0, correction=0).mean()
+            if how == "last row" and WORDS.decode(labels[-1][labels[-1] > 1]) == REFERENCES[-1]:
+                loss = loss + 1
+            return (loss, outputs) if return_outputs else loss
+
+    arguments |= {"report_to": [], "disable_tqdm": True, "prediction_loss_only": True}
+    arguments = transformers.TrainingArguments(str(folder), per_device_eval_batch_size=size, **arguments)
+    arguments._n_gpu = min(arguments.n_gpu, 1)
+    runner = (base if how == "none" else Overridden)(model, arguments, transformers.DataCollatorForSeq2Seq(WORDS))
+    return runner.evaluate(rows("gpt2"))["eval_loss"]
+
+
+def mixtral():
+    if transformers_version() < (4, 38):
+        pytest.skip("needs a balancing loss that leaves padding out")
+    sizes = {"intermediate_size": 8, "num_key_value_heads": 2, "num_local_experts": 4, "router_aux_loss_coef": 0.5}
+    return transformers.MixtralForCausalLM(
+        transformers.MixtralConfig(**TOKENS, **SMALL, **sizes, output_router_logits=True)
+    )
+
+
+@pytest.mark.parametrize(
+    ("how", "has_experts", "smoothing"),
+    [("none", True, 0), ("super", True, 0), ("super", False, 0), ("super", False, 0.2), ("by hand", False, 0)],
+)
+def test_the_models_own_loss_does_not_follow_the_batch_size(how, has_experts, smoothing, tmp_path):
+    model = mixtral() if has_experts else build("llama")
+    whole = eval_loss(transformers.Trainer, how, model, 9, tmp_path, label_smoothing_factor=smoothing)
+    for size in (1, 4):
+        found = eval_loss(GenerationTrainer, how, model, size, tmp_path, label_smoothing_factor=smoothing)
+        assert found == pytest.approx(whole, rel=1e-5)
+
+
+@pytest.mark.parametrize("how", ["mean of rows", "in-batch", "last row"])
+@pytest.mark.parametrize("size", [1, 4])
+def test_any_other_loss_keeps_the_trainers_value(how, size, tmp_path):
+    ours, stock = (
+        eval_loss(base, how, build("llama"), size, tmp_path) for base in (GenerationTrainer, transformers.Trainer)
+    )
+    assert ours == stock

@@ -109,3 +109,14 @@ def balancing(model: Any, config: Any) -> tuple[float, int]:
         return next((value for name in names for owner in (model, config) if (value := getattr(owner, name, None))), 0)
 
     return first("router_aux_loss_coef", "aux_loss_coef", "moe_loss_weight"), first("num_experts_per_tok")
+
+
+def auto_class(config: Any, has_media: bool) -> Any:
+    """The class that loads a model which generates text. Some have a part that reads text alone, too."""
+    text = ("SEQ_TO_SEQ_CAUSAL_LM", "Seq2SeqLM") if config.is_encoder_decoder else ("CAUSAL_LM", "CausalLM")
+    media = [("SPEECH_SEQ_2_SEQ", "SpeechSeq2Seq"), ("IMAGE_TEXT_TO_TEXT", "ImageTextToText")]
+    media += [("VISION_2_SEQ", "Vision2Seq"), ("SEQ_TO_SEQ_CAUSAL_LM", "Seq2SeqLM")]
+    for table, name in [*media, text] if has_media else [text, *media]:
+        if type(config) in getattr(transformers, f"MODEL_FOR_{table}_MAPPING", ()):
+            return getattr(transformers, f"AutoModelFor{name}")
+    return getattr(transformers, f"AutoModelFor{text[1]}")  # Which says what it can load.

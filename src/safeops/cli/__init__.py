@@ -5,7 +5,7 @@ from typing import Any
 import click
 
 import safeops
-from safeops.cli import _doctor, _eval, _memory, _run
+from safeops.cli import _compare, _doctor, _eval, _memory, _run
 from safeops.cli._printing import printable
 
 __all__ = ["main"]
@@ -30,6 +30,7 @@ def main() -> None:
 
 
 main.add_command(_eval.evaluate)
+main.add_command(_compare.compare)
 main.add_command(_memory.memory)
 main.add_command(_doctor.doctor)
 main.add_command(_run.run)

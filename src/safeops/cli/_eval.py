@@ -2,42 +2,56 @@
 
 import json
 import os
-import re
+from dataclasses import fields
 from pathlib import Path
 from typing import Any
 
 import click
 
+from safeops.cli._eval_rows import Flags, Rows
 from safeops.cli._languages import choose_languages
-from safeops.cli._options import COUNT, DTYPE, FILE, FiniteRange, encoding_name, json_object
+from safeops.cli._options import COUNT, DTYPE, FILE, FiniteRange, OnceEach, encoding_name, json_object
 from safeops.cli._printing import printable
+from safeops.cli._template import Template, unescaped
 from safeops.errors import InputError
 
-_ESCAPES = {"n": "\n", "t": "\t", "\\": "\\"}
+_WITHOUT_MODEL = {"normalize", "output_dir", "bootstrap", "seed"}
+"""The options of `score`."""
 _POSITIVE = FiniteRange(0, min_open=True)
 
 
 def _stop_string(text: str) -> str:
-    """A line break is the commonest stop string, and hard to type in a shell."""
     if not text:
         raise click.BadParameter("a stop string cannot be empty.")
-    text.encode()  # Bytes that the shell's locale cannot decode raise a ValueError, which click reports.
-    return re.sub(r"\\([nt\\])", lambda match: _ESCAPES[match[1]], text)
+    return unescaped(text)
 
 
-@click.command("eval")
-@click.option("--model", required=True, help="A transformers model or a LoRA adapter: its name or its folder.")
+@click.command("eval", cls=OnceEach)
+@click.option("--model", help="A transformers model or a LoRA adapter: its name or its folder.")
 @click.option("--base-model", help="For an adapter: its base model, in place of the one that it names.")
 @click.option("--tokenizer", help="A name or a folder, if the model has no tokenizer of its own.")
 @click.option("--data", type=FILE, help="A CSV, TSV, JSON, JSON Lines or Parquet file. Text may be gzipped.")
 @click.option("--input-column", help="The column of --data that holds the inputs.")
+@click.option(
+    "--template",
+    type=Template,
+    metavar="TEXT",
+    help=r"Instead of that: columns in text, as in '{context}\nQ: {question}'.",
+)
+@click.option("--audio-column", help="A column of audio files' paths, for a model that takes them.")
+@click.option("--image-column", help="The same for images.")
+@click.option(
+    "--predictions", metavar="COLUMN|FILE", help="Instead of --model: score this column of --data, or file of lines."
+)
 @click.option("--reference-column", multiple=True, help="A column of references. May be repeated.")
 @click.option("--inputs", type=FILE, help="Instead of --data: a file with an input on each line.")
 @click.option("--references", type=FILE, multiple=True, help="Files with a reference on each line.")
 @click.argument("more_references", type=FILE, nargs=-1, metavar="")
 @click.option("--encoding", type=encoding_name, metavar="NAME", help="Of text files that are not UTF-8 or UTF-16.")
 @click.option("--prefix", help="Put before each input.")
-@click.option("--chat", is_flag=True, help="Put each input through the chat template, as a user's message.")
+@click.option(
+    "--chat/--no-chat", default=None, help="Whether each input goes through the chat template, as a user's message."
+)
 @click.option("--system", help="A system message for every row. It implies --chat.")
 @click.option("--chat-template-kwargs", type=json_object, metavar="JSON", help="For the template. They imply --chat.")
 @click.option("--source-lang", "--src-lang", help="For a multilingual translation model, in its own codes.")
@@ -50,6 +64,7 @@ def _stop_string(text: str) -> str:
     help=r"End a prediction before this text. \n is a line break. May be repeated.",
 )
 @click.option("--metrics", help="Names, separated by commas.  [default: bleu,chrf]")
+@click.option("--normalize", help="For predictions and references: lower, squad, whisper_basic or whisper_english.")
 @click.option(
     "--bleu-tokenizer",
     type=click.Choice(["13a", "zh", "char", "intl", "none"]),
@@ -75,65 +90,86 @@ def _stop_string(text: str) -> str:
 @click.option("--device", help="Such as cpu or cuda:1.  [default: a GPU if there is one]")
 @DTYPE
 @click.option("--json", "as_json", is_flag=True, help="Print the scores as JSON.")
-def evaluate(
+def evaluate(metrics: str | None, bleu_tokenizer: str | None, as_json: bool, **options: Any) -> None:
+    """Generate for each row of a file, and score the text. With no references, print the predictions."""
+    flags = Flags(**{field.name: options.pop(field.name) for field in fields(Flags)})
+    if flags.predictions:
+        _refuse_model_flags(options.keys() - _WITHOUT_MODEL)
+    elif not options["model"]:
+        raise click.UsageError("Pass --model, or --predictions to score text that exists already.")
+    from safeops import evaluation
+    from safeops.evaluation.internal import needs_text, resolve_normalizer
+
+    rows = flags.read()
+    has_answers = bool(rows.references) or (
+        not flags.predictions
+        and any(isinstance(row, list) and row[-1]["role"] == "assistant" for row in rows.inputs or ())
+    )
+    resolve_normalizer(options["normalize"])
+    named = _metrics(metrics, bleu_tokenizer)
+    is_loss_only = bool(named) and not needs_text(named or {})
+    wanted = {"--predictions": flags.predictions, "--normalize": options["normalize"]}
+    wanted |= {} if is_loss_only else {"Scoring": named, "--bootstrap": options["bootstrap"]}
+    if not has_answers and (asked := [name for name, value in wanted.items() if value]):
+        raise InputError(f"{asked[0]} needs references. Pass --reference-column or --references.")
+    if rows.predictions is not None:
+        given = {name: options[name] for name in _WITHOUT_MODEL}
+        result = evaluation.score(rows.predictions, rows.references or (), metrics=named, inputs=rows.inputs, **given)
+    else:
+        # With no folder to keep it in, no one would see the text.
+        result = _generate(flags, rows, metrics=named, loss_only=is_loss_only and not options["output_dir"], **options)
+    if os.environ.get("RANK", "0") == "0":
+        _print(result, rows.lines, as_json)
+
+
+def _refuse_model_flags(names: set[str]) -> None:
+    context = click.get_current_context()
+    for option in context.command.params:
+        if option.name in names and context.get_parameter_source(option.name) is not click.core.ParameterSource.DEFAULT:
+            raise click.UsageError(f"--predictions runs no model, so {option.opts[0]} has no use. Leave one out.")
+
+
+def _generate(
+    flags: Flags,
+    rows: Rows,
     model: str,
     base_model: str | None,
     tokenizer: str | None,
-    data: Path | None,
-    input_column: str | None,
-    reference_column: tuple[str, ...],
-    inputs: Path | None,
-    references: tuple[Path, ...],
-    more_references: tuple[Path, ...],
-    encoding: str | None,
     source_lang: str | None,
     target_lang: str | None,
     stop: tuple[str, ...],
-    metrics: str | None,
-    bleu_tokenizer: str | None,
-    limit: int | None,
     device: str | None,
     dtype: str,
-    as_json: bool,
     **options: Any,
-) -> None:
-    """Generate for each row of a file, and score the text. With no references, print the predictions."""
-    from_table = data and input_column and not (inputs or references)
-    from_lines = inputs and not (data or input_column or reference_column)
-    if not (from_table or from_lines) or (more_references and not references):
-        raise click.UsageError(
-            "Pass either --data with --input-column and --reference-column, or --inputs and --references."
-        )
+) -> Any:
     from safeops import evaluation
-    from safeops.cli._files import read_aligned, read_table
+    from safeops.cli import _media
     from safeops.cli._load import load
 
-    if data and input_column:
-        lines = read_table(data, [input_column, *reference_column], limit, encoding)
-    else:
-        lines = read_aligned([path for path in (inputs, *references, *more_references) if path], limit, encoding)
-    prompts, answers = [row[0] for row in lines if row], [row[1:] for row in lines if row]
-    has_answers = answers[0] or any(isinstance(own, list) and own[-1]["role"] == "assistant" for own in prompts)
-    if options["bootstrap"] and not has_answers:
-        raise InputError("--bootstrap needs references. Pass --reference-column or --references.")
-    options["chat"] |= options["system"] is not None or options["chat_template_kwargs"] is not None
-    options |= {"metrics": _metrics(metrics, bleu_tokenizer, bool(has_answers)), "stop_strings": list(stop) or None}
+    options["stop_strings"] = list(stop) or None
+    if options["chat"] is None and options["chat_template_kwargs"] is not None:
+        options["chat"] = True
     given = {name: value for name, value in options.items() if value is not None}
-
-    module, words = load(model, base_name=base_model, tokenizer_name=tokenizer, device=device, dtype=dtype)
-    languages = choose_languages(module, words, source_lang, target_lang)
+    kind, folder = "audio" if flags.audio_column else "image", (flags.data or flags.inputs or Path()).parent
+    inputs: Any = rows.inputs
+    paths = rows.media and _media.find(kind, folder, rows.media)
+    module, words = load(
+        model, base_name=base_model, tokenizer_name=tokenizer, device=device, dtype=dtype, has_media=bool(paths)
+    )
+    languages = choose_languages(module, getattr(words, "tokenizer", words), source_lang, target_lang)
     if "prefix" in languages.keys() & given.keys():
         raise InputError(f"The languages give this model the prefix {languages['prefix']!r}. Leave --prefix out.")
-    result = evaluation.evaluate(module, words, prompts, answers if answers[0] else None, **given, **languages)
-    if os.environ.get("RANK", "0") != "0":
-        return
-    _print(result, lines, as_json)
-    is_chat = given["chat"] or any(isinstance(prompt, list) for prompt in prompts)
-    if getattr(words, "chat_template", None) and not is_chat:
-        click.echo("The model has a chat template, which was not used. If it is a chat model, pass --chat.", err=True)
+    if not paths and (read := _media.kind_read_by(module)):
+        kind, paths, inputs = read, _media.find(read, folder, inputs), None
+    if paths:
+        texts = inputs and [given.get("prefix", "") + text for text in inputs]
+        given = {name: value for name, value in given.items() if name != "prefix" or not texts}
+        as_chat = given.get("chat", bool(getattr(words, "chat_template", None)))
+        inputs = _media.MediaRows(kind, paths, texts, words, as_chat)
+    return evaluation.evaluate(module, words, inputs, rows.references, **given, **languages)
 
 
-def _metrics(names: str | None, bleu_tokenizer: str | None, has_answers: bool) -> dict[str, Any] | None:
+def _metrics(names: str | None, bleu_tokenizer: str | None) -> dict[str, Any] | None:
     """Checked before the model loads."""
     import sacrebleu
 
@@ -142,8 +178,6 @@ def _metrics(names: str | None, bleu_tokenizer: str | None, has_answers: bool) -
     if names is None and bleu_tokenizer is None:
         return None
     metrics = resolve_metrics(DEFAULT_METRICS if names is None else names)
-    if not has_answers:
-        raise InputError("Scoring needs references. Pass --reference-column or --references.")
     if bleu_tokenizer is not None:
         if "bleu" not in metrics:
             raise InputError("--bleu-tokenizer is given, but bleu is not among --metrics. Add it.")
@@ -151,7 +185,7 @@ def _metrics(names: str | None, bleu_tokenizer: str | None, has_answers: bool) -
     return metrics
 
 
-def _print(result: Any, lines: list[list[Any]], as_json: bool) -> None:
+def _print(result: Any, lines: list[bool], as_json: bool) -> None:
     """The scores, or without any a line of output for each line of input, blank ones included."""
     if as_json:
         predictions = {} if result.scores else {"predictions": result.predictions}
@@ -163,8 +197,12 @@ def _print(result: Any, lines: list[list[Any]], as_json: bool) -> None:
             click.echo(f"{name:{width}}{value:10.4f}  {interval}{result.signatures[name]}")
     else:
         texts = iter(result.predictions)
-        for row in lines:  # As bytes, since a pipe's own encoding may be unable to hold them.
-            click.echo(printable(next(texts) if row else "").replace("\n", "\\n").encode())
+        for is_row in lines:  # As bytes, since a pipe's own encoding may be unable to hold them.
+            click.echo(printable(next(texts) if is_row else "").replace("\n", "\\n").encode())
+    if not getattr(result, "predictions", None):
+        cut = f"; {result.num_truncated} inputs were cut" if hasattr(result, "num_truncated") else ""
+        click.echo(f"{sum(lines)} rows{cut}", err=as_json)
+        return
     click.echo(
         f"{len(result.predictions)} rows; {result.num_empty} predictions are empty; "
         f"{result.num_hit_limit} reached the output limit; {result.num_truncated} inputs were cut",

@@ -5,7 +5,7 @@ import json
 from collections.abc import Iterator, Sequence
 from typing import Any
 
-from safeops.cli._columns import Rows, find_columns, key
+from safeops.cli._columns import Rows, find_columns, inner, key, outer_names
 from safeops.cli._text_file import BYTE_ORDER_MARK, TextFile
 from safeops.errors import InputError
 
@@ -74,11 +74,13 @@ def _cells(file: TextFile, records: Iterator[tuple[str, Any]], columns: Sequence
     for where, record in records:
         if not isinstance(record, dict):
             raise InputError(f"{file}, {where} is not an object. Give each row as an object of named cells.")
-        values = list(record.values())
-        yield where, [values[place] for place in find_columns(f"{file}, {where}", list(record), columns)]
+        at, values, outer = f"{file}, {where}", list(record.values()), outer_names(list(record), columns)
+        cells = [values[place] for place in find_columns(at, list(record), outer)]
+        yield where, [inner(at, *column) for column in zip(columns, outer, cells, strict=True)]
 
 
 def _rows_of_object(file: TextFile, data: dict[str, Any], columns: Sequence[str]) -> list[Any]:
+    columns = outer_names(list(data), columns)
     lists = [value for value in data.values() if isinstance(value, list) and value and isinstance(value[0], dict)]
     if len(lists) == 1 and key(columns[0]) not in map(key, data):
         return lists[0]

@@ -9,6 +9,10 @@ def choose_languages(model: Any, tokenizer: Any, source: str | None, target: str
     """Set the languages on the tokenizer, and return the options of `evaluate` that go with them."""
     if source is None and target is None:
         return {}
+    if spoken := getattr(getattr(model, "generation_config", None), "lang_to_id", None):  # Whisper.
+        _require("--source-lang", source, [token.strip("<|>") for token in spoken])
+        _require("--target-lang", target or source, list({str(source), "en"}))
+        return {"language": source, "task": "transcribe" if target in (None, source) else "translate"}
     if hasattr(tokenizer, "src_lang"):
         return _language_tokens(model.config, tokenizer, source, target)
     tasks = getattr(model.config, "task_specific_params", None) or {}

@@ -18,23 +18,31 @@ from safeops.evaluation.internal import require_package
 
 
 def load(
-    name: str, *, base_name: str | None, tokenizer_name: str | None, device: str | None, dtype: str
+    name: str, *, base_name: str | None, tokenizer_name: str | None, device: str | None, dtype: str, has_media: bool
 ) -> tuple[Any, Any]:
-    """The model and its tokenizer. `name` may be a PEFT adapter, whose base model `base_name` then replaces."""
+    """The model and its tokenizer, or for audio and images its processor. `name` may be a PEFT adapter."""
     target = choose_device(device)
     with one_line(f"Cannot load {name!r}"):
         adapter = _adapter_config(name)
     if adapter is None:
         if base_name:
             raise InputError(f"--base-model is for an adapter, and {name!r} is not one. Leave it out.")
-        model, tokenizer = _model(name, dtype, f"Cannot load {name!r}"), _tokenizer(tokenizer_name or name)
+        base: Any = name
+        model = _model(name, dtype, has_media, f"Cannot load {name!r}")
+        tokenizer = _tokenizer(tokenizer_name or name)
     else:
         require_package("peft", f"The adapter {name!r}")
         if not (base := base_name or adapter.get("base_model_name_or_path")):
             raise InputError(f"The adapter {name!r} does not name its base model. Pass it with --base-model.")
-        model = _model(base, dtype, f"Cannot load the base model {base!r}, which --base-model can replace")
+        model = _model(base, dtype, has_media, f"Cannot load the base model {base!r}, which --base-model can replace")
         tokenizer = _tokenizer(tokenizer_name or (name if _find(name, "tokenizer_config.json") else base))
         model = _with_adapter(model, name, len(tokenizer))
+    if has_media or model.main_input_name != "input_ids":
+        with one_line(f"Cannot load the processor of {base!r}"):
+            processor = transformers.AutoProcessor.from_pretrained(base, trust_remote_code=False)
+        if not hasattr(processor, "tokenizer"):
+            raise InputError(f"{base!r} has no processor for audio or images. Pass a model that takes them.")
+        processor.tokenizer, tokenizer = tokenizer, processor
     with one_line(f"Cannot move {name!r} to {target}"):
         return model.to(target), tokenizer
 
@@ -73,11 +81,11 @@ def _adapter_config(name: str) -> dict[str, Any] | None:
     return None if path is None else dict(json.loads(Path(path).read_bytes()))
 
 
-def _model(name: str, dtype: str, failure: str) -> Any:
+def _model(name: str, dtype: str, has_media: bool, failure: str) -> Any:
     precision = {generation.DTYPE_ARGUMENT: getattr(torch, dtype)}
     with one_line(failure):
         config = transformers.AutoConfig.from_pretrained(name, trust_remote_code=False)
-        kind = getattr(transformers, "AutoModelForSeq2SeqLM" if config.is_encoder_decoder else "AutoModelForCausalLM")
+        kind = generation.auto_class(config, has_media)
         model, info = kind.from_pretrained(name, trust_remote_code=False, output_loading_info=True, **precision)
     # transformers fills a missing weight with random numbers. Sinusoidal position tables are rightly left unsaved.
     computed = {f"{path}.weight" for path, part in model.named_modules() if "Sinusoidal" in type(part).__name__}

@@ -4,7 +4,7 @@ import os
 from collections.abc import Sequence
 from pathlib import Path
 
-from safeops.cli._columns import Rows, find_columns
+from safeops.cli._columns import Rows, find_columns, inner, outer_names
 from safeops.errors import InputError
 from safeops.evaluation.internal import require_package
 
@@ -18,11 +18,15 @@ def read(path: Path, columns: Sequence[str], limit: int | None) -> Rows:
 
     try:
         table = polars.scan_parquet(path.resolve(), n_rows=limit, glob=False, hive_partitioning=False)
-        places = find_columns(path, table.collect_schema().names(), columns)
+        header = table.collect_schema().names()
+        outer = outer_names(header, columns)
+        places = find_columns(path, header, outer)
         wanted = table.select(polars.nth(place).alias(str(n)) for n, place in enumerate(places))
         # As a Python float, a 32-bit 0.1 would read 0.10000000149011612.
         rows = wanted.with_columns(polars.col(polars.Float32).fill_nan(None).cast(polars.String)).collect().rows()
     except (polars.exceptions.PolarsError, polars.exceptions.PanicException, OSError) as error:
         reason = str(error).partition("\n")[0]
         raise InputError(f"{path} cannot be read as Parquet: {reason}") from error
-    return ((f"row {number}", list(cells)) for number, cells in enumerate(rows, 1))
+    for number, cells in enumerate(rows, 1):
+        at = f"{path}, row {number}"
+        yield f"row {number}", [inner(at, *column) for column in zip(columns, outer, cells, strict=True)]

@@ -81,6 +81,9 @@ class Model:
         config: Any = self.core.config
         self.config: Any = config.get_text_config(decoder=True) if hasattr(config, "text_config") else config
         self.is_seq2seq = bool(getattr(config, "is_encoder_decoder", False))
+        looks_ahead = getattr(self.config, "use_bidirectional_attention", None) in (True, "all")
+        self.is_causal = not (self.is_seq2seq or looks_ahead) and getattr(self.config, "is_causal", True) is not False
+        """Whether a prompt's token sees none that follow it."""
         self.parameters = _parameters(type(self.core))
         self.cache_name = "cache" if "cache" in self.parameters else "past_key_values"
         self.is_stock = is_stock(next(cls for cls in type(self.core).__mro__ if "forward" in vars(cls)))

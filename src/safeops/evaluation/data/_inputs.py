@@ -12,8 +12,8 @@ from safeops.evaluation.data._sources import Source
 
 def read(
     encoder: _texts.Encoder, inputs: Any, references: Any, needs_loss: bool, needs_text: bool, generates: bool
-) -> Data:
-    """Where only the loss is needed, rows may have no prompt, and then nothing is generated."""
+) -> tuple[Data, bool]:
+    """The rows, and whether to generate. Where only the loss is needed, rows may have no prompt to generate from."""
     options, source = encoder.options, Source("inputs", inputs)
     if not source:
         raise InputError("inputs is empty. Pass at least one row.")
@@ -53,7 +53,7 @@ def read(
     for number in mappings:
         if generates or "labels" not in rows[number].tokens:
             prompts[number] = encoder.checked(_data.prompt_of(options, rows[number], is_teacher_forced))
-    data.prompts.extend(prompts if generates else ())
+    data.prompts.extend(prompts)
     for number, row in enumerate(rows if needs_loss and (is_labelled or data.references) else ()):
         if "labels" in row.tokens:
             row = _data.scored_of(options, row, is_teacher_forced)
@@ -62,7 +62,7 @@ def read(
             answer = encoder.answer(reference if isinstance(reference, str) else reference[0])
             row = _data.with_answer(options, prompts[number], answer)
         data.scored.append(_data.check_scored(options, row))
-    return data
+    return data, generates
 
 
 def _mapping(encoder: _texts.Encoder, source: Source, number: int, value: Mapping[str, Any]) -> _rows.Row:

@@ -91,9 +91,11 @@ class Encoder:
             raise InputError(
                 f"tokenizer is a {type(holder).__name__}. Pass the model's transformers tokenizer or processor."
             )
-        model, backend = options.model, getattr(holder, "backend_tokenizer", None)
+        model = options.model
+        backend: Any = getattr(holder, "backend_tokenizer", None)
         # A plain call sets nothing where nothing is set, and a copy takes as long as a short run.
-        self._is_copy = backend is None or bool(truncation or backend.truncation or backend.padding)
+        self._is_copy = backend is None or hasattr(holder, "src_lang")
+        self._is_copy = self._is_copy or bool(truncation or backend.truncation or backend.padding)
         holder = copy.deepcopy(holder) if self._is_copy else holder
         self.tokenizer, self.options, self.chat = tokenizer_in(holder), options, chat
         self.processor = holder if getattr(holder, "chat_template", None) else self.tokenizer

@@ -46,7 +46,7 @@ class Loop:
     def arrange(self, rows: list[int]) -> list[int]:
         """Rows that share a prefix come together, so that one prefix is held at a time."""
         prompts, model = [self.request.prompts[row] for row in rows], self.model
-        if model.is_seq2seq or prompts[0].shapes or not _cache.all_layers_join(model):
+        if prompts[0].shapes or not (model.is_causal and _cache.all_layers_join(model)):
             return rows
         found = sorted(_prefixes.find(prompts, model.device), key=lambda prefix: len(prefix.ids))
         self._prefixes = {row: prefix for prefix in found for row in prefix.rows}

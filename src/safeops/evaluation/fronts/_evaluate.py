@@ -3,7 +3,7 @@
 import contextlib
 import os
 from collections.abc import Callable, Iterable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 from safeops._core.checks import require_count
@@ -129,7 +129,9 @@ def evaluate(
         has_text_metrics = metrics is None or _metrics.needs_text(named)
         if loss_only and (has_text_metrics or not named):
             raise InputError('loss_only=True generates no text to score. Name only "loss" or "perplexity".')
-        data = _inputs.read(encoder, inputs, references, _metrics.needs_loss(named), has_text_metrics, not loss_only)
+        data, generates = _inputs.read(
+            encoder, inputs, references, _metrics.needs_loss(named), has_text_metrics, not loss_only
+        )
         if named and not (data.references or (data.scored and not has_text_metrics)):
             raise InputError(f"{', '.join(named)} cannot be scored without references. Pass them, or no metrics.")
         if metrics is None and data.references:
@@ -137,16 +139,16 @@ def evaluate(
         if normalizer and not _metrics.needs_text(named):
             raise InputError("normalize is for metrics of text, and there are none. Pass some, or leave it out.")
         folder = None if output_dir is None else Folder(output_dir, data.texts)
-        prepared.extend((encoder, data, named, normalizer, folder))
-        return _identity.of_rows(data.prompts or data.scored)
+        prepared.extend((encoder, data, generates, named, normalizer, folder))
+        return _identity.of_rows(data.prompts)
 
     if len(set(ranks.each(prepare))) > 1:
         raise InputError("The ranks were given different inputs.\nGive each all the rows, or pass distributed=False.")
-    encoder, data, named, normalizer, folder = prepared
+    encoder, data, generates, named, normalizer, folder = prepared
     options, words = encoder.options, encoder.tokenizer
     runner = Runner(
         options=options,
-        data=data,
+        data=data if generates else replace(data, prompts=[]),
         tokenizer=words,
         ranks=ranks,
         token_budget=token_budget,
@@ -157,8 +159,7 @@ def evaluate(
     with contextlib.ExitStack() as stack:
         if folder is not None:
             stack.enter_context(_threads.exclusive(options.model.module))  # Its state is read, too.
-            rows = data.prompts or data.scored
-            ranks.first(lambda: stack.enter_context(folder.claimed(_identity.Run(options, words, rows, seed))))
+            ranks.first(lambda: stack.enter_context(folder.claimed(_identity.Run(options, words, data.prompts, seed))))
         predictions, losses = runner.run()
         scores = runner.score(named, losses, postprocess, normalizer, bootstrap)
         result = EvaluationResult(

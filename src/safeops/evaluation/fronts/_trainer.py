@@ -272,7 +272,7 @@ class GenerationTrainer(Trainer):
             runner.data = replace(data, scored=[])
             generated = runner.run()[0]
 
-        named = {name: metric for name, metric in named.items() if name not in metrics}
+        named = {name: metric for name, metric in named.items() if (name, metric) != ("loss", "loss")}
         metrics |= runner.score(named, losses, self.postprocess, _normalize.resolve(self.normalize, tokenizer)).scores
         predictions, label_ids = None, pad(data.labels, IGNORE) if data.labels else None
         if generates:
@@ -292,7 +292,7 @@ class GenerationTrainer(Trainer):
             return {}, []
         plain = replace(runner, data=replace(runner.data, prompts=[]))
         ours = replace(plain, label_smoothing=self.args.label_smoothing_factor)
-        watched = _trainer_loss.watched(self, stock_loss) if self._has_own_loss(runner) else None
+        watched = _trainer_loss.watched(self, stock_loss, runner) if self._has_own_loss(runner) else None
         with self.accelerator.autocast():
             if watched is None:
                 losses = ours.run()[1]

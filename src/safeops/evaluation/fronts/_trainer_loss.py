@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from torch import Tensor
 
-from safeops.evaluation.data._rows import IGNORE
+from safeops.evaluation.data._rows import IGNORE, Row, collate
 from safeops.evaluation.run import _teacher
 from safeops.evaluation.run._runner import Runner
 from safeops.evaluation.run._teacher import Loss
@@ -36,19 +36,37 @@ def _keys(inputs: Mapping[str, Any]) -> list[Hashable]:
     return [_key(row[kept], targets) for row, kept, targets in zip(ids, real, labels, strict=False)]
 
 
-def watched(trainer: Any, loop: Callable[[], float]) -> tuple[float, list[Step]]:
+def _pair(runner: Runner) -> list[Row]:
+    """Two short rows that can share a batch and differ in their number of targets, if there are such."""
+    rows = sorted(runner.data.scored, key=lambda row: row.length + len(row.tokens["labels"]))
+    by_targets = {
+        int((row.tokens["labels"] != IGNORE).sum()): row for row in rows[::-1] if row.layout() == rows[0].layout()
+    }
+    return [by_targets[count] for count in sorted(by_targets) if count][:2]
+
+
+def watched(trainer: Any, loop: Callable[[], float], runner: Runner) -> tuple[float, list[Step]]:
     """The loss from the Trainer's own loop, and what it gave for each batch."""
-    steps, step, was_replaced = [], trainer.prediction_step, "prediction_step" in vars(trainer)
+    step, was_replaced = trainer.prediction_step, "prediction_step" in vars(trainer)
+    steps: list[Step] = []
+    wrapped: list[Any] = []
 
     def watch(model: Any, inputs: Any, *args: Any, **kwargs: Any) -> Any:
-        rows = _keys(inputs)  # First, since a loss may pop the labels.
+        rows, wrapped[:] = _keys(inputs), [model]  # First, since a loss may pop the labels.
         result = step(model, inputs, *args, **kwargs)
         steps.append(Step(rows, math.nan if result[0] is None else float(result[0].float().mean())))
         return result
 
     trainer.prediction_step = watch
     try:
-        return loop(), steps
+        loss = loop()
+        # On single rows, a mean over rows or an in-batch loss cannot be told from the mean over tokens.
+        if trainer.args.eval_batch_size == 1 and steps and len(pair := _pair(runner)) == 2:
+            try:
+                watch(wrapped[0], collate(pair, runner.options.model, runner.options.pad), True)
+            except Exception:  # The loss reads more than the model's inputs, or takes one row at a time.
+                return loss, []
+        return loss, steps
     finally:
         del trainer.prediction_step
         if was_replaced:
@@ -71,7 +89,8 @@ def over_all_rows(runner: Runner, steps: list[Step]) -> tuple[float, list[Loss]]
 
     def fits(each: tuple[Step, ...], losses: Mapping[int, Loss]) -> bool:
         batches = [[losses[numbers[row]] for row in step.rows] for step in each]
-        if all(_teacher.agree(model, step.loss, mean(batch)) for step, batch in zip(each, batches, strict=True)):
+        pairs = ((step, batch) for step, batch in zip(each, batches, strict=True) if any(loss.tokens for loss in batch))
+        if all(_teacher.agree(model, step.loss, mean(batch)) for step, batch in pairs):
             return True
         # The Trainer may divide by the targets of all ranks.
         pooled = mean([loss for batch in batches for loss in batch])

@@ -108,13 +108,10 @@ def of_hooks(options: Options, row: Row) -> dict[str, Any]:
     """
     model, core = options.model, options.model.core
     entries = [model.module, core, core.base_model, core.get_encoder() if model.is_seq2seq else None]
-    entries.append(core.get_input_embeddings())
     hooked = {}
     for path, module in _modules(model):
-        hooks = (
-            *torch_private.forward_pre_hooks(module) * (module not in entries),
-            *torch_private.forward_hooks(module),
-        )
+        takes_ids = module in entries or isinstance(module, nn.Embedding)
+        hooks = (*torch_private.forward_pre_hooks(module) * (not takes_ids), *torch_private.forward_hooks(module))
         if hooks := tuple(hook for hook in hooks if _package(hook) not in ("transformers", "safeops")):
             hooked[module] = path, hooks
     acting = _acting(options, row, list(hooked)) if hooked else set()
