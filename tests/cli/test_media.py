@@ -63,6 +63,7 @@ def test_a_model_that_reads_only_images(images):
 @since(4, 53)
 def test_an_image_and_a_question_go_through_the_chat_template(images):
     words = tokenizer(pad=True)
+    words.model_input_names = words.init_kwargs["model_input_names"] = ["input_ids", "attention_mask"]
     words.add_tokens(["<image>"], special_tokens=True)
     template = (
         "{% for m in messages %}{% for p in m.content %}{{ p.text if p.type == 'text' else '<image>' }} "

@@ -12,7 +12,7 @@ from safeops._core.calls import transformers_version
 from safeops.evaluation import evaluate
 from safeops.evaluation.decode import _beams, _noise, _prefixes
 from safeops.llama import patch_flash_attn
-from tests.evaluation.models import alone, build, sentences, tokenizer
+from tests.evaluation.models import SMALL, TOKENS, alone, build, sentences, tokenizer
 from tests.support import DEVICE
 from tools import simcuda
 
@@ -128,6 +128,13 @@ def test_a_shared_prefix_is_computed_once(family, options, monkeypatch):
         shapes.clear()
         assert run(model, texts, token_budget=budget, **options).predictions == expected
         assert sum(rows * length for rows, length in shapes if length > 1) < len(" ".join(texts).split()) / 3
+
+
+@rows_join
+def test_a_prefix_in_a_decoder_that_keeps_an_empty_cache_for_cross_attention():
+    config = transformers.MegatronBertConfig(**TOKENS, **SMALL, intermediate_size=8, is_decoder=True)
+    model, texts = transformers.MegatronBertForCausalLM(config).to(DEVICE).eval(), ["w1 " * 60 + t for t in TEXTS]
+    assert run(model, texts, max_new_tokens=3).predictions == alone(model, texts, max_new_tokens=3)
 
 
 def hashed(seeds, width, device=DEVICE):

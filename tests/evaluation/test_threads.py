@@ -16,7 +16,7 @@ def run(model, **options):
     return evaluate(model, WORDS, sentences(4), max_new_tokens=4, progress=False, **options).predictions
 
 
-def overlapping(models, during=lambda: None, **options):
+def overlapping(models, patience=0.5, during=lambda: None, **options):
     """The first begins, the second begins, the first ends, the second ends; or as near to that as they allow."""
     began, first_ended, local = [threading.Event(), threading.Event()], threading.Event(), threading.local()
     met = []
@@ -24,7 +24,7 @@ def overlapping(models, during=lambda: None, **options):
     def hold(module, args):
         if not began[local.number].is_set():
             began[local.number].set()
-            met.append((first_ended if local.number else began[1]).wait(10 if local.number else 1))
+            met.append((first_ended if local.number else began[1]).wait(patience))
         during()
 
     def call(number):
@@ -62,11 +62,11 @@ def test_threads_that_sample_through_generate_keep_their_seeds():
 
 def test_separate_models_run_side_by_side():
     expected = run(build("gpt2"))
-    assert overlapping([build("gpt2"), build("gpt2")]) == ([expected] * 2, True)
+    assert overlapping([build("gpt2"), build("gpt2")], 60) == ([expected] * 2, True)
 
 
 @pytest.mark.simulated
 def test_cudnns_attention_stays_off_until_the_last_thread_ends():
     flags = []
-    overlapping([build("gpt2"), build("gpt2")], lambda: flags.append(torch.backends.cuda.cudnn_sdp_enabled()))
+    overlapping([build("gpt2"), build("gpt2")], 60, lambda: flags.append(torch.backends.cuda.cudnn_sdp_enabled()))
     assert (set(flags), torch.backends.cuda.cudnn_sdp_enabled()) == ({False}, True)

@@ -48,9 +48,10 @@ def trainer(kind, folder, form, settings=(), **options):
     ],
     ids=str,
 )
-def test_the_last_answer_is_generated_and_the_loss_is_trls(form, settings, tmp_path):
+def test_the_last_answer_is_generated_and_the_loss_is_trls_for_all_rows_at_once(form, settings, tmp_path):
     ours, stock = (trainer(kind, tmp_path, form, settings) for kind in (Trainer, trl.SFTTrainer))
     ours.train(), stock.train()
+    stock.args.per_device_eval_batch_size = len(TEXTS)
     texts = alone(stock.model.eval(), map(FORMATS[form][1].format, TEXTS), pad=True, max_new_tokens=5)
     expected = {"eval_chrf": sacrebleu.corpus_chrf(texts, [ANSWERS]).score, "eval_loss": stock.evaluate()["eval_loss"]}
     for actual in (ours.evaluate(), ours.evaluate(data(form))):

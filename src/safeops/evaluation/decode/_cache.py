@@ -108,14 +108,15 @@ def spare_mask_checks(model: Model, cache: Any) -> None:
 
 def gathered(model: Model, cache: Any, columns: Tensor) -> Any:
     """From the cache of one sequence, a new one with a row for each row of `columns`."""
+    half, *others = _halves(cache)  # Some decoder-only models keep an empty half for cross-attention.
     result: Any = transformers.DynamicCache(config=model.config)
-    result.layers = [copy.copy(layer) for layer in cache.layers]
+    result.layers = [copy.copy(layer) for layer in half.layers]
     for layer in result.layers:
         if layer.get_seq_length():
             layer.keys, layer.values = (
                 x[0][:, columns.to(x.device)].transpose(0, 1) for x in (layer.keys, layer.values)
             )
-    return result
+    return type(cache)(result, *others) if others else result
 
 
 def select(cache: Any, moves: Sequence[Moves], skipped: int = 0) -> Any:
