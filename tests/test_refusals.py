@@ -131,7 +131,7 @@ def test_the_doctor_sees_a_kernel_that_is_off():
 
 
 def test_onednns_failure_to_allocate_is_out_of_memory(monkeypatch):
-    from safeops.evaluation.decode import _matmul as matmul
+    from safeops.evaluation import _matmul as matmul
 
     def fail(*args):
         raise RuntimeError("could not create a primitive")

@@ -10,8 +10,8 @@ import transformers
 from safeops import InputError
 from safeops._core.calls import transformers_version
 from safeops._core.seeding import seeded
+from safeops.evaluation import _matmul as matmul
 from safeops.evaluation import evaluate
-from safeops.evaluation.decode import _matmul as matmul
 from safeops.evaluation.decode import _noise
 from safeops.llama import patch_flash_attn
 from tests.evaluation.models import SMALL, TOKENS, alone, build, sentences, tokenizer

@@ -7,10 +7,11 @@ from typing import Any
 import torch
 
 from safeops._hf import generation
+from safeops.evaluation import _matmul
 from safeops.evaluation._options import BEAM, LIMITS_AND_TOKENS
 from safeops.evaluation._queue import Queue
 from safeops.evaluation.data._rows import Row
-from safeops.evaluation.decode import _cache, _matmul, _prefixes, _processors, _steps
+from safeops.evaluation.decode import _cache, _prefixes, _processors, _steps
 from safeops.evaluation.decode._beams import Beams
 from safeops.evaluation.decode._protocol import Outputs, Request
 from safeops.evaluation.decode._sampling import Sampler

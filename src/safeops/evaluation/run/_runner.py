@@ -10,6 +10,7 @@ import numpy as np
 
 from safeops._core.checks import Array
 from safeops.errors import InputError
+from safeops.evaluation import _matmul
 from safeops.evaluation._options import Options
 from safeops.evaluation._queue import Queue
 from safeops.evaluation.data._data import Data
@@ -162,8 +163,12 @@ class Runner:
             if line["reference"] == (_identity.of_rows([scored[row]])[:16] if "run" in line else self._old_digest(row)):
                 done[row] = Loss(line["loss"], line["tokens"])
 
+        module = _matmul.fast_view(model)
+
         def of_rows(rows: list[int]) -> list[Loss]:
-            losses = _teacher.losses(model, [scored[row] for row in rows], self.options.pad, self.label_smoothing)
+            losses = _teacher.losses(
+                model, module, [scored[row] for row in rows], self.options.pad, self.label_smoothing
+            )
             if len(rows) == 1 and math.isnan(losses[0].total):
                 raise _nan(rows[0])
             return [

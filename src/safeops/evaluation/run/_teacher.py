@@ -38,8 +38,8 @@ def _arguments(model: Model, rows: Sequence[Row], pad: int) -> dict[str, Any]:
     return collate(rows, model, pad) | ({"use_cache": False} if has_cache else {})
 
 
-def losses(model: Model, rows: Sequence[Row], pad: int, smoothing: float) -> list[Loss]:
-    """Each row's summed loss and its number of targets. A decoder-only row's labels lie beside its ids."""
+def losses(model: Model, module: Any, rows: Sequence[Row], pad: int, smoothing: float) -> list[Loss]:
+    """Each row's summed loss and its number of targets. `module` is the model's, or a view of it."""
     arguments = _arguments(model, rows, pad)
     targets = arguments.pop("labels")
     if not model.is_seq2seq:
@@ -49,7 +49,7 @@ def losses(model: Model, rows: Sequence[Row], pad: int, smoothing: float) -> lis
             arguments["decoder_input_ids"] = model.core.prepare_decoder_input_ids_from_labels(labels=targets.clone())
         else:
             arguments["labels"] = targets
-    output = model.module(**arguments, return_dict=True)
+    output = module(**arguments, return_dict=True)
     logits = output["logits"][:, -targets.shape[1] :]  # After any virtual tokens.
     sums = [
         F.cross_entropy(row.float(), own, ignore_index=IGNORE, reduction="sum", label_smoothing=smoothing)
@@ -97,6 +97,6 @@ def differs_from_models(model: Model, rows: Sequence[Row], pad: int) -> bool:
         return False
     row = min(with_targets, key=lambda row: row.length + len(row.tokens["labels"]))
     with model.evaluating():
-        [loss] = losses(model, [row], pad, 0.0)
+        [loss] = losses(model, model.module, [row], pad, 0.0)
         theirs = float(model.module(**_arguments(model, [row], pad), return_dict=True)["loss"])
     return not (math.isnan(loss.total) or agree(model, theirs, loss.total / loss.tokens))

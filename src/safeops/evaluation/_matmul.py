@@ -1,6 +1,6 @@
 """Linear layers on a CPU, where MKL takes up to twice as long as oneDNN with weights that are packed once.
 
-The model is not touched. Our loop runs a view of it: new modules around the same tensors.
+The model is not touched. Our loop and the loss run a view of it: new modules around the same tensors.
 """
 
 from typing import Any
