@@ -39,7 +39,7 @@ def main() -> None:
     model = AutoModelForSeq2SeqLM.from_pretrained("google-t5/t5-small")
 
     def rows(part: list[str]) -> list[dict[str, list[int]]]:
-        return [dict(tokenizer("fix spelling: " + mistype(own, rng), text_target=own)) for own in part]
+        return [dict(tokenizer("fix spelling: " + mistype(text, rng), text_target=text)) for text in part]
 
     with tempfile.TemporaryDirectory() as folder:
         trainer = GenerationTrainer(  # Was Trainer.

@@ -180,9 +180,9 @@ def chat(rows):
     greedy = SAMPLING | {"do_sample": False, "top_p": None}
     return {
         "eval-chat-sampling": Workload(
-            {side: functools.partial(counted, own, rows, SAMPLING) for side, own in sides.items()}
+            {side: functools.partial(counted, build, rows, SAMPLING) for side, build in sides.items()}
         ),
-        "eval-chat-greedy": Workload({side: functools.partial(own, rows, greedy) for side, own in sides.items()}),
+        "eval-chat-greedy": Workload({side: functools.partial(build, rows, greedy) for side, build in sides.items()}),
     }
 
 

@@ -18,11 +18,11 @@ def find_columns(where: object, header: Sequence[str], columns: Sequence[str]) -
     """Each wanted column's place: by its exact name, or else ignoring case and spacing."""
     places = []
     for name in columns:
-        found = [n for n, own in enumerate(header) if own == name] or [
-            n for n, own in enumerate(header) if key(own) == key(name)
+        found = [n for n, title in enumerate(header) if title == name] or [
+            n for n, title in enumerate(header) if key(title) == key(name)
         ]
         if len(found) != 1:
-            present = ", ".join(repr(own[:40]) for own in header[:50] if own.strip())
+            present = ", ".join(repr(title[:40]) for title in header[:50] if title.strip())
             raise InputError(
                 f"{where} has {'several columns' if found else 'no column'} {name!r}. Its columns are {present}."
             )

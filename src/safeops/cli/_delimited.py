@@ -82,13 +82,13 @@ def _header(file: TextFile, head: list[str], columns: Sequence[str]) -> _Header 
         return sum(key(name) in header.names for name in columns)
 
     delimiters = ",;\t|" if file.suffix == ".csv" else "\t,;|"
-    found = [own for line in range(len(head)) for mark in delimiters if (own := _row_at(head, line, mark)).names]
+    found = [row for line in range(len(head)) for mark in delimiters if (row := _row_at(head, line, mark)).names]
     if not found:
         return None
     best = max(
-        found, key=lambda own: (matches(own), len(own.names) > 1, -own.first_line, len(own.names), len(own.cells))
+        found, key=lambda row: (matches(row), len(row.names) > 1, -row.first_line, len(row.names), len(row.cells))
     )
-    rival = next(own for own in found if matches(own) == matches(best))
+    rival = next(row for row in found if matches(row) == matches(best))
     if matches(best) and rival.first_line < best.first_line:
         raise InputError(
             f"{file}: line {rival.first_line} and line {best.first_line} could each be the header. Remove any title."

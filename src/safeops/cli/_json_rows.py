@@ -87,10 +87,10 @@ def _rows_of_object(file: TextFile, data: dict[str, Any], columns: Sequence[str]
     wanted = [list(data.values())[place] for place in find_columns(file, list(data), columns)]
     if all(isinstance(column, dict) and column.keys() == wanted[0].keys() for column in wanted):  # As pandas saves.
         wanted = [[column[row] for row in wanted[0]] for column in wanted]
-    if not all(isinstance(column, list) for column in wanted) or any(isinstance(own, dict) for own in wanted[0][:1]):
+    if not all(isinstance(column, list) for column in wanted) or any(isinstance(part, dict) for part in wanted[0][:1]):
         return [data]  # One row, whose input is text or a list of messages.
     if len(set(map(len, wanted))) > 1:
         raise InputError(
-            f"{file} has columns of {' and '.join(str(len(own)) for own in wanted)} rows. They must be aligned."
+            f"{file} has columns of {' and '.join(str(len(part)) for part in wanted)} rows. They must be aligned."
         )
     return [dict(zip(columns, cells, strict=True)) for cells in zip(*wanted, strict=True)]

@@ -52,5 +52,5 @@ def _language_tokens(config: Any, tokenizer: Any, source: str | None, target: st
 
 def _require(what: str, code: str | None, known: list[str]) -> None:
     if code not in known:
-        near = sorted(known, key=lambda own: (own[:2].lower() != str(code)[:2].lower(), own))
+        near = sorted(known, key=lambda candidate: (candidate[:2].lower() != str(code)[:2].lower(), candidate))
         raise InputError(f"{what} {code!r} is not one of this model's {len(known)}, such as {', '.join(near[:8])}.")

@@ -76,7 +76,7 @@ def _find(name: str, file: str) -> str | None:
 
 
 def _adapter_config(name: str) -> dict[str, Any] | None:
-    has_own_weights = any(any(Path(name).glob(own)) for own in ("model*.safetensors", "pytorch_model*.bin"))
+    has_own_weights = any(any(Path(name).glob(pattern)) for pattern in ("model*.safetensors", "pytorch_model*.bin"))
     path = None if has_own_weights else _find(name, "adapter_config.json")
     return None if path is None else dict(json.loads(Path(path).read_bytes()))
 
@@ -115,7 +115,11 @@ def _with_adapter(model: Any, name: str, num_tokens: int) -> Any:
         saved = peft.load_peft_weights(name, device="cpu")
         # An adapter that was trained with added tokens holds the grown embedding table.
         rows, width = model.get_input_embeddings().weight.shape
-        grown = [len(own) for own in saved.values() if own.shape[1:] == (width,) and len(own) >= num_tokens > rows]
+        grown = [
+            len(weight)
+            for weight in saved.values()
+            if weight.shape[1:] == (width,) and len(weight) >= num_tokens > rows
+        ]
         if grown:
             model.resize_token_embeddings(min(grown))
         return peft.PeftModel.from_pretrained(model, name)

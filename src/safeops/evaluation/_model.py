@@ -19,7 +19,9 @@ from safeops.evaluation import _threads
 
 # Families whose own preparation of a decoding step, in older releases, does only what ours does.
 _PLAIN_STEPS = ("bart", "gpt2", "gpt_neox", "llama", "mistral", "mt5", "phi3", "qwen2", "t5")
-_GENERATION_METHODS = [name for name, own in vars(transformers.GenerationMixin).items() if inspect.isfunction(own)]
+_GENERATION_METHODS = [
+    name for name, member in vars(transformers.GenerationMixin).items() if inspect.isfunction(member)
+]
 
 UNSERVED_SHARDING = (
     "The model is sharded by FSDP1 or tensor parallelism, whose ranks cannot decode different rows.\n"
@@ -29,12 +31,12 @@ UNSERVED_SHARDING = (
 
 def _positions(config: Any, side: str) -> int | None:
     """The longest sequence that the encoder or the decoder takes, if the config says."""
-    own = getattr(config, side, None) or config
+    part = getattr(config, side, None) or config
     names = [f"max_{side}_position_embeddings", "max_position_embeddings", "max_seq_len"]
     names += ["max_target_positions"] if side == "decoder" else []
-    size = next((size for name in names if isinstance(size := getattr(own, name, None), int) and size > 0), None)
+    size = next((size for name in names if isinstance(size := getattr(part, name, None), int) and size > 0), None)
     # RoBERTa counts positions on from its pad id.
-    return size - own.pad_token_id - 1 if size and "roberta" in own.model_type else size
+    return size - part.pad_token_id - 1 if size and "roberta" in part.model_type else size
 
 
 def _is_split_otherwise(is_fsdp2: bool, parameter: Any) -> bool:
@@ -48,9 +50,9 @@ def _parameters(cls: type) -> set[str]:
     names: set[str] = set()
     for owner in cls.__mro__[: cls.__mro__.index(nn.Module)]:
         if "forward" in vars(owner):
-            own = list(inspect.signature(vars(owner)["forward"]).parameters.values())[1:]
-            names |= {p.name for p in own if p.kind not in (p.VAR_POSITIONAL, p.VAR_KEYWORD)}
-            if is_stock(owner) or not any(p.kind is p.VAR_KEYWORD for p in own):
+            taken = list(inspect.signature(vars(owner)["forward"]).parameters.values())[1:]
+            names |= {p.name for p in taken if p.kind not in (p.VAR_POSITIONAL, p.VAR_KEYWORD)}
+            if is_stock(owner) or not any(p.kind is p.VAR_KEYWORD for p in taken):
                 break
     return names
 
@@ -110,8 +112,8 @@ class Model:
         return next((m for m in module.modules() if hasattr(type(m), "main_input_name")), module)
 
     def _inherits(self, method: str) -> bool:
-        own = getattr(type(self.core), method, None)
-        return method not in vars(self.core) and own in (None, getattr(transformers.GenerationMixin, method))
+        function = getattr(type(self.core), method, None)
+        return method not in vars(self.core) and function in (None, getattr(transformers.GenerationMixin, method))
 
     def pads_beside(self, media: Collection[str]) -> bool:
         """Whether text may be padded beside these."""
@@ -134,7 +136,7 @@ class Model:
         is_plain = (is_known or all(map(self._inherits, _GENERATION_METHODS))) and not self.has_own_generate
         # Qwen-VL's positions, and the point where an activated LoRA starts, are worked out once from the prompt.
         adapters = getattr(self.module, "peft_config", {}).values()
-        is_plain &= not any(getattr(own, "alora_invocation_tokens", None) for own in adapters)
+        is_plain &= not any(getattr(adapter, "alora_invocation_tokens", None) for adapter in adapters)
         is_plain &= not hasattr(core.base_model, "rope_deltas")
         return self.ignores_padding and is_plain and self.cache_name in self.parameters
 

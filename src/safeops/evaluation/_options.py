@@ -39,7 +39,11 @@ _RESERVED = {"inputs", "input_ids", "inputs_embeds", "attention_mask", "decoder_
 def _custom_entries(config: Any) -> dict[str, Any]:
     """What a model's own generate() may read there, such as Whisper's language."""
     known = vars(transformers.GenerationConfig())
-    return {name: own for name, own in vars(config).items() if name not in known and name[0] != "_" and own is not None}
+    return {
+        name: value
+        for name, value in vars(config).items()
+        if name not in known and name[0] != "_" and value is not None
+    }
 
 
 class Options:
@@ -54,15 +58,15 @@ class Options:
         for name in given:
             if name in _RESERVED or name not in known | model.parameters:
                 raise InputError(f"{name} is no option of evaluate() or of generate() here. Check its spelling.")
-        own = generation.model_settings(model.core, stored)
-        if own.get("max_length") == 20:  # The library's old default, which saved configs repeat.
-            del own["max_length"]
+        of_model = generation.model_settings(model.core, stored)
+        if of_model.get("max_length") == 20:  # The library's old default, which saved configs repeat.
+            del of_model["max_length"]
         self.model = model
         self.given = ({} if config is None else generation.settings(config)) | given
         """The arguments for generate()."""
         if config is not None and not generation.ADDS_TO_MODEL_CONFIG:
-            own = {name: value for name, value in own.items() if name.endswith("token_id")}
-        settings = own | self.given
+            of_model = {name: value for name, value in of_model.items() if name.endswith("token_id")}
+        settings = of_model | self.given
         self.given |= dict.fromkeys(known.intersection(_OUTPUTS), False)
         if config is not None and (not generation.ADDS_TO_MODEL_CONFIG or _custom_entries(config)):
             self.given["generation_config"] = config
@@ -119,10 +123,10 @@ class Options:
         start = np.array(self.start if self.start is not None else 0, dtype=np.int32).flatten()[:1]
         given = row.tokens.get("decoder_input_ids", start)
         config = self.model.core.config
-        own_start = config.model_type == "whisper" or "donut" in getattr(
+        has_start = config.model_type == "whisper" or "donut" in getattr(
             getattr(config, "encoder", None), "model_type", ""
         )
-        return given if own_start or given[0] == start[0] else np.append(start, given)
+        return given if has_start or given[0] == start[0] else np.append(start, given)
 
     def tokens_before(self, row: Row) -> int:
         if not self.model.is_seq2seq:
@@ -153,6 +157,6 @@ class Options:
 
 def _strings(value: Any) -> list[str]:
     strings = [value] if isinstance(value, str) else value
-    if not isinstance(strings, list | tuple) or not all(isinstance(own, str) and own for own in strings):
+    if not isinstance(strings, list | tuple) or not all(isinstance(string, str) and string for string in strings):
         raise InputError(f"stop_strings is {value!r:.60}. Pass a list of strings, none of them empty.")
     return list(strings)

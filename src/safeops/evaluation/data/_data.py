@@ -74,7 +74,7 @@ def _require_made_from_labels(options: Options, row: Row) -> None:
     ids, labels = row.tokens["decoder_input_ids"], row.tokens["labels"]
     # A single label leaves nothing of itself in its shifted form, which is then the start token.
     shifted = (labels[:-1], ids[1:]) if len(ids) != 1 else (options.decoder_prompt(row.without(*DECODER_INPUTS)), ids)
-    if not any(((own == given) | (own == IGNORE)).all() for own, given in (shifted, (labels, ids))):
+    if not any(((source == given) | (source == IGNORE)).all() for source, given in (shifted, (labels, ids))):
         raise InputError(
             f"Row {row.number} has decoder_input_ids that are as long as its labels but not made from them, so they "
             "may be a prompt.\nIf they are, begin the labels with that prompt too. Otherwise leave them out."

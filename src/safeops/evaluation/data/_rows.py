@@ -102,8 +102,11 @@ class Row:
 
         return replace(
             self,
-            tokens={name: own[:length] if name in along else own for name, own in self.tokens.items()},
-            shapes={name: (1, length, *own[2:]) if own and name in along else own for name, own in self.shapes.items()},
+            tokens={name: entry[:length] if name in along else entry for name, entry in self.tokens.items()},
+            shapes={
+                name: (1, length, *entry[2:]) if entry and name in along else entry
+                for name, entry in self.shapes.items()
+            },
             load=load if self.shapes else dict,
         )
 
@@ -121,7 +124,8 @@ def as_batch(number: int, inputs: Inputs, model: Model) -> dict[str, Any]:
     if main.ndim > _AXES.get(name or "", 2) and (len(main) == 1 or name != "pixel_values"):  # A video has frames.
         return values
     return {
-        name: own[None] if isinstance(own, Tensor) and name not in PACKING[:4] else own for name, own in values.items()
+        name: value[None] if isinstance(value, Tensor) and name not in PACKING[:4] else value
+        for name, value in values.items()
     }
 
 
@@ -129,8 +133,8 @@ def _tensors(inputs: Inputs) -> dict[str, Any]:
     def tensor(value: Any) -> Any:
         if not isinstance(value, list | tuple | np.ndarray):
             return value.detach() if isinstance(value, Tensor) else value
-        if isinstance(value, list | tuple) and value and all(isinstance(own, Tensor) for own in value):
-            return torch.stack(list(value)) if len({own.shape for own in value}) == 1 else value
+        if isinstance(value, list | tuple) and value and all(isinstance(item, Tensor) for item in value):
+            return torch.stack(list(value)) if len({item.shape for item in value}) == 1 else value
         try:
             array = np.array(value)
             return torch.from_numpy(array if array.size else array.astype(np.int64))
@@ -168,7 +172,9 @@ def read(number: int, inputs: Inputs, again: Callable[[], Inputs], model: Model)
 
 
 def _shapes(values: Inputs) -> dict[str, tuple[int, ...] | None]:
-    return {name: tuple(own.shape) if isinstance(own, Tensor) and own.ndim else None for name, own in values.items()}
+    return {
+        name: tuple(value.shape) if isinstance(value, Tensor) and value.ndim else None for name, value in values.items()
+    }
 
 
 def _digest(values: Inputs) -> str:
@@ -181,8 +187,8 @@ def _digest(values: Inputs) -> str:
         elif isinstance(value, np.ndarray):
             add(torch.tensor(value))
         elif isinstance(value, list | tuple | Mapping):
-            for own in sorted(value.items()) if isinstance(value, Mapping) else value:
-                add(own)
+            for item in sorted(value.items()) if isinstance(value, Mapping) else value:
+                add(item)
         else:
             digest.update(repr(value).encode())
 
@@ -196,14 +202,14 @@ def _sort(
     """Tokens and other inputs, less their padding; which run along the tokens; where a second document starts."""
     values = _tensors(inputs)
     for name in _PADDABLE.intersection(values):
-        own = values[name]
+        value = values[name]
         if (
-            not isinstance(own, Tensor)
-            or own.ndim != 2
-            or len(own) != 1
-            or (own.is_floating_point() and "mask" not in name)
+            not isinstance(value, Tensor)
+            or value.ndim != 2
+            or len(value) != 1
+            or (value.is_floating_point() and "mask" not in name)
         ):
-            found = f"{own.dtype} of shape {tuple(own.shape)}" if isinstance(own, Tensor) else f"{own!r:.40}"
+            found = f"{value.dtype} of shape {tuple(value.shape)}" if isinstance(value, Tensor) else f"{value!r:.40}"
             raise InputError(f"Row {number} has {name} that are {found}.\nPass one sequence of integers for each row.")
     main = values.get("input_ids", values.get("inputs_embeds"))
     along: set[str] = set()
@@ -221,9 +227,9 @@ def _sort(
             del values["attention_mask"]
     tokens = {
         name: values.pop(name)[0].to("cpu", torch.int64).numpy().clip(-(2**31), 2**31 - 1).astype(np.int32)
-        for name, own in list(values.items())
+        for name, value in list(values.items())
         if name in _PADDABLE
-        or (name in along and own.ndim == 2 and (name == "attention_mask" or not own.is_floating_point()))
+        or (name in along and value.ndim == 2 and (name == "attention_mask" or not value.is_floating_point()))
     }
     return tokens, values, frozenset(along & {*tokens, *values}), second
 
@@ -253,9 +259,9 @@ def _second_document(values: Inputs, along: set[str]) -> int | None:
     """Each way of packing marks it: positions that start again, documents that are numbered, or their ends."""
     starts: list[int] = []
     for name in along & {"position_ids", "seq_idx", "attention_mask"}:
-        own = values[name][0].long()
-        steps = own.diff() <= 0 if name == "position_ids" else own.diff() > 0
-        starts += ((steps & (own[1:] > 1) if name == "attention_mask" else steps).nonzero()[:1, 0] + 1).tolist()
+        marks = values[name][0].long()
+        steps = marks.diff() <= 0 if name == "position_ids" else marks.diff() > 0
+        starts += ((steps & (marks[1:] > 1) if name == "attention_mask" else steps).nonzero()[:1, 0] + 1).tolist()
     if isinstance(ends := values.get("cu_seq_lens_q"), Tensor):
         starts += ends[(ends > 0) & (ends < ends.max())][:1].tolist()
     return min(starts, default=None)
@@ -279,16 +285,18 @@ def collate(rows: Sequence[Row], model: Model, pad_id: int, left: bool = False) 
         tables["attention_mask"] = pad([np.ones(row.length, np.int64) for row in rows], 0, left)
     batch: dict[str, Any] = {name: upload(table, model.device) for name, table in tables.items()}
     loaded = [row.load() for row in rows]
-    return batch | {name: _join(name, (own[name] for own in loaded), model) for name in first.shapes}
+    return batch | {name: _join(name, (inputs[name] for inputs in loaded), model) for name in first.shapes}
 
 
 def _join(name: str, values: Iterable[Any], model: Model) -> Any:
     first, *rest = values
     if isinstance(first, list):
-        return [_join(name, [own], model) for own in first]
+        return [_join(name, [item], model) for item in first]
     if not isinstance(first, Tensor):
         return first
     # Features come as float32, or from lists as float64, whatever the model's dtype. Times and sizes keep theirs.
     is_features = first.is_floating_point() and (first.ndim > 2 or name.startswith(("pixel_values", "input_values")))
     dtype = model.core.dtype if is_features else torch.float32 if first.dtype == torch.float64 else first.dtype
-    return torch.cat([own.to(model.device, dtype) for own in (first, *rest)]) if rest else first.to(model.device, dtype)
+    return (
+        torch.cat([item.to(model.device, dtype) for item in (first, *rest)]) if rest else first.to(model.device, dtype)
+    )

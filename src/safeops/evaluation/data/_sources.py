@@ -43,8 +43,10 @@ class Source(Sequence[Any]):
             weakref.finalize(self, self._file.close)
         offset = self._file.tell()
         # A pickled view would bring all of the tensor that it is a view of.
-        own = {name: part.detach().cpu().clone() if isinstance(part, Tensor) else part for name, part in value.items()}
-        pickle.dump(own, self._file)
+        copied = {
+            name: part.detach().cpu().clone() if isinstance(part, Tensor) else part for name, part in value.items()
+        }
+        pickle.dump(copied, self._file)
         return _Stored(offset)
 
     def __len__(self) -> int:

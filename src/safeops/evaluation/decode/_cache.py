@@ -37,7 +37,7 @@ class _Layer(_DynamicLayer):  # type: ignore[misc]
         start = self.keys.shape[2]
         end = start + keys.shape[2]
         if end > self._buffers[0].shape[2]:
-            self._buffers = [_longer(own, end + max(_SPARE, end // 4)) for own in (self.keys, self.values)]
+            self._buffers = [_longer(held, end + max(_SPARE, end // 4)) for held in (self.keys, self.values)]
         self._show(len(keys), end)
         self.keys[:, :, start:], self.values[:, :, start:] = keys, values
         return self.keys, self.values

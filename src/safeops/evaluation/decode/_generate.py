@@ -51,7 +51,7 @@ class _Stop(transformers.StoppingCriteria):
 
     def __call__(self, input_ids: Any, scores: Any, **unused: Any) -> Any:
         self.start = min(self.start, input_ids.shape[1] - 1)
-        ended = [self.stops.is_end(own, len(own)) for own in input_ids[:, self.start :].tolist()]
+        ended = [self.stops.is_end(new, len(new)) for new in input_ids[:, self.start :].tolist()]
         return torch.tensor(ended, device=input_ids.device) if generation.STOPS_EACH_ROW else all(ended)
 
 
@@ -89,7 +89,7 @@ class Generate:
         options, model, watch = self.options, self.options.model, _Watch()
         prompts = [options.decoder_prompt(row) for row in rows]
         if "decoder_input_ids" in rows[0].tokens:
-            rows = [row.with_tokens(decoder_input_ids=own) for row, own in zip(rows, prompts, strict=True)]
+            rows = [row.with_tokens(decoder_input_ids=prompt) for row, prompt in zip(rows, prompts, strict=True)]
         inputs, limit = collate(rows, model, options.pad, left=not model.is_seq2seq), options.limit(rows[0])
         devices = (p.device for p in model.module.parameters())
         with contextlib.ExitStack() as stack:
@@ -101,7 +101,7 @@ class Generate:
             return {row.number: None for row in rows}
         sequences = sequences if isinstance(sequences, Tensor) else sequences["sequences"]
         given = (
-            [own.tolist() for own in prompts]
+            [prompt.tolist() for prompt in prompts]
             if model.is_seq2seq
             else inputs.get("input_ids", torch.zeros(len(rows), 0)).tolist()
         )
@@ -125,7 +125,7 @@ class Generate:
         arguments = {**options.given, "pad_token_id": options.pad}
         # Some of transformers' processors note things on themselves, and a folder would take them for other options.
         given = arguments.get("logits_processor") or ()
-        processors = (copy.copy(own) if is_stock(type(own)) else own for own in given)
+        processors = (copy.copy(processor) if is_stock(type(processor)) else processor for processor in given)
         arguments["logits_processor"] = transformers.LogitsProcessorList([watch, *processors])
         if not (model.has_own_generate and "max_length" in options.active and "max_new_tokens" not in options.active):
             arguments["max_new_tokens"] = limit

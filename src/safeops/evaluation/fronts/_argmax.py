@@ -40,15 +40,15 @@ class _Watch:
 
 def _leaves(value: Any) -> Iterator[Any]:
     if isinstance(value, list | tuple):
-        for own in value:
-            if isinstance(own, list | tuple | np.ndarray | Tensor):
-                yield from _leaves(own)
+        for item in value:
+            if isinstance(item, list | tuple | np.ndarray | Tensor):
+                yield from _leaves(item)
     else:
         yield value
 
 
 def _refuse_third_axis(ids: Any, index: Any) -> None:
-    if ids.ndim == 2 and isinstance(index, tuple) and sum(own is not None and own is not ... for own in index) > 2:
+    if ids.ndim == 2 and isinstance(index, tuple) and sum(axis is not None and axis is not ... for axis in index) > 2:
         refuse("compute_metrics indexes the predictions by a third axis")
 
 
@@ -73,10 +73,10 @@ class _Watched(np.ndarray):
                 return type(value)(map(plain, value))
             return value.view(np.ndarray) if isinstance(value, _Watched) else value
 
-        has_ids = any(getattr(own, "has_ids", False) for own in _leaves(args))
+        has_ids = any(getattr(argument, "has_ids", False) for argument in _leaves(args))
         if self.watch:
             self.watch.note(name, has_ids)
-        result: Any = function(*plain(args), **{key: plain(own) for key, own in kwargs.items()})
+        result: Any = function(*plain(args), **{key: plain(argument) for key, argument in kwargs.items()})
         if type(result) is not np.ndarray or not result.ndim:
             return result
         watched = result.view(_Watched)

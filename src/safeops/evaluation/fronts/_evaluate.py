@@ -164,10 +164,10 @@ def evaluate(
         scores = runner.score(named, losses, postprocess, normalizer, bootstrap)
         result = EvaluationResult(
             **vars(scores),
-            predictions=[own.text for own in predictions],
-            hit_limit=[own.hit_limit for own in predictions],
-            num_hit_limit=sum(own.hit_limit for own in predictions),
-            num_empty=sum(not own.text.strip() for own in predictions),
+            predictions=[prediction.text for prediction in predictions],
+            hit_limit=[prediction.hit_limit for prediction in predictions],
+            num_hit_limit=sum(prediction.hit_limit for prediction in predictions),
+            num_empty=sum(not prediction.text.strip() for prediction in predictions),
             num_truncated=encoder.truncated,
         )
         if folder is not None:

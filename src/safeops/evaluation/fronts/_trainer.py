@@ -138,9 +138,9 @@ class GenerationTrainer(Trainer):
 
     # A data loader's own data set has lost the columns that the model does not take.
     def get_eval_dataloader(self, eval_dataset: Any = None) -> Any:
-        own: Any = self.eval_dataset
+        stored: Any = self.eval_dataset
         self._source = (
-            own[eval_dataset] if isinstance(eval_dataset, str) else own if eval_dataset is None else eval_dataset
+            stored[eval_dataset] if isinstance(eval_dataset, str) else stored if eval_dataset is None else eval_dataset
         )
         return super().get_eval_dataloader(eval_dataset)
 
@@ -164,8 +164,8 @@ class GenerationTrainer(Trainer):
         return self._predicts or not named or _metrics.needs_text(named)
 
     def _find_tokenizer(self) -> Any:
-        own = self.processing_class if hasattr(self, "processing_class") else getattr(self, "tokenizer", None)
-        return _texts.tokenizer_in(own) or _texts.tokenizer_in(self.data_collator)
+        holder = self.processing_class if hasattr(self, "processing_class") else getattr(self, "tokenizer", None)
+        return _texts.tokenizer_in(holder) or _texts.tokenizer_in(self.data_collator)
 
     def _options(self) -> Options:
         if self.model is not self._configured:  # As after model_init.
@@ -173,15 +173,19 @@ class GenerationTrainer(Trainer):
         arguments = {name: getattr(self.args, f"generation_{name}", None) for name in ("max_length", "num_beams")}
         given: dict[str, Any] = {}
         for layer in (arguments, self.generate_kwargs, self._call_options):
-            layer = {name: own for name, own in layer.items() if own is not None or name not in {*arguments, *_LIMITS}}
+            layer = {
+                name: value for name, value in layer.items() if value is not None or name not in {*arguments, *_LIMITS}
+            }
             given = {
-                name: own for name, own in given.items() if not (name in _LIMITS and _LIMITS & layer.keys())
+                name: value for name, value in given.items() if not (name in _LIMITS and _LIMITS & layer.keys())
             } | layer
         return Options(Model(self.model), given)
 
     def _overrides_loss(self) -> bool:
         stock = Trainer.compute_loss, Trainer.prediction_step, Seq2SeqTrainer.prediction_step
-        return any(getattr(own, "__func__", None) not in stock for own in (self.compute_loss, self.prediction_step))
+        return any(
+            getattr(method, "__func__", None) not in stock for method in (self.compute_loss, self.prediction_step)
+        )
 
     def _has_own_loss(self, runner: Runner) -> bool:
         """Whether the loss may be anything but cross-entropy, which only the Trainer's own loop can follow."""
@@ -281,7 +285,7 @@ class GenerationTrainer(Trainer):
             if label_ids is not None and callable(self.compute_metrics):
                 with runner.keeping_predictions():
                     metrics |= self._call_metrics(predictions, label_ids, data, losses, options)
-        metrics = {prefix + name.removeprefix(prefix): own for name, own in denumpify_detensorize(metrics).items()}
+        metrics = {prefix + name.removeprefix(prefix): value for name, value in denumpify_detensorize(metrics).items()}
         return EvalLoopOutput(predictions, label_ids, metrics, len(data.inputs))  # type: ignore[arg-type]
 
     def _loss(

@@ -38,8 +38,8 @@ class Reader:
                 references.append(features[self.reference_column])
             again = functools.partial(self._again, source, number)
             rows.append(_rows.read(number, self._inputs(features), again, options.model))
-            if generates and self.reads_raw_text and (own := self._from_text(number, features)):
-                raw[number] = own
+            if generates and self.reads_raw_text and (pair := self._from_text(number, features)):
+                raw[number] = pair
         labelled = sum("labels" in row.tokens for row in rows)
         if not rows or labelled not in (0, len(rows)):
             raise InputError(
@@ -56,10 +56,10 @@ class Reader:
                 prompt = raw[number][0] if number in raw else _data.prompt_of(options, row, is_teacher_forced)
                 data.prompts.append(_data.check_prompt(options, prompt, longest, "Truncate it when tokenising."))
             if needs_references and labelled and not references:
-                own_text = (
+                answer_text = (
                     raw[number][1] if number in raw else _texts.reference_of(self.tokenizer, row.tokens["labels"])
                 )
-                data.references.append(own_text)
+                data.references.append(answer_text)
             if number in raw and labelled:  # A function of ids should find the answer alone in the labels.
                 data.labels[-1] = self._encoder.answer(raw[number][1])
         return data
@@ -68,7 +68,7 @@ class Reader:
         batch, model = self.collate([features]), self.options.model
         if not self.drops_unknown:
             return batch
-        return {name: own for name, own in batch.items() if name in model.parameters or name in _rows.PACKING}
+        return {name: value for name, value in batch.items() if name in model.parameters or name in _rows.PACKING}
 
     def _again(self, source: Source, number: int) -> Mapping[str, Any]:
         return self._inputs(source[number])

@@ -52,7 +52,7 @@ class Corpus:
         return replace(self, predictions=predictions, references=references)
 
     def pairs(self) -> Iterable[tuple[str, list[str]]]:
-        lists = ([own] if isinstance(own, str) else own for own in self.references)
+        lists = ([given] if isinstance(given, str) else given for given in self.references)
         return zip(self.predictions, lists, strict=True)
 
 
@@ -68,7 +68,7 @@ def resolve(metrics: Any) -> dict[str, Any]:
         metrics = [metrics]
     known = {name.lower(): name for name in NAMES}
     resolved: dict[str, Any] = {}
-    for name, metric in metrics.items() if isinstance(metrics, Mapping) else ((None, own) for own in metrics):
+    for name, metric in metrics.items() if isinstance(metrics, Mapping) else ((None, item) for item in metrics):
         if isinstance(metric, str) and metric.lower() in known:
             metric = known[metric.lower()]
             name = name or metric
@@ -157,11 +157,13 @@ def _keywords(name: str, function: Any) -> dict[str, bool]:
     except ValueError:  # A builtin.
         return {}
     asked = {
-        key: own.default is None
-        for place, (key, own) in enumerate(parameters.items())
+        key: parameter.default is None
+        for place, (key, parameter) in enumerate(parameters.items())
         if key in ("inputs", "indices")
-        and (place >= 2 or own.kind is own.KEYWORD_ONLY)
-        and (own.default is None or own.default is own.empty)  # Any other, as partial() leaves, is the user's value.
+        and (place >= 2 or parameter.kind is parameter.KEYWORD_ONLY)
+        and (
+            parameter.default is None or parameter.default is parameter.empty
+        )  # Any other, as partial() leaves, is the user's value.
     }
     try:
         outermost.bind("predictions", "references", **asked)
@@ -188,7 +190,7 @@ def _function_scorer(name: str, function: Any, corpus: Corpus) -> _Scorer:
         )
         try:
             named = value if isinstance(value, Mapping) else {name: value}
-            return {str(key): float(own) for key, own in named.items()}
+            return {str(key): float(number) for key, number in named.items()}
         except (TypeError, ValueError) as error:
             raise InputError(
                 f"The metric {name} returned {value!r:.60}. Return a number, or a dict of them."
@@ -217,7 +219,7 @@ def _counts(metric: Any, corpus: Corpus) -> tuple[Sequence[Any], Any, str]:
     if isinstance(metric, SacreMetric) or metric in _SACRE:
         sacre = copy.copy(metric) if isinstance(metric, SacreMetric) else _sacre_metric(metric, corpus)
         # A row at a time: on a whole corpus, sacrebleu first keeps every reference's n-grams.
-        counts = [sacre._extract_corpus_statistics([text], [[own] for own in refs])[0] for text, refs in corpus.pairs()]
+        counts = [sacre._extract_corpus_statistics([text], [[ref] for ref in refs])[0] for text, refs in corpus.pairs()]
         sizes = {len(refs) for _, refs in corpus.pairs()}
         sacre.num_refs = sizes.pop() if len(sizes) == 1 else -1
         return counts, sacre, str(sacre.get_signature())
@@ -233,7 +235,7 @@ def _counts(metric: Any, corpus: Corpus) -> tuple[Sequence[Any], Any, str]:
             out = process(reference, text)
             return [out.substitutions + out.deletions + out.insertions, out.hits + out.substitutions + out.deletions]
 
-        counts = [min((edits(own, text) for own in refs), key=ratio) for text, refs in corpus.pairs()]
+        counts = [min((edits(ref, text) for ref in refs), key=ratio) for text, refs in corpus.pairs()]
         return counts, ratio, f"jiwer:{version('jiwer')}|reference:closest"
     if metric == "exact_match":
         return (

@@ -63,7 +63,9 @@ def _summary_overlap(prediction: list[list[str]], reference: list[list[str]]) ->
         places: dict[str, int] = defaultdict(int)
         for place, word in enumerate(line):
             places[word] |= 1 << place
-        matched.update(line[place] for place in {n for own in prediction for n in _common(line, places, own)})
+        matched.update(
+            line[place] for place in {n for predicted in prediction for n in _common(line, places, predicted)}
+        )
     return (matched & Counter(chain(*prediction))).total()
 
 

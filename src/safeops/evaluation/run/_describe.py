@@ -48,11 +48,16 @@ def weight_digests(module: Any) -> list[str]:
     for name, part in module.named_modules():
         if hasattr(part, "adapter_layer_names") or "peft_config" in vars(part) or "_peft_config" in vars(part):
             switches = (
-                getattr(part, own, None)
-                for own in ("active_adapter", "disable_adapters", "_adapters_disabled", "scaling")
+                getattr(part, switch, None)
+                for switch in ("active_adapter", "disable_adapters", "_adapters_disabled", "scaling")
             )
             digests.append(
-                repr([name.replace("_orig_mod.", ""), *(None if callable(own) else describe(own) for own in switches)])
+                repr(
+                    [
+                        name.replace("_orig_mod.", ""),
+                        *(None if callable(switch) else describe(switch) for switch in switches),
+                    ]
+                )
             )
     return digests
 
@@ -63,7 +68,7 @@ def combined(digests: Iterable[str]) -> str:
 
 def of_weights(digests: Iterable[str]) -> str:
     """Without the rotary frequencies, which follow from the config and which only old releases save."""
-    return combined(own for own in digests if "rotary_emb.inv_freq" not in own)
+    return combined(digest for digest in digests if "rotary_emb.inv_freq" not in digest)
 
 
 def of_tokenizer(tokenizer: Any) -> str:
@@ -111,15 +116,15 @@ def describe(value: Any) -> Any:
     """A JSON value that differs when `value` does. A function counts with all that it reads."""
     seen: dict[int, tuple[Any, Any]] = {}  # Holding each value keeps its id from being used again.
 
-    def inner(own: Any) -> Any:
-        if own is None or isinstance(own, bool | int | str):
-            return own
-        if isinstance(own, float):
-            return own if np.isfinite(own) else str(own)
-        if id(own) not in seen:
-            seen[id(own)] = own, "cycle"
-            seen[id(own)] = own, _describe(own, inner)
-        return seen[id(own)][1]
+    def inner(part: Any) -> Any:
+        if part is None or isinstance(part, bool | int | str):
+            return part
+        if isinstance(part, float):
+            return part if np.isfinite(part) else str(part)
+        if id(part) not in seen:
+            seen[id(part)] = part, "cycle"
+            seen[id(part)] = part, _describe(part, inner)
+        return seen[id(part)][1]
 
     return inner(value)
 
@@ -133,7 +138,7 @@ def _describe(value: Any, inner: Callable[[Any], Any]) -> Any:
     if isinstance(value, set | frozenset):
         return sorted(map(inner, value), key=str)
     if isinstance(value, list | tuple):
-        return [inner(own) for own in value]
+        return [inner(item) for item in value]
     if isinstance(value, bytes | bytearray | range):
         return of_text(repr(value))
     if isinstance(value, nn.Module):
@@ -150,16 +155,14 @@ def _parts(value: Any) -> Any:
     if isinstance(value, types.CodeType):
         return value.co_code, value.co_names, value.co_consts
     if isinstance(value, types.FunctionType):
-        own = value.__defaults__, value.__kwdefaults__, closure_of(value)
+        held = value.__defaults__, value.__kwdefaults__, closure_of(value)
         names = set(names_in(value.__code__))
         read = {name: value.__globals__[name] for name in names if name in value.__globals__}
         if is_installed(value):  # Its data, and not the whole library behind it.
-            read = {name: own for name, own in read.items() if isinstance(own, _DATA)}
-        modules = [
-            own for own in (*read.values(), *own[2]) if isinstance(own, types.ModuleType) and not is_installed(own)
-        ]
-        settings = {own.__name__: {name: vars(own)[name] for name in names & vars(own).keys()} for own in modules}
-        return value.__code__, own, read, settings
+            read = {name: item for name, item in read.items() if isinstance(item, _DATA)}
+        modules = [m for m in (*read.values(), *held[2]) if isinstance(m, types.ModuleType) and not is_installed(m)]
+        settings = {m.__name__: {name: vars(m)[name] for name in names & vars(m).keys()} for m in modules}
+        return value.__code__, held, read, settings
     if isinstance(value, types.MethodType):
         return value.__func__, value.__self__
     if isinstance(value, functools.partial):
@@ -168,7 +171,7 @@ def _parts(value: Any) -> Any:
         return value.fget if isinstance(value, property) else value.__func__
     if isinstance(value, type):
         members = vars(value).items()
-        return value.__bases__, {name: own for name, own in members if callable(own) or not name.startswith("__")}
+        return value.__bases__, {name: held for name, held in members if callable(held) or not name.startswith("__")}
     if hasattr(value, "__wrapped__"):  # As by functools.cache.
         return value.__wrapped__
     if hasattr(value, "pattern"):
@@ -178,4 +181,4 @@ def _parts(value: Any) -> Any:
     except Exception:  # A lock, an open file, or an object of an extension.
         return type(value), getattr(value, "__dict__", None)
     state = [reduced] if isinstance(reduced, str) else reduced[1:]
-    return type(value), [list(own) if isinstance(own, Iterator) else own for own in state]
+    return type(value), [list(held) if isinstance(held, Iterator) else held for held in state]

@@ -140,10 +140,10 @@ class Folder:
             {
                 "index": row,
                 **({"input": self.inputs[row]} if name == PREDICTIONS else {}),
-                **own,
+                **record,
                 "run": self._run["run"],
             }
-            for row, own in records.items()
+            for row, record in records.items()
         )
         _store(self.path / name, "ab", b"".join(map(_encode, lines)))
 

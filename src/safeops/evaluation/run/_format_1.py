@@ -30,11 +30,11 @@ def differences(run: _identity.Run, stored: Mapping[str, Any]) -> list[str]:
 def _weights(module: Any, digests: list[str]) -> Iterator[str]:
     """The digest as this transformers gives it, then as others do. It took in the config's rotary settings."""
     config = getattr(module, "config", None)
-    own = {name: getattr(config, name, None) for name in _identity.ROPE}
-    yield _describe.combined([*digests, *(repr(_value(value)) for value in own.values() if value)])
+    rope = {name: getattr(config, name, None) for name in _identity.ROPE}
+    yield _describe.combined([*digests, *(repr(_value(value)) for value in rope.values() if value)])
     digests = [digest for digest in digests if "rotary_emb.inv_freq" not in digest]
-    had_frequencies = hasattr(config, "rope_scaling") or any(own.values())
-    scaling = _identity.rope_of(own)
+    had_frequencies = hasattr(config, "rope_scaling") or any(rope.values())
+    scaling = _identity.rope_of(rope)
     theta = scaling.pop("rope_theta", 10000.0 if had_frequencies else None)
     if theta is None:
         yield _describe.combined(digests)
@@ -54,7 +54,7 @@ def _weights(module: Any, digests: list[str]) -> Iterator[str]:
 
 def _frequencies(module: Any, base: float) -> Iterator[list[str]]:
     """transformers 4.31 saved a LLaMA's rotary frequencies in every layer."""
-    layers = {name: own.head_dim for name, own in module.named_modules() if _LLAMA.match(type(own).__name__)}
+    layers = {name: layer.head_dim for name, layer in module.named_modules() if _LLAMA.match(type(layer).__name__)}
     for dtype in (torch.float32, torch.float16, torch.bfloat16) if layers else ():
         size = next(iter(layers.values()))
         digest = _describe.of_tensor("", (1.0 / base ** (torch.arange(0, size, 2).float() / size)).to(dtype))
@@ -77,7 +77,7 @@ def _value(value: Any, depth: int = 0) -> Any:
     if isinstance(value, set | frozenset):
         return sorted(map(inner, value), key=str)
     if isinstance(value, list | tuple | range):
-        return [inner(own) for own in value]
+        return [inner(item) for item in value]
     if isinstance(value, types.CodeType):
         return [value.co_code.hex(), list(value.co_names), inner(value.co_consts)]
     if isinstance(value, types.FunctionType):

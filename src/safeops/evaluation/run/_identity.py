@@ -29,9 +29,11 @@ ROPE = ("rope_parameters", "rope_scaling", "rope_theta")
 def of_rows(rows: Iterable[Row]) -> str:
     digest = hashlib.sha256()
     for row in rows:
-        for name, own in {"input_ids": row.ids, **dict(sorted(row.tokens.items()))}.items():
+        for name, tokens in {"input_ids": row.ids, **dict(sorted(row.tokens.items()))}.items():
             # For rows of ids alone, this is format 1's digest.
-            digest.update(name.encode() * (name != "input_ids") + np.append(len(own), own).astype("<i8").tobytes())
+            digest.update(
+                name.encode() * (name != "input_ids") + np.append(len(tokens), tokens).astype("<i8").tobytes()
+            )
         digest.update(f"{row.digest}{row.length}".encode() * bool(row.shapes))
     return digest.hexdigest()
 
@@ -47,9 +49,9 @@ def of_options(options: Options, seed: int) -> dict[str, Any]:
 
 def rope_of(config: Mapping[str, Any]) -> dict[str, Any]:
     """The rotary settings, in one form for every transformers."""
-    own = dict(config.get("rope_parameters") or config.get("rope_scaling") or {})
-    own["rope_type"] = own.pop("type", None) or own.get("rope_type") or "default"
-    return {"rope_theta": config["rope_theta"]} | own if config.get("rope_theta") else own
+    rope = dict(config.get("rope_parameters") or config.get("rope_scaling") or {})
+    rope["rope_type"] = rope.pop("type", None) or rope.get("rope_type") or "default"
+    return {"rope_theta": config["rope_theta"]} | rope if config.get("rope_theta") else rope
 
 
 def _settings(config: Mapping[str, Any], path: str = "") -> Iterator[tuple[str, Any]]:

@@ -67,7 +67,7 @@ class Ranks:
         for rank, (_, other) in enumerate(outcomes):
             if error is None and other is not None:
                 error = other if isinstance(other, Exception) else SafeOpsError(f"Rank {rank} failed with {other}")
-        return [own for own, failed in outcomes if failed is None], error
+        return [result for result, failed in outcomes if failed is None], error
 
     def each(self, function: Callable[[], _Value]) -> list[_Value]:
         """Every rank's result. If one raises, all do."""
@@ -91,13 +91,13 @@ class Ranks:
         if lockstep := self._lockstep:
             compute = task.compute
             task = dataclasses.replace(task, compute=lambda queue: lockstep.attempt(compute(queue)))
-        own = batches(task, self.rank, self.count)
+        share = batches(task, self.rank, self.count)
         hidden = not (progress and task.rows and self.rank == 0)
         with tqdm(
             desc=task.name, unit="row", initial=len(results), total=len(results) + len(task.rows), disable=hidden
         ) as bar:
             while True:
-                parts, error = self._exchange(lambda: next(own, {}))
+                parts, error = self._exchange(lambda: next(share, {}))
                 new = {row: result for part in parts for row, result in part.items()}
                 results.update(new)
                 if record is not None and new:

@@ -61,7 +61,7 @@ class Runner:
         try:
             yield
         except (Exception, KeyboardInterrupt) as error:
-            vars(error)["predictions"] = {row: own.text for row, own in sorted(self._done.items())}
+            vars(error)["predictions"] = {row: prediction.text for row, prediction in sorted(self._done.items())}
             raise
 
     def run(self) -> tuple[list[Prediction], list[Loss]]:
@@ -101,7 +101,7 @@ class Runner:
     def _complete(self, task: Task[Any], done: dict[int, Any], log: str, line: Callable[[int, Any], Any]) -> list[Any]:
         def record(new: dict[int, Any]) -> None:
             assert self.folder is not None
-            self.folder.append(log, {row: line(row, own) for row, own in new.items()})
+            self.folder.append(log, {row: line(row, result) for row, result in new.items()})
 
         count = len(done) + len(task.rows)
         self.ranks.run(task, done, self.progress, record if self.folder else None)
@@ -141,7 +141,7 @@ class Runner:
             budget=self.token_budget or (8192 if options.model.device.type == "cpu" else 65536),
         )
         return self._complete(
-            task, done, PREDICTIONS, lambda _, own: {"prediction": own.text, "hit_limit": own.hit_limit}
+            task, done, PREDICTIONS, lambda _, made: {"prediction": made.text, "hit_limit": made.hit_limit}
         )
 
     def _prediction(self, output: Output) -> Prediction:
@@ -200,5 +200,5 @@ class Runner:
 
     def _old_digest(self, row: int) -> str:
         """How format 1 recorded what a loss was of."""
-        own = self.data.references[row]
-        return _describe.of_text(own if isinstance(own, str) else own[0])
+        reference = self.data.references[row]
+        return _describe.of_text(reference if isinstance(reference, str) else reference[0])

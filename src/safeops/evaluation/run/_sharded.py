@@ -63,11 +63,11 @@ class Lockstep:
         """Keep the other ranks company until all have finished their batch."""
         self._wait_for(_IDLE)
 
-    def _wait_for(self, own: int) -> None:
+    def _wait_for(self, call: int) -> None:
         while True:
-            wanted = torch.tensor(own, device="cpu")
+            wanted = torch.tensor(call, device="cpu")
             dist.all_reduce(wanted, dist.ReduceOp.MAX, self.group)
-            if int(wanted) == own:
+            if int(wanted) == call:
                 return
             self._stand_in(int(wanted))
 

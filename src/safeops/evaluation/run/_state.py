@@ -17,7 +17,7 @@ from safeops.evaluation._options import Options
 from safeops.evaluation.data._rows import Row, collate
 from safeops.evaluation.run._describe import combined, describe, is_installed, of_tensor, of_text
 
-_MODES = ("training", "gradient_checkpointing")
+_IN_EVERY_MODULE = {*vars(nn.Module()), "gradient_checkpointing"}
 
 
 def _package(value: Any) -> str:
@@ -43,9 +43,6 @@ def _attributes(module: nn.Module) -> dict[str, Any]:
     """With its buffers, and without what torch keeps in every module."""
     found = {name: value for name, value in vars(module).items() if name not in _IN_EVERY_MODULE}
     return found | dict(module.named_buffers(recurse=False))
-
-
-_IN_EVERY_MODULE = {*vars(nn.Module()), *_MODES}
 
 
 def of_other_weights(model: Model) -> str:
@@ -90,9 +87,10 @@ def of_attributes(model: Model) -> dict[str, str]:
 def of_precision(options: Options) -> dict[str, Any]:
     """The settings in force around the call. One that belongs to a kind of device has that in its name."""
     device = options.model.device
-    flags = torch.backends.mkldnn if device.type == "cpu" else torch.backends.cuda
+    flags: Any = torch.backends.mkldnn if device.type == "cpu" else torch.backends.cuda
     # From torch 2.9 the older query raises once the newer setting has been used.
-    matmul = getattr(getattr(flags, "matmul", None), "fp32_precision", None) or torch.get_float32_matmul_precision()
+    is_newer = hasattr(torch.backends, "fp32_precision")
+    matmul = flags.matmul.fp32_precision if is_newer else torch.get_float32_matmul_precision()
     names = {"none": "ieee", "highest": "ieee", "high": "tf32", "medium": "bf16" if device.type == "cpu" else "tf32"}
     return {
         "autocast": str(compute_dtype(device, torch.float32)),

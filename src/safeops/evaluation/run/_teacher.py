@@ -52,8 +52,8 @@ def losses(model: Model, module: Any, rows: Sequence[Row], pad: int, smoothing: 
     output = module(**arguments, return_dict=True)
     logits = output["logits"][:, -targets.shape[1] :]  # After any virtual tokens.
     sums = [
-        F.cross_entropy(row.float(), own, ignore_index=IGNORE, reduction="sum", label_smoothing=smoothing)
-        for row, own in zip(logits, targets.to(logits.device), strict=True)
+        F.cross_entropy(row.float(), wanted, ignore_index=IGNORE, reduction="sum", label_smoothing=smoothing)
+        for row, wanted in zip(logits, targets.to(logits.device), strict=True)
     ]
     routing: Any = _routing(model, output.get("router_logits"), arguments.get("attention_mask")) or [None] * len(rows)
     return list(map(Loss, torch.stack(sums).tolist(), (targets != IGNORE).sum(1).tolist(), routing))
