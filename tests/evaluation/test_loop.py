@@ -205,3 +205,25 @@ def test_the_loss_fills_an_empty_gpu_and_spares_a_full_one():
             run(model, rows, metrics="loss", **options)
         sizes.append(shapes[-1][0])
     assert sizes == [24, 2]
+
+
+@pytest.mark.hub
+@pytest.mark.cpu_only
+@rows_join
+@pytest.mark.parametrize(
+    ("name", "kind", "prefix"),
+    [
+        ("google-t5/t5-small", "Seq2SeqLM", "translate English to German: "),
+        ("HuggingFaceTB/SmolLM2-135M-Instruct", "CausalLM", "Q: Where is Rome? A: Italy.\n" * 9 + "Q: "),
+    ],
+    ids=["t5", "few-shot"],
+)
+def test_beams_of_real_models(name, kind, prefix):
+    model = getattr(transformers, f"AutoModelFor{kind}").from_pretrained(name).float()
+    words, options = transformers.AutoTokenizer.from_pretrained(name), {"num_beams": 3, "max_new_tokens": 6}
+    texts, expected = [f"Where is {place}?" for place in ("Bonn", "the Eiffel Tower", "Kyoto", "Lake Titicaca")], []
+    for text in texts:
+        ids = words(prefix + text, return_tensors="pt")
+        out = model.generate(**ids, **options)[0, ids.input_ids.shape[1] * (kind == "CausalLM") :]
+        expected.append(words.decode(out, skip_special_tokens=True))
+    assert evaluate(model, words, texts, prefix=prefix, chat=False, **options).predictions == expected
