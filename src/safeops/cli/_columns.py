@@ -1,5 +1,6 @@
 """Finding a table's columns by name."""
 
+import functools
 from collections.abc import Iterator, Sequence
 from typing import Any
 
@@ -17,13 +18,35 @@ def find_columns(where: object, header: Sequence[str], columns: Sequence[str]) -
     """Each wanted column's place: by its exact name, or else ignoring case and spacing."""
     places = []
     for name in columns:
-        found = [n for n, own in enumerate(header) if own == name] or [
-            n for n, own in enumerate(header) if key(own) == key(name)
+        found = [n for n, title in enumerate(header) if title == name] or [
+            n for n, title in enumerate(header) if key(title) == key(name)
         ]
         if len(found) != 1:
-            present = ", ".join(repr(own[:40]) for own in header[:50] if own.strip())
+            present = ", ".join(repr(title[:40]) for title in header[:50] if title.strip())
             raise InputError(
                 f"{where} has {'several columns' if found else 'no column'} {name!r}. Its columns are {present}."
             )
         places += found
     return places
+
+
+def outer_names(header: Sequence[str], columns: Sequence[str]) -> list[str]:
+    """Each name, or where a dotted one such as answers.text is no column, its longest start that is."""
+    known = set(map(key, header))
+    starts = ([name.rsplit(".", count)[0] for count in range(name.count(".") + 1)] for name in columns)
+    return [next((start for start in names if key(start) in known), names[0]) for names in starts]
+
+
+def inner(where: object, name: str, outer: str, cell: Any) -> Any:
+    """The part of column `outer`'s cell that `name` stands for. Of a list it takes a number, or each item's field."""
+
+    def field(value: Any, step: str) -> Any:
+        if isinstance(value, dict):
+            return list(value.values())[find_columns(f"{where}: column {outer!r}", list(value), [step])[0]]
+        if isinstance(value, list) and not step.isdecimal():
+            return [field(item, step) for item in value]
+        if isinstance(value, list) and int(step) < len(value):
+            return value[int(step)]
+        raise InputError(f"{where}: column {outer!r} has nothing at {name!r}.")
+
+    return functools.reduce(field, name[len(outer) :].split(".")[1:], cell)
