@@ -132,15 +132,16 @@ def trainer(model, folder, **options):
 
 @pytest.mark.parametrize("name", CASES)
 def test_every_input_reaches_the_model(name, tmp_path):
-    if name == "image" and (4, 53) <= transformers_version() < (5, 0):
-        pytest.skip("the stock model's loss shifts the labels twice here, and in 4.53 its beam search fails")
     model, rows = case(name)
     expected, with_labels = generated(model, rows, max_new_tokens=4), labelled(model, rows)
     assert len(set(expected)) > 1
     result = run(model, rows, REFERENCES, metrics="chrf")
     assert result.predictions == expected
     beams = {"max_new_tokens": 4, "num_beams": 2, "length_penalty": 0.0}
-    assert run(model, map(batch, rows), **beams).predictions == generated(model, rows, **beams)
+    if (name, transformers_version()[:2]) != ("image", (4, 53)):  # docs/versions.md states both limits.
+        assert run(model, map(batch, rows), **beams).predictions == generated(model, rows, **beams)
+    if name == "image" and (4, 53) <= transformers_version() < (5, 0):
+        return
     assert run(model, with_labels, metrics="chrf,loss").scores == result.scores | {"loss": loss(model, with_labels)}
     out = trainer(model, tmp_path).predict(with_labels)
     assert WORDS.batch_decode(out.predictions, skip_special_tokens=True) == expected

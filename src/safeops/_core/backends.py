@@ -5,9 +5,9 @@ import functools
 import importlib.util
 import inspect
 import os
-import platform
 import shutil
 import sysconfig
+import threading
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any, Literal, TypeVar, cast
@@ -166,10 +166,28 @@ def is_compiling() -> bool:
     return HAS_CUSTOM_OPS and torch.compiler.is_compiling()
 
 
-@functools.cache
-def has_amd_cpu() -> bool:
-    info = Path("/proc/cpuinfo")
-    return "AuthenticAMD" in (info.read_text() if info.exists() else platform.processor())
+class WithoutCudnnAttention:
+    """cuDNN is slow to plan each new shape. The switch is process-wide, so the last thread to leave restores it."""
+
+    _lock, _inside = threading.Lock(), 0
+
+    def __init__(self, device: torch.device) -> None:
+        self._applies = device.type == "cuda" and hasattr(torch.backends.cuda, "enable_cudnn_sdp")
+
+    def __enter__(self) -> None:
+        flags, cls = torch.backends.cuda, type(self)
+        with self._lock:
+            is_on = self._applies and (cls._inside > 0 or flags.cudnn_sdp_enabled())
+            self._applies = is_on and flags.mem_efficient_sdp_enabled()
+            if self._applies:
+                cls._inside += 1
+                flags.enable_cudnn_sdp(False)
+
+    def __exit__(self, *error: object) -> None:
+        if self._applies:
+            with self._lock:
+                type(self)._inside -= 1
+                torch.backends.cuda.enable_cudnn_sdp(self._inside == 0)
 
 
 @functools.cache

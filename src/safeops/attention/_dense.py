@@ -1,19 +1,16 @@
 """Attention on [B, H, S, D] tensors under an explicit mask."""
 
-import threading
 from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from safeops._core.backends import is_compiling, is_transformed
+from safeops._core.backends import WithoutCudnnAttention, is_compiling, is_transformed
 from safeops._core.torch_private import needs_plain_operators, plain_sdpa
 from safeops.attention._request import Request
 
 _SDPA_TAKES_GROUPS = torch.__version__ >= "2.5"
-_HAS_CUDNN_SWITCH = hasattr(torch.backends.cuda, "enable_cudnn_sdp")
-_CUDNN_SWITCH = threading.Lock()
 
 
 def band(query_columns: Tensor, key_columns: Tensor, request: Request) -> Tensor:
@@ -112,20 +109,14 @@ def decode_step(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, dropout: f
 
 
 def _call(has_stock_shape: bool, q: Tensor, *args: Any, **options: Any) -> Tensor:
-    """cuDNN takes tens of milliseconds to plan a shape, and every bucket and decode step has a new one."""
+    """Every bucket and decode step has a new shape, which cuDNN would have to plan."""
     # vmap's rule for the fused kernels cannot broadcast a mask.
     if not is_compiling() and is_transformed() and (args[2] is not None or needs_plain_operators(q)):
         return plain_sdpa(q, *args, **options)
-    if not (q.is_cuda and _HAS_CUDNN_SWITCH) or is_compiling():
+    if has_stock_shape or not q.is_cuda or is_compiling():
         return F.scaled_dot_product_attention(q, *args, **options)
-    flags = torch.backends.cuda
-    with _CUDNN_SWITCH:  # It is process-wide, and DataParallel's threads would restore each other's setting.
-        was_on = flags.cudnn_sdp_enabled()
-        flags.enable_cudnn_sdp(was_on and (has_stock_shape or not flags.mem_efficient_sdp_enabled()))
-        try:
-            return F.scaled_dot_product_attention(q, *args, **options)
-        finally:
-            flags.enable_cudnn_sdp(was_on)
+    with WithoutCudnnAttention(q.device):
+        return F.scaled_dot_product_attention(q, *args, **options)
 
 
 def _grouped_matmul(x: Tensor, shared: Tensor) -> Tensor:

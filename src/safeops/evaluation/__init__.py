@@ -1,8 +1,8 @@
 """Generation and scoring in flat memory, surviving out-of-memory errors and interruption."""
 
-import sys
 from typing import TYPE_CHECKING, Any
 
+from safeops._stored import evaluation_results
 from safeops.evaluation.fronts._compare import Comparison, compare
 from safeops.evaluation.fronts._evaluate import EvaluationResult, evaluate
 from safeops.evaluation.fronts._score import score
@@ -13,9 +13,7 @@ if TYPE_CHECKING:
 
 __all__ = ["Comparison", "EvaluationResult", "GenerationTrainer", "Scores", "compare", "evaluate", "score"]
 
-# Where pickles of released versions look for EvaluationResult and Scores.
-sys.modules[f"{__name__}._evaluate"] = sys.modules[EvaluationResult.__module__]
-sys.modules[f"{__name__}._metrics"] = sys.modules[Scores.__module__]
+evaluation_results.register_old_names()
 
 
 def __getattr__(name: str) -> Any:

@@ -12,6 +12,7 @@ import transformers
 from torch import nn
 
 from safeops._core import torch_private
+from safeops._core.backends import WithoutCudnnAttention
 from safeops._core.checks import Array, check_token_ids
 from safeops._hf import generation
 from safeops.errors import InputError, UnsupportedError
@@ -152,7 +153,7 @@ class Model:
             modes = [(module, module.training) for module in self.module.modules()]
             try:
                 self.module.eval()
-                with torch.no_grad(), _threads.without_cudnn_attention(self.device):
+                with torch.no_grad(), WithoutCudnnAttention(self.device):
                     yield
             finally:
                 for module, training in modes:  # Parents come first.
