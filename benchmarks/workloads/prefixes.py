@@ -140,5 +140,5 @@ WORKLOADS = {
     "prefix-choices": choices(count=4, context=768),
 }
 if CUDA:  # The batches above hardly keep a large GPU busy.
-    WORKLOADS["prefix-grpo-long"] = training_step(groups=2, size=8, prompt=1024)
-    WORKLOADS["prefix-dpo-long"] = training_step(groups=8, size=2, prompt=1024)
+    WORKLOADS["prefix-grpo-long"] = training_step(groups=1, size=8, prompt=1024)
+    WORKLOADS["prefix-dpo-long"] = training_step(groups=4, size=2, prompt=1024)
