@@ -11,10 +11,11 @@ from safeops.llama import patch_flash_attn, patch_info
 from safeops.llama.families import parts
 from tests.llama.models import LEFT, Batch, build, gradients
 from tests.support import assert_near
-from tests.versions import since
+from tests.versions import VERSION
 
+if VERSION < (5, 0):
+    pytest.skip("needs transformers 5.0 or later", allow_module_level=True)
 peft = pytest.importorskip("peft", minversion="0.22")
-pytestmark = since(5, 0)
 
 TARGETS = ["q_proj", "v_proj", "down_proj"]
 SETTINGS = {

@@ -23,7 +23,6 @@ pytestmark = pytest.mark.skipif(VERSION < table.VERSION, reason="docs/models.md 
 
 SAMPLES = {"paligemma", "qwen2_audio", "smolvlm", "colpali"}
 RECURRENT = {"lfm2_vl", "minicpm_ocr", "minicpmv4_6", "minicpmv4_7"}
-READ_THE_MASK = {"granite_speech", "granite_speech_plus", "qwen2_audio", "paligemma"}
 PLACEHOLDER = {
     **dict.fromkeys(("paligemma", "colpali", "pi0", "pi05", "cosmos3_omni", "vipllava", "blip-2"), IMAGE),
     "instructblip": IMAGE,
@@ -113,11 +112,13 @@ def test_a_language_model_under_every_kind_of_mask(name):
     assert_as_alone(name, stock, patched, batch_for(name, "right"))
     assert_as_alone(name, stock, patched, left)
     assert patch_info(patched).path == ("per_layer" if name in {*RECURRENT, "paligemma"} else "whole_stack")
-    if name in READ_THE_MASK:
+    assert_as_alone(name, stock, patched, left, attention_mask=additive(left.mask))
+    if name == "paligemma":
         with pytest.raises(MaskError, match="is additive"):
-            patched(**together(name, left, attention_mask=additive(left.mask), labels=left.labels))
-    else:
-        assert_as_alone(name, stock, patched, left, attention_mask=additive(left.mask))
+            patched(**together(name, left, attention_mask=additive(left.mask)))
+    elif name in ("cosmos3_omni", "minicpmv4_7"):  # With no labels, nothing has spelt the mask anew for their mergers.
+        given = (together(name, left, attention_mask=mask) for mask in (additive(left.mask), left.mask))
+        assert_near(*(patched(**inputs).logits for inputs in given))
     for marks in ({"attention_mask": packed.segments}, packed.cu_seq_lens()):
         if name in {*RECURRENT, "paligemma"}:
             with pytest.raises(UnsupportedError, match="packed documents"):

@@ -108,6 +108,13 @@ BUILDABLE = {
     "musicgen": lambda: transformers.MusicgenDecoderConfig(),
     "musicgen_melody": lambda: transformers.MusicgenMelodyDecoderConfig(),
 }
+# On some releases before 5.27.
+UNBUILDABLE = {
+    **_each("its default config is incomplete", "gemma4_unified_assistant mllama open-llama phi4_multimodal"),
+    **_each("with the kernels package it needs a GPU", "falcon_mamba mamba"),
+    "qdqbert": "it needs pytorch-quantization",
+    "speech_to_text_2": "its position table reads a weight that it has not made",
+}
 
 
 def _without_timm(config):
@@ -197,7 +204,12 @@ def with_weights(cls, config):
 
 
 def meta_model(model_type):
-    """With no memory behind its weights."""
+    """With no memory behind its weights: as its config's defaults have it or, where those do not build, tiny."""
     cls = getattr(transformers, CAUSAL_LM_TYPES[model_type])
     with torch.device("meta"):
-        return cls(_text_part(BUILDABLE.get(model_type, CONFIG_MAPPING[model_type])(), cls))
+        try:
+            return cls(_text_part(BUILDABLE.get(model_type, CONFIG_MAPPING[model_type])(), cls))
+        except Exception:
+            if VERSION < (5, 27) and model_type in UNBUILDABLE:
+                pytest.skip(f"stock transformers does not build it: {UNBUILDABLE[model_type]}")
+            return cls(_text_part(tiny_config(model_type), cls))

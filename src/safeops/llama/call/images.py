@@ -85,10 +85,10 @@ def _refuse_misreading(holder: Holder, batch: Batch) -> None:
             f"The batch holds packed documents, but {holder.name} takes each row for one.\n"
             "Give each document a row of its own."
         )
-    has_numbers = batch.mask.segments is not None
-    if not (batch.mask.is_binary or (has_numbers and holder.takes_numbers)):
+    if not batch.mask.is_binary:
+        form = "is additive" if batch.mask.segments is None else "numbers its documents"
         raise MaskError(
-            f"attention_mask {'numbers its documents' if has_numbers else 'is additive'}, but {holder.name} reads it "
+            f"attention_mask {form}, but {holder.name} reads it "
             "as 0 and 1.\nPass 1 for a token and 0 for padding, and mark any documents with position_ids."
         )
     if not (holder.takes_right_padding or batch.real[:, -1].all()):

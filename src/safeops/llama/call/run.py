@@ -73,7 +73,7 @@ def _begin_head(call: Call, owner: type | None) -> tuple[HeadCall, Arguments]:
         return HeadCall(**fields, head=head, held_back=held_back), {**call.arguments, **dict.fromkeys(held_back)}
     lent = custom.lend_labels(call) if call.role == "causal_lm" else None
     fields["is_stock"] = False
-    return HeadCall(**fields, lent=lent), {**call.arguments, **(lent.tensors if lent else {})}
+    return HeadCall(**fields, lent=lent), {**call.arguments, **(custom.lent_arguments(call, lent) if lent else {})}
 
 
 def _begin_base(call: Call) -> tuple[BaseCall, Arguments]:

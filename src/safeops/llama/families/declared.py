@@ -172,11 +172,8 @@ _MULTIMODAL_HEADS = {
 MASK_READERS = (
     Holder("colqwen2", "ColQwen2ForRetrieval"),
     Holder("cosmos3_omni", "Cosmos3OmniModel", is_merger=True),
-    Holder("granite_speech", "GraniteSpeechModel", takes_numbers=True),
-    Holder("granite_speech_plus", "GraniteSpeechPlusModel", takes_numbers=True),
     Holder("minicpmv4_7", "MiniCPMV4_7Model", is_merger=True),
     Holder("paligemma", "PaliGemmaModel", builds_masks=True, takes_documents=False),
-    Holder("qwen2_audio", "Qwen2AudioModel", takes_numbers=True),
     Holder("shieldgemma2", "ShieldGemma2ForImageClassification", takes_documents=False, takes_right_padding=False),
 )
 """Where the head reads the mask too, the model inside it stands for both."""

@@ -24,7 +24,7 @@ class Head:
 
 @dataclass(frozen=True)
 class Holder:
-    """A model around a base model that reads the 2-D mask itself, and takes any entry other than 0 for a token."""
+    """A model around a base model that reads the 2-D mask itself, and knows only 0 and 1 there."""
 
     folder: str
     name: str
@@ -33,8 +33,6 @@ class Holder:
     """Whether it only places images by the mask, as a family's merger does, and hands its keyword arguments on."""
     builds_masks: bool = False
     """Whether it hands on 4-D masks in which padding may see real tokens, and so would pass for one."""
-    takes_numbers: bool = False
-    """Whether it leaves a mask's document numbers intact, and computes nothing with them."""
     takes_documents: bool = True
     takes_right_padding: bool = True
 

@@ -82,6 +82,15 @@ def lend_labels(call: Call) -> LentLabels | None:
     return LentLabels(tensors=dict(zip(labels, corrected, strict=True)))
 
 
+def lent_arguments(call: Call, lent: LentLabels) -> dict[str, Tensor]:
+    """Some of transformers' heads pick their loss's tokens where the mask is not 0, so they get no additive one."""
+    mask = None if lent.expected is None else lent.expected.mask
+    if mask is None or mask.is_binary or mask.segments is not None or not origin.predicts_next_token(call.module):
+        return dict(lent.tensors)
+    plain = upload(mask.keys.astype(np.int64), call.arguments["attention_mask"].device)
+    return {**lent.tensors, "attention_mask": plain}
+
+
 def check_labels(base_call: Call, batch: Batch) -> None:
     """Once the base model knows its batch, whatever a head made that from."""
     call = base_call.outer
