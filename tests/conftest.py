@@ -12,6 +12,9 @@ from tools import simcuda
 if not torch.cuda.is_available():
     os.environ["TRITON_INTERPRET"] = "1"
 
+# By default cuDNN rounds float32 to ten bits, on both sides of a comparison and differently.
+torch.backends.cudnn.allow_tf32 = False
+
 hypothesis.settings.register_profile(
     "safeops",
     derandomize=True,
@@ -36,6 +39,13 @@ def pytest_collection_modifyitems(items):
 @pytest.fixture(autouse=True)
 def _seed():
     torch.manual_seed(0)
+
+
+@pytest.fixture(autouse=True)
+def _as_if_the_gpu_were_busy(request, monkeypatch):
+    """Tiny models would never reach the paths that pay only on large batches."""
+    if not request.node.get_closest_marker("real_sizes"):
+        monkeypatch.setattr("safeops._core.backends.HOST_SECONDS", 0)
 
 
 @pytest.fixture

@@ -13,6 +13,7 @@ from safeops.llama import patch_flash_attn, patch_info
 from tests.llama.models import VOCABULARY, Batch, additive, gradients
 from tests.llama.tiny import served_types, tiny_model
 from tests.support import assert_near, host_syncs, randn, tensor
+from tests.versions import VERSION
 
 IMAGE, START = VOCABULARY - 1, VOCABULARY - 3
 QWENS = ["qwen2_vl", "qwen2_5_vl", "qwen3_vl", "qwen3_vl_moe", "qwen3_5"]
@@ -72,7 +73,7 @@ def test_each_document_is_as_if_alone(name, grid, how):
     pixels = randn(len(batch.documents), 384)
     logits, loss = each_alone(name, stock, batch, pixels)
     inputs = {**batch.inputs(), "attention_mask": batch.segments, **image_inputs(name, batch.ids, pixels)}
-    if name == "qwen3_5" and grid == "packed":
+    if name == "qwen3_5" and grid == "packed" and VERSION < (5, 13):
         with pytest.raises(UnsupportedError, match="recurrent layers"):
             patched(**inputs, use_cache=how == "cache")
         return

@@ -1,17 +1,16 @@
 """Generation options: which are in force, whether generate() would take them, and each row's limit and cost."""
 
-import copy
 import inspect
 from typing import Any
 
 import numpy as np
 import transformers
 
-from safeops._core.calls import transformers_version
 from safeops._core.checks import Array, require_count
+from safeops._hf import generation
 from safeops.errors import InputError
 from safeops.evaluation._model import Model
-from safeops.evaluation._rows import Row
+from safeops.evaluation.data._rows import Row
 
 # Values that change nothing. transformers 5 leaves them None; older configs spell them out.
 _NEUTRAL: dict[str, Any] = {
@@ -37,51 +36,14 @@ LIMITS_AND_TOKENS = {
 _RESERVED = {"inputs", "input_ids", "inputs_embeds", "attention_mask", "decoder_input_ids", "labels", "kwargs"}
 
 
-def _settings(config: Any) -> dict[str, Any]:
-    """What a GenerationConfig sets, beyond the library's defaults."""
-    defaults = vars(transformers.GenerationConfig())
-    return {
-        name: value
-        for name, value in vars(config).items()
-        if name in defaults
-        and value is not None
-        and value != defaults[name]
-        and not name.startswith(("_", "transformers"))
-    }
-
-
 def _custom_entries(config: Any) -> dict[str, Any]:
     """What a model's own generate() may read there, such as Whisper's language."""
     known = vars(transformers.GenerationConfig())
-    return {name: own for name, own in vars(config).items() if name not in known and name[0] != "_" and own is not None}
-
-
-def _own_settings(core: Any, config: Any) -> dict[str, Any]:
-    own = _settings(config)
-    if transformers_version() >= (5, 0):
-        return {name: value for name, value in own.items() if (name, value) != ("cache_implementation", "hybrid")}
-    if config.top_k is None:  # Which turns it off here, and means "not set" later.
-        own["top_k"] = None
-    # transformers 4 still heeds options set on the model's config, unless the generation config was edited.
-    if not config._from_model_config:
-        return own
-    if hasattr(config, "_original_object_hash") and config._original_object_hash != hash(config):
-        return own
-    legacy = _settings(transformers.GenerationConfig.from_model_config(core.config))
-    return {name: value for name, value in own.items() if name.endswith("token_id")} | legacy
-
-
-def _refuse_as_generate(model: Model, own: Any, config: Any, given: dict[str, Any]) -> None:
-    settings = {name: value for name, value in given.items() if name in vars(transformers.GenerationConfig())}
-    try:
-        if transformers_version() >= (5, 0):
-            model.core._prepare_generation_config(config, **settings)
-        else:
-            merged = copy.deepcopy(own if config is None else config)
-            merged.update(**settings)
-            merged.validate()
-    except (TypeError, ValueError) as error:
-        raise InputError(f"generate() refuses these options: {error}") from error
+    return {
+        name: value
+        for name, value in vars(config).items()
+        if name not in known and name[0] != "_" and value is not None
+    }
 
 
 class Options:
@@ -96,17 +58,17 @@ class Options:
         for name in given:
             if name in _RESERVED or name not in known | model.parameters:
                 raise InputError(f"{name} is no option of evaluate() or of generate() here. Check its spelling.")
-        own = _own_settings(model.core, stored)
-        if own.get("max_length") == 20:  # The library's old default, which saved configs repeat.
-            del own["max_length"]
+        of_model = generation.model_settings(model.core, stored)
+        if of_model.get("max_length") == 20:  # The library's old default, which saved configs repeat.
+            del of_model["max_length"]
         self.model = model
-        self.given = ({} if config is None else _settings(config)) | given
+        self.given = ({} if config is None else generation.settings(config)) | given
         """The arguments for generate()."""
-        if config is not None and transformers_version() < (4, 50):  # It replaces the model's, and later adds to it.
-            own = {name: value for name, value in own.items() if name.endswith("token_id")}
-        settings = own | self.given
+        if config is not None and not generation.ADDS_TO_MODEL_CONFIG:
+            of_model = {name: value for name, value in of_model.items() if name.endswith("token_id")}
+        settings = of_model | self.given
         self.given |= dict.fromkeys(known.intersection(_OUTPUTS), False)
-        if config is not None and (transformers_version() < (4, 50) or _custom_entries(config)):
+        if config is not None and (not generation.ADDS_TO_MODEL_CONFIG or _custom_entries(config)):
             self.given["generation_config"] = config
         active: dict[str, Any] = {
             name: value
@@ -128,15 +90,26 @@ class Options:
         self.stop_strings = _strings(active.get("stop_strings", []))
         if not self.stop_strings and self.active.pop("stop_strings", None) is not None:
             self.given["stop_strings"] = None
-        _refuse_as_generate(model, stored, config, given)
+        try:
+            generation.validate(model.core, stored, config, given)
+        except (TypeError, ValueError) as error:
+            raise InputError(f"generate() refuses these options: {error}") from error
 
         eos = active.get("eos_token_id", [])
         self.eos: list[int] = [int(token) for token in eos] if hasattr(eos, "__len__") else [int(eos)]
+        self.end_of_turn: int | None = None
+        """The last of those, if a chat template added it."""
         pad = active.get("pad_token_id", -1)
         self.pad = pad if 0 <= pad < (model.vocabulary or pad + 1) else [*self.eos, 0][0]
         self.start: Any = active.get("decoder_start_token_id", active.get("bos_token_id"))
         self.beams: int = active.get("num_beams", 1)
         self.top_k: int = settings.get("top_k", 50) or 0
+
+    def end_turns_at(self, token: int | None) -> None:
+        """Add a chat template's end of turn to the end tokens, unless the caller chose those."""
+        if token is not None and token not in self.eos and "eos_token_id" not in self.given:
+            self.end_of_turn, self.eos = token, [*self.eos, token]
+            self.active["eos_token_id"] = self.given["eos_token_id"] = self.eos
 
     @property
     def identity(self) -> dict[str, Any]:
@@ -150,10 +123,10 @@ class Options:
         start = np.array(self.start if self.start is not None else 0, dtype=np.int32).flatten()[:1]
         given = row.tokens.get("decoder_input_ids", start)
         config = self.model.core.config
-        own_start = config.model_type == "whisper" or "donut" in getattr(
+        has_start = config.model_type == "whisper" or "donut" in getattr(
             getattr(config, "encoder", None), "model_type", ""
         )
-        return given if own_start or given[0] == start[0] else np.append(start, given)
+        return given if has_start or given[0] == start[0] else np.append(start, given)
 
     def tokens_before(self, row: Row) -> int:
         if not self.model.is_seq2seq:
@@ -184,6 +157,6 @@ class Options:
 
 def _strings(value: Any) -> list[str]:
     strings = [value] if isinstance(value, str) else value
-    if not isinstance(strings, list | tuple) or not all(isinstance(own, str) and own for own in strings):
+    if not isinstance(strings, list | tuple) or not all(isinstance(string, str) and string for string in strings):
         raise InputError(f"stop_strings is {value!r:.60}. Pass a list of strings, none of them empty.")
     return list(strings)

@@ -14,7 +14,7 @@ from safeops._core.checks import fetch, first, require_integers, upload
 from safeops._core.torch_private import never_compiled
 from safeops.errors import GraphError, InputError
 from safeops.gnn import _edges
-from safeops.gnn._graph import Graph, induced, unpack
+from safeops.gnn._graph import Graph, require_used, unpack
 from safeops.gnn._placement import SelfLoops
 from safeops.gnn._sources import NodeCount, check_ids
 
@@ -37,7 +37,7 @@ class Request(NamedTuple):
     """What a call of the encoder asks of its graphs."""
 
     x: Tensor
-    own: Graph | None
+    default: Graph | None
     self_loops: SelfLoops
     node_ids: Any
     edge_mask: Any
@@ -64,12 +64,14 @@ def is_series(graph: object) -> bool:
 def one_graph(request: Request, source: object) -> tuple[list[Span], Span]:
     """The spans of the steps shown, and that of the last step."""
     x = request.x
-    if isinstance(source, Graph) and request.self_loops in ("ensure", source._self_loops) and request.node_ids is None:
-        graph = source if x.shape[-3] else _graph_for_call(request, source)
-        _require_rows(x, graph.num_nodes)
+    is_ready = isinstance(source, Graph) and request.self_loops in ("ensure", source._self_loops)
+    if isinstance(source, Graph) and is_ready and request.node_ids is None and x.shape[-3]:
+        _require_rows(x, source.num_nodes)
+        require_used(source, request.edge_attr)
+        graph, kept, given = source, None, source._num_given
     else:
-        graph = _graph_for_call(request, source)
-    edges = _by_step(request, graph._num_given, request.edge_mask, request.edge_attr)
+        graph, kept, given = _graph_for_call(request, source)
+    edges = _among(kept, *_by_step(request, given, request.edge_mask, request.edge_attr))
 
     def last(steps: int) -> Span:
         edge_mask, edge_attr = (e if e is None or len(e) == 1 else e[len(e) - steps :] for e in edges)
@@ -79,23 +81,26 @@ def one_graph(request: Request, source: object) -> tuple[list[Span], Span]:
 
 
 @never_compiled
-def _graph_for_call(request: Request, source: object) -> Graph:
-    edges, own_count = unpack(source)
-    count, ids = _check_nodes(request, own_count)
+def _graph_for_call(request: Request, source: object) -> tuple[Graph, Tensor | None, int]:
+    """What `_join` gives, and the number of edges in the source."""
+    edges, given_count = unpack(source)
+    require_used(source, request.edge_attr)
+    count, ids = _check_nodes(request, given_count)
     try:
-        if not isinstance(source, Graph):
+        if ids is not None and not isinstance(source, Graph):  # Otherwise the graph checks them as it is built.
             check_ids(edges, count)
+        return *_join([edges.to(request.x.device)], count, _rule(request, source), ids), edges.shape[1]
     except GraphError:
         steps = request.x.shape[-2]
         _refuse_time_first(request.x, steps > count and bool(edges.max() == steps - 1), f"the edges name {steps} nodes")
         raise
-    return _join([edges.to(request.x.device)], count, _rule(request, source), ids)
 
 
 @never_compiled
 def graph_for_each_step(request: Request, sources: Any, width: int) -> tuple[list[Span], Span]:
     """As `one_graph`. Steps are joined, so that the cost follows their edges and the layer is seldom called."""
     x, steps = request.x, request.x.shape[-2]
+    _refuse_windows(x, sources)
     if len(sources) != steps:
         _refuse_time_first(x, len(sources) == x.shape[-3], f"graph has {len(sources)} steps")
         raise GraphError(
@@ -104,30 +109,33 @@ def graph_for_each_step(request: Request, sources: Any, width: int) -> tuple[lis
     if steps == 0:
         return [], Span(0, Graph([[], []]), False, None, None)
     lists, counts = zip(*map(unpack, sources), strict=True)
-    known = next((own for own in counts if own is not None), None)
-    for step, own in enumerate(counts):
-        if own not in (None, known):
+    for source in sources:
+        require_used(source, request.edge_attr)
+    known = next((nodes for nodes in counts if nodes is not None), None)
+    for step, nodes in enumerate(counts):
+        if nodes not in (None, known):
             raise GraphError(
-                f"The graph of step {step} has {own} nodes, and an earlier one has {known}.\nGive every step all "
+                f"The graph of step {step} has {nodes} nodes, and an earlier one has {known}.\nGive every step all "
                 "the nodes, as in Graph(edges, num_nodes), and mark absent ones with mask."
             )
     count, ids = _check_nodes(request, known)
-    sizes = [own.shape[1] for own in lists]
+    sizes = [step_edges.shape[1] for step_edges in lists]
     starts = [0, *itertools.accumulate(sizes)]
 
     def name(edge: int) -> str:
         step = bisect.bisect_right(starts, edge) - 1
         return f"Edge {edge - starts[step]} of step {step}"
 
-    whole = torch.cat([own.to(lists[0].device) for own in lists], 1)
+    whole = torch.cat([step_edges.to(lists[0].device) for step_edges in lists], 1)
     check_ids(whole, count, name)
     lists = whole.to(x.device, torch.int64).split(sizes, 1)
     masks, attrs = zip(*_edges_of_each_step(request, sizes), strict=True)
     rules = [_rule(request, source) for source in sources]
 
-    def span(own: Sequence[int]) -> Span:
-        graph = _join([lists[step] for step in own], count, rules[own[0]], ids)
-        return Span(len(own), graph, True, *(_side_by_side([part[step] for step in own]) for part in (masks, attrs)))
+    def span(chosen: Sequence[int]) -> Span:
+        graph, kept = _join([lists[step] for step in chosen], count, rules[chosen[0]], ids)
+        edges = (_side_by_side([part[step] for step in chosen]) for part in (masks, attrs))
+        return Span(len(chosen), graph, True, *_among(kept, *edges))
 
     most, spans = max(JOINED["cpu" if x.is_cpu else "cuda"] // max(count * width, 1), 1), []
     for _, alike in itertools.groupby(range(steps - request.shown, steps), rules.__getitem__):
@@ -140,13 +148,30 @@ def _rule(request: Request, source: object) -> SelfLoops:
     return source._self_loops if isinstance(source, Graph) and request.self_loops == "ensure" else request.self_loops
 
 
-def _join(lists: list[Tensor], count: int, self_loops: SelfLoops, ids: Tensor | None) -> Graph:
-    """Checked graphs of `count` nodes side by side, each cut down to `ids`."""
-    edges = torch.cat([own.long() + step * count for step, own in enumerate(lists)], 1)
+def _join(lists: list[Tensor], count: int, self_loops: SelfLoops, ids: Tensor | None) -> tuple[Graph, Tensor | None]:
+    """Graphs of `count` nodes side by side. Given `ids`, only the edges among those nodes, whose places come second."""
+    edges = (
+        lists[0]
+        if len(lists) == 1
+        else torch.cat([step_edges + step * count for step, step_edges in enumerate(lists)], 1)
+    )
     if ids is None:
-        return Graph._of_checked(edges, len(lists) * count, self_loops)
-    nodes = ids + count * torch.arange(len(lists), device=ids.device)[:, None]
-    return induced(edges, len(lists) * count, self_loops, nodes.flatten())
+        return Graph._for_call(edges, len(lists) * count, self_loops), None
+    nodes = (ids + count * torch.arange(len(lists), device=ids.device)[:, None]).flatten()
+    number = nodes.new_full((len(lists) * count,), -1).scatter_(0, nodes, torch.arange(len(nodes), device=ids.device))
+    edges = number[edges.long()]
+    kept = (edges >= 0).all(0).nonzero().squeeze(1)
+    return Graph._for_call(edges.index_select(1, kept), len(nodes), self_loops), kept
+
+
+def _among(
+    kept: Tensor | None, edge_mask: Tensor | None, edge_attr: Tensor | None
+) -> tuple[Tensor | None, Tensor | None]:
+    mask, attr = (
+        by_edge if by_edge is None or kept is None else by_edge.index_select(2, kept)
+        for by_edge in (edge_mask, edge_attr)
+    )
+    return mask, attr
 
 
 def _side_by_side(parts: list[Tensor | None]) -> Tensor | None:
@@ -177,19 +202,34 @@ def _by_step(
 
 def _edges_of_each_step(request: Request, sizes: list[int]) -> list[tuple[Tensor | None, Tensor | None]]:
     given, steps = {"edge_mask": request.edge_mask, "edge_attr": request.edge_attr}, len(sizes)
-    if len(set(sizes)) == 1 and not any(isinstance(own, list | tuple) for own in given.values()):
+    if len(set(sizes)) == 1 and not any(isinstance(by_edge, list | tuple) for by_edge in given.values()):
         whole = _by_step(request, sizes[0], *given.values())
-        masks, attrs = ([own] * steps if own is None or len(own) == 1 else own.split(1) for own in whole)
+        masks, attrs = (
+            [by_edge] * steps if by_edge is None or len(by_edge) == 1 else by_edge.split(1) for by_edge in whole
+        )
         return list(zip(masks, attrs, strict=True))
-    for name, own in given.items():
-        if own is not None and not (
-            isinstance(own, list | tuple) and len(own) == steps and all(e is not None for e in own)
+    for name, by_edge in given.items():
+        if by_edge is not None and not (
+            isinstance(by_edge, list | tuple) and len(by_edge) == steps and all(e is not None for e in by_edge)
         ):
             raise InputError(
                 f"graph has a graph for each step. Pass {name} as a list of {steps} tensors, one for each."
             )
-    each = zip(sizes, *([None] * steps if own is None else own for own in given.values()), strict=True)
+    each = zip(sizes, *([None] * steps if by_edge is None else by_edge for by_edge in given.values()), strict=True)
     return [_by_step(request, size, mask, attr, steps=False) for size, mask, attr in each]
+
+
+def _refuse_windows(x: Tensor, sources: Any) -> None:
+    """As many graphs as steps always mean one for each step."""
+    is_nested = any(_rank(source) > 2 for source in sources)
+    if not is_nested and (x.ndim != 4 or len(sources) != len(x) or len(sources) == x.shape[-2]):
+        return
+    found = "lists of graphs" if is_nested else f"{len(sources)} graphs, as many as x has windows"
+    raise GraphError(
+        f"graph holds {found}, but the windows of a batch share their graphs: one, or one for each step.\n"
+        "To give each window its own, make the batch one window, x.flatten(0, 1), and join its graphs side by side: "
+        "torch.cat([edges + window * N for window, edges in enumerate(graphs)], 1), for each step if they change."
+    )
 
 
 def _refuse_time_first(x: Tensor, fits: bool, evidence: str) -> None:
@@ -220,11 +260,11 @@ def _check_nodes(request: Request, count: NodeCount | None) -> tuple[int, Tensor
     if isinstance(count, tuple) or (node_ids is None and (rows or count is None)):
         return _require_rows(x, rows if count is None else count), None
     if count is None:
-        if request.own is None:
+        if request.default is None:
             raise GraphError(
                 "With node_ids, a bare edge list does not say how many nodes there are. Pass Graph(edges, num_nodes)."
             )
-        return _check_nodes(request, request.own.num_nodes)
+        return _check_nodes(request, request.default.num_nodes)
     node_ids = [] if node_ids is None else node_ids
     if isinstance(node_ids, list | tuple | range | np.ndarray):
         node_ids = torch.tensor(np.array(node_ids) if len(node_ids) else np.zeros(0, dtype=np.int64), device="cpu")
