@@ -120,7 +120,7 @@ def test_a_language_model_under_every_kind_of_mask(name):
         given = (together(name, left, attention_mask=mask) for mask in (additive(left.mask), left.mask))
         assert_near(*(patched(**inputs).logits for inputs in given))
     for marks in ({"attention_mask": packed.segments}, packed.cu_seq_lens()):
-        if name in {*RECURRENT, "paligemma"}:
+        if name == "paligemma":
             with pytest.raises(UnsupportedError, match="packed documents"):
                 patched(**together(name, packed, **marks))
         else:
