@@ -11,6 +11,7 @@ from safeops.llama import patch_flash_attn, patch_info
 from tests.llama.models import CACHE, PACKED, Batch, additive, assert_as_alone, freely, modern, pair
 from tests.llama.tiny import served_types, tiny_model
 from tests.support import DEVICE, assert_near, host_syncs
+from tests.versions import since
 
 GRIDS = {"right": PACKED, "left": [[0, 0, 1, 1, 2, 2], [1, 2, 2, 2, 2, 3]], "a row of padding": [PACKED[1], [0] * 6]}
 
@@ -35,9 +36,14 @@ def test_each_block_is_a_document(grid, spell, has_positions):
     assert_as_alone(stock, patched, batch, output)
 
 
-def test_one_mask_may_serve_all_rows_and_a_hook_on_a_layer():
+def test_one_mask_may_serve_all_rows():
     (stock, patched), batch = pair(), Batch([[1, 1, 2, 2, 2, 3]] * 2)
     assert_as_alone(stock, patched, batch, patched(batch.ids, blocks(batch)[:1], labels=batch.labels))
+
+
+@since(4, 41)  # Before that, the model's own mask builder takes no additive 4-D mask.
+def test_blocks_stay_apart_under_a_hook_on_a_layer():
+    (stock, patched), batch = pair(), Batch(PACKED)
     patched.model.layers[0].register_forward_pre_hook(lambda *_: None, with_kwargs=True)
     assert_as_alone(stock, patched, batch, patched(batch.ids, additive(blocks(batch)), labels=batch.labels))
 

@@ -150,8 +150,9 @@ def test_a_prompt_with_nothing_to_skip_fills_its_cache_as_it_goes():
 
 @pytest.mark.simulated
 @pytest.mark.real_dtypes
-@pytest.mark.parametrize("grid", [[[1] * 6], [[1] * 6] * 2, LEFT], ids=["one row", "whole rows", "padded"])
-def test_a_prompt_costs_no_more_syncs_or_launches_than_on_padded_layers(grid, monkeypatch):
+@pytest.mark.parametrize(("grid", "gathers"), [([[1] * 6], 0), ([[1] * 6] * 2, 0), (LEFT, 2)], ids=str)
+def test_a_prompt_costs_no_more_syncs_or_launches_than_on_padded_layers(grid, gathers, monkeypatch):
+    """But for taking padding out before the first layer and putting it back after the last."""
     patched, found = pair(attn_implementation=None)[1].bfloat16(), []
     for pads_caches in (True, True, False, False):  # The first run of each may pay for what is done once.
         monkeypatch.setattr(ERA, "pads_caches", pads_caches)
@@ -159,7 +160,7 @@ def test_a_prompt_costs_no_more_syncs_or_launches_than_on_padded_layers(grid, mo
             generate(patched, Batch(grid), max_new_tokens=1)
         found.append(counted)
     assert found[1].syncs <= found[3].syncs
-    assert found[1].launches <= found[3].launches
+    assert found[1].launches <= found[3].launches + gathers
 
 
 @pytest.mark.slow
