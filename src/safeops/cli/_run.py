@@ -2,8 +2,10 @@
 
 import os
 import re
+import shutil
 import subprocess
 import sys
+import sysconfig
 from pathlib import Path
 
 import click
@@ -14,7 +16,9 @@ import click
 @click.option("--eager", is_flag=True, help="Guard compiled code too, by running it without its generated kernels.")
 @click.option("--patch", is_flag=True, help="Apply patch_flash_attn to each model that the program builds.")
 @click.option("--fused-loss", is_flag=True, help="Patch, with a loss that never holds all the logits.")
-@click.argument("program", nargs=-1, required=True, type=click.UNPROCESSED, metavar="(SCRIPT | -m MODULE) [ARGS]...")
+@click.argument(
+    "program", nargs=-1, required=True, type=click.UNPROCESSED, metavar="(SCRIPT | COMMAND | -m MODULE) [ARGS]..."
+)
 def run(guard: bool, eager: bool, patch: bool, fused_loss: bool, program: tuple[str, ...]) -> None:
     """Run an unchanged Python program under the guard, the patch or both."""
     if program[0].startswith("-") and not program[0].startswith("-m"):
@@ -28,10 +32,19 @@ def run(guard: bool, eager: bool, patch: bool, fused_loss: bool, program: tuple[
     os.environ["SAFEOPS_RUN"] = ",".join(name for name, is_on in chosen.items() if is_on)
     path = [str(Path(__file__).with_name("_startup")), os.environ.get("PYTHONPATH")]
     os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, path))
-    command = [sys.executable, *_python_options(), *program]
+    os.environ["SAFEOPS_RUN_PID"] = str(os.getpid())
+    script = _console_script(program[0])
+    command = [script, *program[1:]] if script else [sys.executable, *_python_options(), *program]
     if sys.platform == "win32":  # There, exec would return to the shell at once.
         raise SystemExit(subprocess.call(command))
-    os.execv(sys.executable, command)
+    os.execv(command[0], command)
+
+
+def _console_script(name: str) -> str | None:
+    """An installed command, such as trl or torchrun, unless Python itself could run something of that name."""
+    if name.startswith("-") or os.path.isfile(name) or os.path.isfile(os.path.join(name, "__main__.py")):
+        return None
+    return shutil.which(name, path=os.pathsep.join([sysconfig.get_path("scripts"), *os.get_exec_path()]))
 
 
 def _python_options() -> list[str]:

@@ -3,7 +3,8 @@
 from safeops._stored import patched_models
 from safeops.llama._patch import patch_flash_attn, patch_info, unpatch
 from safeops.llama._state import PatchInfo
+from safeops.llama._totals import Totals
 
 patched_models.register_old_names()
 
-__all__ = ["PatchInfo", "patch_flash_attn", "patch_info", "unpatch"]
+__all__ = ["PatchInfo", "Totals", "patch_flash_attn", "patch_info", "unpatch"]

@@ -6,7 +6,8 @@ from torch import nn
 
 from safeops._hf import ERA
 from safeops.attention.internal import AttentionBackend, require_installed
-from safeops.llama._state import PatchInfo, Settings, mark_of
+from safeops.errors import InputError
+from safeops.llama._state import PatchInfo, Settings, Sharing, mark_of
 from safeops.llama.attach import model as attaching
 from safeops.llama.attach import new_models, wrappers
 from safeops.rope.internal import OnInvalid, PositionCheck
@@ -21,7 +22,7 @@ def patch_flash_attn(
     backend: AttentionBackend = ...,
     on_invalid_position: OnInvalid = ...,
     fused_loss: bool = ...,
-    share_prefixes: bool = ...,
+    share_prefixes: Sharing = ...,
     correct_labels: bool = ...,
 ) -> _Model: ...
 
@@ -33,7 +34,7 @@ def patch_flash_attn(
     backend: AttentionBackend = ...,
     on_invalid_position: OnInvalid = ...,
     fused_loss: bool = ...,
-    share_prefixes: bool = ...,
+    share_prefixes: Sharing = ...,
     correct_labels: bool = ...,
 ) -> None: ...
 
@@ -44,7 +45,7 @@ def patch_flash_attn(
     backend: AttentionBackend = "auto",
     on_invalid_position: OnInvalid = "raise",
     fused_loss: bool = False,
-    share_prefixes: bool = True,
+    share_prefixes: Sharing = True,
     correct_labels: bool = True,
 ) -> nn.Module | None:
     """Make a model check its masks and ids, and compute on real tokens only.
@@ -59,6 +60,7 @@ def patch_flash_attn(
         on_invalid_position: "clamp" moves a bad position id into range and warns once.
         fused_loss: Given labels in training, compute the loss in tiles and return no logits.
         share_prefixes: Compute only once the tokens with which several sequences begin. The result is the same.
+            "always" also shares across dropout modules, such as LoRA's, with one draw for all copies of a token.
         correct_labels: Give a head with a `forward` of your own its labels under the loss rule. Pass False if it
             puts tokens before the text. Labels that it hands to its parent's `forward` or to `loss_function` still
             get the rule.
@@ -68,6 +70,8 @@ def patch_flash_attn(
     """
     require_installed(backend, any(ERA.flash_name(base.config) for base in attaching.bases(model)))
     PositionCheck(on_invalid_position)
+    if isinstance(share_prefixes, str) and share_prefixes != "always":
+        raise InputError(f'share_prefixes is {share_prefixes!r}.\nPass True, False or "always".')
     settings = Settings(
         backend=backend,
         on_invalid_position=on_invalid_position,
@@ -112,5 +116,6 @@ def patch_info(model: nn.Module) -> PatchInfo:
                 tokens_given=report.tokens[0],
                 tokens_computed=report.tokens[1],
                 why_not_shared=report.why_not_shared,
+                totals=report.tally.totals,
             )
     return PatchInfo(patched=False, reason="the model is not patched")

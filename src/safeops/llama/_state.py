@@ -9,6 +9,7 @@ from typing import Any, Literal
 
 from torch import nn
 
+from safeops.llama._totals import Tally, Totals
 from safeops.llama.families.declared import BY_TYPE
 from safeops.llama.families.family import Family
 from safeops.rope.internal import PositionCheck
@@ -16,6 +17,7 @@ from safeops.rope.internal import PositionCheck
 MARK = "_safeops"
 Arguments = dict[str, Any]
 Role = Literal["base", "causal_lm", "classifier", "token_classifier", "question_answering"]
+Sharing = bool | Literal["always"]
 Path = Literal["whole_stack", "per_layer", "stock"]
 
 logger = logging.getLogger("safeops")
@@ -26,7 +28,7 @@ class Settings:
     backend: str
     on_invalid_position: str
     fused_loss: bool
-    share_prefixes: bool = True
+    share_prefixes: Sharing = True
     correct_labels: bool = True
 
 
@@ -51,6 +53,8 @@ class PatchInfo:
     """Those that its layers ran on: fewer where prefixes were shared, and padding too on the per-layer path."""
     why_not_shared: str | None = None
     """Why the last call computed every copy of a prefix, if it did."""
+    totals: Totals = field(default_factory=Totals)
+    """The tokens of all calls since the model was patched."""
 
 
 class Report:
@@ -64,6 +68,9 @@ class Report:
         self.why_unfused: str | None = None
         self.tokens = 0, 0
         self.why_not_shared: str | None = None
+        self.tally = Tally()
+        self.searches_left = 8
+        """For prefixes that only dropout keeps from being shared."""
         self._logged: set[str] = set()
 
     def note_backend(self, name: str, passed_over: dict[str, str]) -> None:

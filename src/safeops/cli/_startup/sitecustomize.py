@@ -4,6 +4,7 @@ It imports nothing heavy, and waits until the program does. Programs set variabl
 HF_HOME before their imports, and those must still take effect.
 """
 
+import atexit
 import functools
 import importlib
 import importlib.util
@@ -39,12 +40,17 @@ def _guard() -> None:
 
 def _patch() -> None:
     from safeops.cli._printing import printable
-    from safeops.llama.internal import patch_new_models
+    from safeops.llama.internal import PROCESS, patch_new_models
 
     def report(name: str, why_not: str | None) -> None:
         _say(printable(f"patched {name}" if why_not is None else f"did not patch {name}: {why_not}"))
 
+    def close() -> None:
+        if summary := PROCESS.summary():
+            _say(printable(summary))
+
     patch_new_models(report, fused_loss="fused-loss" in _CHOSEN)
+    atexit.register(close)
 
 
 class _AfterImports:
@@ -94,3 +100,5 @@ finally:
     if importlib.util.find_spec("safeops"):  # A child may be a Python of another environment.
         _actions = {"guard": ("torch", _guard), "patch": ("transformers", _patch)}
         sys.meta_path.insert(0, _AfterImports(dict(_actions[name] for name in _actions if name in _CHOSEN)))
+    elif os.environ.get("SAFEOPS_RUN_PID") == str(os.getpid()):
+        _say(f"{sys.executable} has no safeops, so the program runs without it. Install safeops there.")

@@ -19,6 +19,7 @@ from safeops.errors import UnsupportedError
 from safeops.llama._state import Patch
 from safeops.llama.call import rotary
 from safeops.llama.call.attention import AttentionConfig
+from safeops.llama.call.dropout import running_children
 from safeops.llama.call.values import Call, HeadCall, HeadSurvey, Survey
 from safeops.llama.families import parts
 from safeops.llama.families.declared import projection_of
@@ -48,8 +49,8 @@ def survey_model(call: Call) -> Survey:
     layers = attach_attention(call.patch, base)
     # With a cache and no labels nothing hangs on the other parts, and a decode step cannot afford to look at them.
     is_step = cache_of(call.arguments) is not None and not (head and head.held_back)
-    needs_padding, tells_copies_apart = (
-        ("its parts were not examined",) * 2 if is_step else _examine_parts(family, base)
+    needs_padding, tells_copies_apart, dropout = (
+        ("its parts were not examined",) * 3 if is_step else _examine_parts(family, base)
     )
     reads_mask = family.recurrent and not ERA.takes_mask_for_each_kind
     tables = _tables(family, base)
@@ -60,6 +61,7 @@ def survey_model(call: Call) -> Survey:
         mask_reader="its recurrent layers read the model's own mask" if reads_mask else layers.mask_reader,
         needs_padding=why_sdpa_needs_padding() or rotary.unknown_rotation(family) or needs_padding,
         tells_copies_apart=tells_copies_apart or _why_not_causal(base, layers),
+        dropout=dropout,
         output_recorder=_output_recorder(call),
         rotates_fast=not layers.have_adapters and _can_rotate_fast(family, base, layers.attentions),
         scales_by_length=rotary.depends_on_length(family, base),
@@ -144,27 +146,27 @@ def _unknown_part(module: nn.Module) -> str | None:
     return origin.unknown_hook(module)
 
 
-def _examine_parts(family: Family, base: nn.Module) -> tuple[str | None, str | None]:
-    """What after the embedding may rely on the padded layout, and else what would tell a prefix's copies apart."""
+def _examine_parts(family: Family, base: nn.Module) -> tuple[str | None, str | None, str | None]:
+    """What after the embedding may rely on the padded layout; else what tells a prefix's copies apart, and dropout."""
     if hook := origin.unknown_hook(None):
-        return f"every module has {hook}", None
-    tables = _tables(family, base)
+        return f"every module has {hook}", None, None
+    tables, dropout = _tables(family, base), None
     differs = _why_tables_differ(tables) or _random_rate(family, base, base, family.rates)
     waiting = [module for module in children(base).values() if module not in tables]
     while waiting:
         if (module := waiting.pop()) is None:
             continue
-        waiting += children(module).values()
+        waiting += running_children(module)
         part = parts.part_of(module)
         if not part.is_tokenwise or origin.unknown_hook(module):
-            return f"{_name(base, module)} has {_unknown_part(module)}", None
+            return f"{_name(base, module)} has {_unknown_part(module)}", None, None
         if differs is None and origin.forward_owner(type(module)).__module__ == family.module_name:
             differs = _random_rate(family, base, module, family.rates)
         elif differs is None and not part.is_steady:
             differs = f"{_name(base, module)}, a {type(module).__name__}, is not known to treat copies alike"
-        elif differs is None and part.rates:
-            differs = _random_rate(family, base, module, part.rates)
-    return None, differs
+        elif dropout is None and part.rates:
+            dropout = _random_rate(family, base, module, part.rates)
+    return None, differs, dropout
 
 
 def _name(base: nn.Module, module: nn.Module) -> str:

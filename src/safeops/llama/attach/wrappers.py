@@ -17,6 +17,7 @@ from safeops.llama.call import attention, decoding, images, rotary
 from safeops.llama.call.run import run
 from safeops.llama.heads import experts, rule
 from safeops.llama.trainers import transformers as transformers_trainer
+from safeops.llama.trainers import trl_groups, trl_head, trl_reference
 
 Function = Callable[..., Any]
 
@@ -47,7 +48,8 @@ def install(mark: Mark) -> None:
         for name in ERA.decoding_loops:
             installer.wrap(transformers.GenerationMixin, name, decoding.run_loop)
         experts.install(family)
-        transformers_trainer.install()
+        for trainer in (transformers_trainer, trl_groups, trl_head, trl_reference):
+            trainer.install()
         mark.patch.head_classes.add(mark.cls)
 
 

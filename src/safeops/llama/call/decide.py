@@ -66,7 +66,7 @@ def _why_not_shared(survey: Survey, batch: Batch, settings: Settings) -> str | N
         return "attention is not causal"
     if batch.wanted.hidden_states and batch.wanted.gradients:
         return "one row's hidden states would get the gradients of all its copies"
-    return survey.tells_copies_apart
+    return survey.tells_copies_apart or (None if settings.share_prefixes == "always" else survey.dropout)
 
 
 def _may_be_pruned(survey: Survey, batch: Batch) -> bool:

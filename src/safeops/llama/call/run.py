@@ -17,8 +17,9 @@ from safeops._core.torch_private import children, compile_only_callees, has_hook
 from safeops._hf import ERA, caches, origin
 from safeops.attention.internal import choose_backend
 from safeops.llama._state import MARK, Arguments, Mark
+from safeops.llama._totals import PROCESS
 from safeops.llama.attach import survey as surveying
-from safeops.llama.call import check, decoding, images, restore, rewrite
+from safeops.llama.call import check, decoding, dropout, images, restore, rewrite
 from safeops.llama.call.decide import decide
 from safeops.llama.call.values import CURRENT, BaseCall, Call, HeadCall, Route
 from safeops.llama.families.declared import declared_head, projection_of
@@ -107,6 +108,9 @@ def _begin_base(call: Call) -> tuple[BaseCall, Arguments]:
 
     computed = plan.tokens_computed if plan.is_unpadded else batch.real.size
     _report(call, route, (int(batch.real.sum()), computed), why_not_shared)
+    for tally in (patch.report.tally, PROCESS):
+        tally.add(batch.real.size, *patch.report.tokens, why_not_shared)
+    dropout.offer_if_it_pays(call, survey, batch, route)
     if plan.decode_step is not None:
         patch.report.backend = "sdpa", dict.fromkeys(("flash_attn", "varlen"), str(why_dense))
     begun = BaseCall(

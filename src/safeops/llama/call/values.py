@@ -42,6 +42,8 @@ class Survey:
     """What may rely on the shape (batch, length, ...)."""
     tells_copies_apart: str | None = None
     """What would give two copies of a prefix other hidden states."""
+    dropout: str | None = None
+    """A dropout module that would too, unless one draw may serve all copies."""
     output_recorder: str | None = None
     """A model around the base model that collects the layers' outputs as they come."""
     rotates_fast: bool = False
