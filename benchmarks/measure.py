@@ -1,6 +1,7 @@
 """One workload: time its sides in turns, then measure each one's memory."""
 
 import contextlib
+import functools
 import multiprocessing
 import platform
 import re
@@ -56,6 +57,8 @@ def workload(name, seconds, bandwidth):
         steps, not_run = compare.build(name)
         if not steps:
             return {"sides": {}, "not_run": not_run, "sweep": None}
+        if own.is_long and seconds is None and not CUDA:
+            return {"sides": _timed_once(steps, not_run), "not_run": not_run, "sweep": own.sweep}
         round_ms = timed(lambda: compare.drop_those_that_disagree(steps, not_run))  # Also the warm-up.
 
         # Short steps are repeated, so that neither the clock nor a launch is what is measured.
@@ -77,6 +80,22 @@ def workload(name, seconds, bandwidth):
             if own.bytes_moved:
                 sides[side]["share_of_copy_bandwidth"] = own.bytes_moved / median / 1e6 / bandwidth
     return {"sides": sides, "not_run": not_run, "sweep": own.sweep}
+
+
+def _timed_once(steps, not_run):
+    """The figures of the sides that agree, from the one run that shows it. safeops goes first, and so starts cold."""
+    figures = {}
+
+    def run(side, step):
+        start = clock()
+        result = step()
+        took = (clock() - start) * 1000
+        figures[side] = {"median_ms": took, "min_ms": took, "max_ms": took, "rounds": 1, "peak_mib": None}
+        return result
+
+    runs = {side: functools.partial(run, side, step) for side, step in steps.items()}
+    compare.drop_those_that_disagree(runs, not_run)
+    return {side: figures[side] for side in runs}
 
 
 def peak_mib(name, side, step):

@@ -9,8 +9,9 @@ import torch
 from safeops import MaskError
 from safeops.llama import patch_flash_attn, patch_info, unpatch
 from tests.evaluation import models as generators
-from tests.llama.models import LEFT, Batch, build, modern
-from tests.support import ROOT
+from tests.llama.models import LEFT, Batch, build, gradients, modern
+from tests.llama.test_shared_prefixes import grouped
+from tests.support import ROOT, assert_near
 
 pytestmark = [pytest.mark.cpu_only, modern]
 BLOCKS = {
@@ -53,6 +54,23 @@ def test_it_runs(name, tmp_path, monkeypatch, request):
         names["train_on_worker"]({"name": "saved"})
         assert patch_info(build()).patched
     torch.compiler.reset()
+
+
+@pytest.mark.parametrize("prepare", [patch_flash_attn, lambda model: model], ids=["patched", "stock"])
+def test_the_recipe_for_log_probabilities_gives_those_of_the_logits(prepare):
+    (recipe,) = (block for block in BLOCKS.values() if "def token_log_probs" in block)
+    exec(recipe, names := {})
+    stock, model, batch = build(), prepare(build()), grouped()
+    is_scored = batch.real & (batch.real.cumsum(1) > 4)
+    actual = names["token_log_probs"](model, batch.ids, batch.mask, is_scored, temperature=0.7)
+    every = (stock(batch.ids, batch.mask).logits[:, :-1] / 0.7).log_softmax(-1)
+    expected = every.gather(-1, batch.ids[:, 1:, None])[..., 0].masked_fill(~is_scored[:, 1:], 0)
+    assert_near(actual, expected)
+    weights = torch.randn_like(expected)
+    found = gradients(model, (weights * actual).sum())
+    for name, gradient in gradients(stock, (weights * expected).sum()).items():
+        assert_near(found[name], gradient, name=name)
+    assert patch_info(model).tokens_computed == (22 if prepare is patch_flash_attn else 0)
 
 
 def test_links_from_the_readme_lead_somewhere():

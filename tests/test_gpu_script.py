@@ -105,5 +105,5 @@ def test_each_part_works_uninstalled_and_without_the_packages_of_single_features
     from benchmarks.workloads import WORKLOADS
 
     ran = set(re.findall(r"^(\S+) +safeops ", logs["headline"] + logs["other-benchmarks"], re.MULTILINE))
-    left_out = ("sweep-*", "eval-*", "prefix-trl-dpo", "prefix-none", "find-prefixes-*")
+    left_out = ("sweep-*", "eval-*", "program-*", "prefix-trl-dpo", "prefix-none", "find-prefixes-*")
     assert ran == WORKLOADS.keys() - {name for pattern in left_out for name in fnmatch.filter(WORKLOADS, pattern)}

@@ -26,6 +26,8 @@ class Workload:
     """The axis on which this is a point, and its place."""
     bytes_moved: int | None = None
     """What a step must read and write at the least."""
+    is_long: bool = False
+    """Whether a step is a whole program. On a CPU, unless --seconds is given, the run that is compared is timed."""
 
 
 class NotRun(Exception):

@@ -4,6 +4,7 @@ import json
 import os
 import subprocess
 import sys
+import venv
 from unittest.mock import ANY
 
 import pytest
@@ -12,6 +13,8 @@ from tests.support import ROOT, command
 
 pytestmark = pytest.mark.cpu_only
 RUN = ("-m", "safeops", "run")
+# The ranks meet through a file, so that nothing listens on a network interface.
+MEETING = ("--rdzv-backend=c10d", "--rdzv-conf=store_type=file", "--rdzv-endpoint=store", "--local-addr=127.0.0.1")
 
 
 def python(folder, *args, path=(), **env):
@@ -120,9 +123,7 @@ if __name__ == "__main__":
 @pytest.mark.slow
 def test_under_torchrun_and_in_a_spawned_child(tmp_path):
     (tmp_path / "train.py").write_text(SPAWNS)
-    # The ranks meet through a file, so that nothing listens on a network interface.
-    meeting = ("--rdzv-backend=c10d", "--rdzv-conf=store_type=file", "--rdzv-endpoint=store", "--local-addr=127.0.0.1")
-    torchrun = ("-m", "torch.distributed.run", *meeting)
+    torchrun = ("-m", "torch.distributed.run", *MEETING)
     done = python(tmp_path, *torchrun, *RUN, "train.py", TORCH_DISABLE_SHARE_RDZV_TCP_STORE="1")
     assert done.returncode == 0, done.stderr
     assert "InputError: In x[index], index has 2 at index 0" in done.stderr
@@ -148,10 +149,53 @@ def test_it_says_once_what_it_patched(tmp_path, flags, error):
     (tmp_path / "train.py").write_text(BUILDS)
     done = python(tmp_path, *RUN, *flags.split(), "train.py")
     assert done.stdout.split() == ["whole_stack", str("fused" in flags)], done.stderr
-    patched, passed_over = (line for line in done.stderr.splitlines() if line.startswith("safeops: "))
+    patched, passed_over, totals = (line for line in done.stderr.splitlines() if line.startswith("safeops: "))
     assert patched == "safeops: patched LlamaForCausalLM"
     assert passed_over.startswith("safeops: did not patch BertForMaskedLM: ")
     assert f"{error}: " in done.stderr
+    assert totals == (
+        "safeops: 3 tokens given (3 with padding), 3 computed (100%). Little was saved, mainly because no sequences "
+        "begin alike."
+    )
+
+
+def console_script(folder, first_line, body):
+    (folder / "bin").mkdir()
+    (folder / "bin/tool").write_text(f"#!{first_line}\n{body}")
+    (folder / "bin/tool").chmod(0o755)
+    return {"PATH": f"{folder / 'bin'}{os.pathsep}{os.environ['PATH']}"}
+
+
+@pytest.mark.skipif(sys.platform == "win32", reason="a script names its interpreter only elsewhere")
+def test_a_console_script_runs_unless_python_finds_that_name_here(tmp_path):
+    env = console_script(
+        tmp_path, sys.executable, "import os, sys; print(sys.argv[1:], os.environ['SAFEOPS_RUN'])\nexit(7)"
+    )
+    (tmp_path / "tool").mkdir()  # As a checkout of the same project would be called.
+    assert seen(python(tmp_path, *RUN, "--patch", "tool", "--guard", **env)) == (7, "['--guard'] patch\n", "")
+    (tmp_path / "tool/__main__.py").write_text("print('here')")
+    assert seen(python(tmp_path, *RUN, "--patch", "tool", **env)) == (0, "here\n", "")
+    assert seen(python(tmp_path, *RUN, "no-such-tool")) == seen(python(tmp_path, "no-such-tool"))
+
+
+@pytest.mark.skipif(sys.platform == "win32", reason="a script names its interpreter only elsewhere")
+def test_it_says_so_if_a_console_scripts_python_lacks_safeops(tmp_path):
+    venv.create(tmp_path / "other", symlinks=True)
+    only_startup = 'PYTHONPATH="${PYTHONPATH%%:*}"'
+    env = console_script(tmp_path, "/bin/sh", f"{only_startup} exec {tmp_path}/other/bin/python -c pass")
+    assert "has no safeops, so the program runs without it" in python(tmp_path, *RUN, "tool", **env).stderr
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    "launcher", [("torchrun", *MEETING), ("accelerate", "launch", "--num_processes=1")], ids=["torchrun", "accelerate"]
+)
+def test_a_launchers_workers_are_patched(tmp_path, launcher):
+    pytest.importorskip("accelerate")
+    (tmp_path / "train.py").write_text(BUILDS.replace("other(ids, labels=ids + 50)", ""))
+    done = python(tmp_path, *RUN, "--patch", *launcher, "train.py", TORCH_DISABLE_SHARE_RDZV_TCP_STORE="1")
+    assert (done.returncode, done.stdout.split()[-2:]) == (0, ["whole_stack", "False"]), done.stderr
+    assert done.stderr.count("safeops: 3 tokens given") == 1
 
 
 @pytest.mark.slow
@@ -160,18 +204,18 @@ def test_trls_own_sft_script(tmp_path):
     from tests.llama.models import VOCABULARY, build
     from tests.stacks.training import ROWS, arguments, assert_same_steps, tokenizer
 
-    def train(name, rows, *launcher):
+    def train(name, rows, *launcher, program=("-m", "trl.scripts.sft")):
         (tmp_path / name).mkdir()
         (tmp_path / name / "train.jsonl").write_text("\n".join(json.dumps({"input_ids": row}) for row in rows))
         config = arguments(tmp_path / f"{name}-out", model_name_or_path="start", dataset_name=name, report_to="none")
         (tmp_path / "sft.yaml").write_text(json.dumps(config))
-        script = ("-m", "trl.scripts.sft", "--config", "sft.yaml")
+        script = (*program, "--config", "sft.yaml")
         return python(tmp_path, *launcher, *script, HF_HUB_OFFLINE="1", HF_HOME=str(tmp_path / "home"))
 
     start = build()
     start.save_pretrained(tmp_path / "start")
     tokenizer().save_pretrained(tmp_path / "start")
-    stock, ours = train("stock", ROWS), train("ours", ROWS, *RUN, "--guard", "--patch")
+    stock, ours = train("stock", ROWS), train("ours", ROWS, *RUN, "--guard", "--patch", program=("trl", "sft"))
     assert (stock.returncode, ours.returncode) == (0, 0), stock.stderr + ours.stderr
     assert ours.stderr.count("safeops: patched LlamaForCausalLM") == 1
     assert_same_steps(start, *(type(start).from_pretrained(tmp_path / f"{name}-out") for name in ("stock", "ours")))

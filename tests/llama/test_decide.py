@@ -55,7 +55,10 @@ PATHS = [
     ({"vocabulary": None}, FAST, False, False),
     ({"scales_by_length": True}, FAST, False, False),
     ({"causal": False}, FAST, False, False),
-    ({"tells_copies_apart": "dropout"}, FAST, False, False),
+    ({"tells_copies_apart": "noise"}, FAST, False, False),
+    ({"tells_copies_apart": "noise", "share_prefixes": "always"}, FAST, False, False),
+    ({"dropout": "LoRA's"}, FAST, False, False),
+    ({"dropout": "LoRA's", "share_prefixes": "always"}, FAST, False, True),
 ]
 
 

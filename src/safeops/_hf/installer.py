@@ -51,24 +51,29 @@ def wrap(owner: Any, name: str, around: Function) -> None:
 
 
 class _Watcher(importlib.abc.MetaPathFinder):
-    def __init__(self, name: str, install: Callable[[ModuleType], None]) -> None:
-        self.name, self.install = name, install
+    def __init__(self, name: str) -> None:
+        self.name = name
+        self.installs: dict[str, Callable[[ModuleType], None]] = {}
 
     def find_spec(self, name: str, path: Any, target: Any = None) -> Any:
         spec: Any = importlib.machinery.PathFinder.find_spec(name, path) if name == self.name else None
         if spec is not None:
             execute = spec.loader.exec_module
-            spec.loader.exec_module = lambda module: (execute(module), self.install(module))
+            spec.loader.exec_module = lambda module: (execute(module), [run(module) for run in self.installs.values()])
         return spec
 
 
-def when_imported(name: str, install: Callable[[ModuleType], None]) -> None:
-    """Change a module now or, since importing it takes seconds, once someone else does."""
+def when_imported(name: str, install: Callable[[ModuleType], None], purpose: str = "") -> None:
+    """Change a module now or, since importing it takes seconds, once someone else does: once for each purpose."""
     with _LOCK:
         if name in sys.modules:
             install(sys.modules[name])
-        elif not any(isinstance(finder, _Watcher) and finder.name == name for finder in sys.meta_path):
-            sys.meta_path.insert(0, _Watcher(name, install))
+            return
+        watchers = [finder for finder in sys.meta_path if isinstance(finder, _Watcher) and finder.name == name]
+        if not watchers:
+            watchers.append(_Watcher(name))
+            sys.meta_path.insert(0, watchers[0])
+        watchers[0].installs[purpose] = install
 
 
 def restore() -> None:

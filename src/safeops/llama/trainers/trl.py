@@ -66,7 +66,7 @@ def assist(
         installer.wrap(cls, method, functools.partial(in_method, module))
         installer.wrap(module, helper, in_helper)
 
-    installer.when_imported(f"trl.trainer.{name.removesuffix('Trainer').lower()}_trainer", install)
+    installer.when_imported(f"trl.trainer.{name.removesuffix('Trainer').lower()}_trainer", install, method)
 
 
 def _unassisted(name: str, missing: str) -> str:
