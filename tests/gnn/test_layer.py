@@ -12,15 +12,18 @@ from torch.utils.checkpoint import checkpoint
 from safeops import GraphError, InputError, UnsupportedError
 from safeops._core import backends
 from safeops.gnn import GATv2, GATv2Conv, Graph
-from safeops_kernels.gatv2 import _chunks
+from safeops_kernels.graph_attention import _chunks
 from tests.gnn.graphs import (
     EDGES,
     NODES,
+    SCORES,
     assert_all_near,
+    assert_kernel_is_reference,
     by_hand,
     everything,
     graphs,
     import_dgl,
+    operands,
     randomised,
     with_gradients,
 )
@@ -67,7 +70,7 @@ def test_as_pyg(backend, graph, size, options):
     inputs = [x] if attr is None else [x, attr]
     out, (their_edges, weights) = theirs(x, edges, attr, return_attention_weights=True)
     expected = with_gradients([out, weights], [*inputs, *theirs.parameters()])
-    checked = Graph(edges, nodes) if options["add_self_loops"] else edges
+    checked = Graph(edges, nodes)  # It takes the layer's rule for self loops.
     out, (our_edges, weights) = layer(x, checked, edge_attr=attr, return_attention=True)
     assert torch.equal(our_edges, their_edges)
     assert_all_near(with_gradients([out, weights], [*inputs, *layer.parameters()]), expected, 1e-4)
@@ -171,18 +174,23 @@ def test_one_compiled_graph_serves_each_graph(backend, edge_dim):
 
 
 @needs_kernels
-@pytest.mark.parametrize("projected", [False, True])
-def test_opcheck(projected):
-    from safeops_kernels.gatv2 import op
-    from safeops_kernels.gatv2.problem import Problem, Projected, Unprojected
+@pytest.mark.parametrize(("score", "projected"), [("gatv2", False), *((score, True) for score in SCORES)])
+def test_opcheck(score, projected):
+    from safeops_kernels.graph_attention import op
+    from safeops_kernels.graph_attention.problem import Unprojected
 
-    graph = Graph(EDGES, (4, 3) if projected else NODES, self_loops="keep")._on(DEVICE).topology
-    shapes = [(2, 4, 2, 3), (2, 3, 2, 3)] if projected else [(2, NODES, 4), (6, 4), (6,), (6, 4), (6,)]
-    features = (Projected if projected else Unprojected)(*(randn(*shape, grad=True) for shape in shapes))
-    weights = randn(2, 3, grad=True), randn(2, 2, 3, grad=True), randn(1, 8, 2, grad=True)
-    problem = Problem(graph, *weights, randn(2, 8) > -1, randn(2, 8, 2) > -1, 1.25, 0.2, True)
-    found = torch.library.opcheck(op.on_projected if projected else op.on_unprojected, op.flatten(features, problem))
-    assert set(found.values()) == {"SUCCESS"}
+    features, problem = operands(score, EDGES, (4, 3) if projected else (NODES, NODES))
+    if not projected:
+        features = Unprojected(*(randn(*shape, grad=True) for shape in [(2, NODES, 4), (6, 4), (6,), (6, 4), (6,)]))
+    operator = op.on_projected if projected else op.on_unprojected
+    assert set(torch.library.opcheck(operator.registered, op.flatten(features, problem)).values()) == {"SUCCESS"}
+
+
+@needs_kernels
+@pytest.mark.parametrize("score", SCORES)
+@pytest.mark.parametrize("mean", [False, True])
+def test_each_score_with_every_operand(score, mean):
+    assert_kernel_is_reference(*operands(score, EDGES, (4, 3), mean=mean))
 
 
 def test_projections_that_are_pruned_wrapped_or_hooked_are_honoured(backend):
@@ -201,6 +209,21 @@ def test_a_wrapped_edge_projection_is_refused():
     layer.fc_edge = torch.nn.Sequential(layer.fc_edge)
     with pytest.raises(UnsupportedError, match="fc_edge is wrapped"):
         layer(randn(NODES, 4), EDGES, edge_attr=randn(8))
+
+
+def test_an_edge_projection_with_a_bias_is_refused():
+    layer = GATv2(4, 3, 2, edge_dim=1).to(DEVICE)
+    layer.fc_edge = torch.nn.Linear(1, 6).to(DEVICE)
+    with pytest.raises(UnsupportedError, match="a bias"):
+        layer(randn(NODES, 4), EDGES, edge_attr=randn(8))
+
+
+@pytest.mark.parametrize("part", ["fc_src", "fc_dst", "fc_edge"])
+def test_a_projection_of_another_width_is_refused(backend, part):
+    layer = GATv2(4, 3, 2, edge_dim=4, backend=backend)
+    setattr(layer, part, torch.nn.Linear(4, 8, bias=False))
+    with pytest.raises(InputError, match="its heads need"):
+        layer.to(DEVICE)(randn(NODES, 4), EDGES, edge_attr=randn(8, 4))
 
 
 def test_layers_that_cannot_be_copied():
@@ -242,12 +265,12 @@ def test_each_snapshot_has_its_first_unmasked_loop_or_a_new_one(backend, edge_di
 
 
 @pytest.mark.parametrize("self_loops", ["ensure", "keep", "replace"])
-def test_a_new_edge_list_costs_two_syncs(backend, self_loops):
+def test_a_new_edge_list_costs_one_sync(backend, self_loops):
     layer, x = GATv2(4, 3, 2, edge_dim=1, self_loops=self_loops, backend=backend).to(DEVICE), randn(NODES, 4)
     attr = randn(8)
     with host_syncs() as syncs:
         layer(x, EDGES, edge_attr=attr)
-    assert len(syncs) == 2
+    assert len(syncs) == 1
 
 
 def test_checkpointing_and_an_edit_in_place(backend):
@@ -265,6 +288,13 @@ def test_tracing_takes_only_a_checked_graph():
     assert_near(torch.jit.trace(lambda own: layer(own, graph), x)(2 * x), layer(2 * x, graph))
     with pytest.raises(UnsupportedError, match="Pass a Graph"):
         torch.jit.trace(layer, (x, EDGES))
+
+
+@pytest.mark.cpu_only
+def test_forward_mode_takes_the_reference():
+    layer, x, graph = GATv2(16, 16, 4).to(DEVICE), randn(NODES, 16), Graph(EDGES, NODES)
+    tangent = torch.func.jvp(lambda x: layer(x, graph), (x,), (x,))[1]
+    assert_near(tangent, (layer(1.001 * x, graph) - layer(0.999 * x, graph)) / 0.002, 1e-2)
 
 
 def test_a_new_edge_list_under_torch_func():
@@ -290,6 +320,8 @@ def test_a_new_edge_list_under_torch_func():
         ({"x": (randn(NODES, 4), randn(2, NODES, 4))}, "same leading axes"),
         ({"x": (randn(NODES, 4), randn(3, 4))}, r"\(5, 3\) rows"),
         ({"x": (randn(NODES, 4),) * 2, "mask": randn(NODES) > 0}, "mask is not"),
+        ({"x": (randn(NODES, 4),) * 2, "sends": randn(NODES) > 0}, "only send"),
+        ({"sends": randn(4) > 0}, r"sends has shape"),
         ({"graph": Graph(EDGES, (NODES, 3), self_loops="keep")}, "Pass a pair"),
         ({"mask": torch.ones(NODES, dtype=torch.bool, device="meta")}, "one device"),
         ({"edge_mask": randn(10) > 0}, r"\(8,\)"),

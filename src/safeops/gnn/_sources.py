@@ -47,16 +47,40 @@ def _from_dgl(graph: Any) -> tuple[Tensor, NodeCount]:
     return edges, counts if graph.is_block or source_type != target_type else counts[0]
 
 
+def libraries(source: object) -> set[str]:
+    return {cls.__module__.partition(".")[0] for cls in type(source).__mro__}
+
+
+def edge_values(source: Any) -> tuple[str, ...]:
+    """The names of what `source` holds for its edges besides their ends, ids, labels and weights of 1."""
+    library = libraries(source)
+    if "dgl" in library:
+        return tuple(f"edata[{key!r}]" for key in source.edata if not key.startswith("_"))
+    if "torch_geometric" in library and not isinstance(source, Tensor):
+        keys = (key for key in source.keys() if key.startswith("edge_"))  # noqa: SIM118  Its iterator gives pairs.
+        return tuple(sorted(key for key in keys if key != "edge_index" and not key.startswith("edge_label")))
+    if "scipy" in library:
+        return ("entries other than 1",) * bool((source.tocoo().data != 1).any())
+    if "networkx" in library:
+        items = (item for *_, attributes in source.edges(data=True) for item in attributes.items())
+        return tuple(sorted({repr(key) for key, value in items if key != "weight" or np.any(value != 1)}))
+    return ()
+
+
 def _from_library(source: Any) -> tuple[Any, NodeCount | None]:
     """The [2, E] edges, and the node count if the source has one."""
-    library = {cls.__module__.partition(".")[0] for cls in type(source).__mro__}
+    library = libraries(source)
     if "torch_sparse" in library or (isinstance(source, Tensor) and source.layout != torch.strided):
         raise GraphError(
             f"The graph is a sparse tensor, which does not say which way its edges point.\n{_FROM_ADJ_T} "
             "If its rows are sources, pass matrix.to_sparse_coo().coalesce().indices()."
         )
+    if isinstance(source, Tensor) and "torch_geometric" in library:  # An EdgeIndex, which may know its sizes.
+        index: Any = source
+        sizes = [size for size in index.sparse_size() if size is not None]
+        return index.as_tensor(), None if not sizes else sizes[0] if sizes[0] == sizes[-1] else (sizes[0], sizes[1])
     if isinstance(source, Tensor):
-        return source.as_tensor() if hasattr(source, "as_tensor") else source, None  # PyG's EdgeIndex wraps one.
+        return source, None
     if "dgl" in library:
         return _from_dgl(source)
     if "torch_geometric" in library:
@@ -119,25 +143,30 @@ def unpack(source: object) -> tuple[Tensor, NodeCount | None]:
     return edges, count
 
 
-def read_numbers(*scalars: Tensor) -> list[Any]:
+def read_numbers(numbers: Tensor) -> list[Any]:
     """In one transfer, except under `torch.func`, where older releases of torch have no `tolist`."""
-    return [own.item() for own in scalars] if torch_private.is_transformed() else torch.stack(scalars).tolist()
+    return [own.item() for own in numbers] if torch_private.is_transformed() else numbers.tolist()
+
+
+def require_size(edges: Tensor, count: NodeCount | None) -> None:
+    most = MAX_SIZE if edges.is_cpu else MAX_SIZE // 2  # A GPU sorts both ends of every edge at once.
+    if max(as_pair(count or 0)) + edges.shape[1] > most:
+        raise GraphError(f"The graph has {count} nodes and {edges.shape[1]} edges; together they may be {most}.")
 
 
 def check_ids(edges: Tensor, count: NodeCount | None, name: Callable[[int], str] = "Edge {}".format) -> NodeCount:
     """Refuse an id that is no node, and return the node count. Only three numbers leave the device."""
-    if max(as_pair(count or 0)) + edges.shape[1] > MAX_SIZE:
-        raise GraphError(f"The graph has {count} nodes and {edges.shape[1]} edges; together they may be {MAX_SIZE}.")
+    require_size(edges, count)
     if edges.shape[1] == 0:
         return count or 0
     # Without a count, a station number in place of an index would allocate that many nodes.
     limits = as_pair(min(max(2**20, 16 * edges.numel()), MAX_SIZE - edges.shape[1]) if count is None else count)
     ids = torch.where(edges == edges.floor(), edges, -1) if edges.is_floating_point() else edges
-    lowest, *highest = read_numbers(ids.amin(), *ids.amax(1))
+    lowest, *highest = read_numbers(torch.cat((ids.amin()[None], ids.amax(1))))
     if lowest >= 0 and highest[0] < limits[0] and highest[1] < limits[1]:
         return int(max(highest)) + 1 if count is None else count
     is_bad = (ids < 0) | (ids >= torch.tensor(limits, device=ids.device)[:, None])
-    side, edge = read_numbers(*is_bad.nonzero()[0])
+    side, edge = read_numbers(is_bad.nonzero()[0])
     end = ("source", "target")[side]
     counted = end if isinstance(count, tuple) else "node"
     known = f"{limits[0]} unless num_nodes is given" if count is None else f"the {counted} count, {limits[side]}"
