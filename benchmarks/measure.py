@@ -83,7 +83,7 @@ def workload(name, seconds, bandwidth):
 
 
 def _timed_once(steps, not_run):
-    """The figures of the sides that agree, from the one run that shows it. safeops goes first, and so starts cold."""
+    """The figures of the sides that agree, from the one run that shows it."""
     figures = {}
 
     def run(side, step):

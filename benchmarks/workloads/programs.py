@@ -19,20 +19,23 @@ PASSAGE = by_size(8, 3, 2)
 
 
 @functools.cache
-def checkpoint():
-    """The smoke run has a tiny model in a folder, since TRL loads its reference model from there."""
+def load_tokenizer():
     try:
         tokenizer = transformers.AutoTokenizer.from_pretrained(NAME)
     except OSError as error:
         raise NotRun(f"{NAME} cannot be downloaded") from error
     tokenizer.pad_token = tokenizer.eos_token
-    if not SMOKE:
-        return NAME, tokenizer, None
+    return tokenizer
+
+
+@functools.cache
+def tiny_checkpoint():
+    """In a folder, since TRL loads its reference model from there."""
     folder = tempfile.TemporaryDirectory()
     sizes = {"hidden_size": 16, "intermediate_size": 16, "num_hidden_layers": 1, "num_attention_heads": 2}
-    config = transformers.LlamaConfig(vocab_size=len(tokenizer), **sizes)
+    config = transformers.LlamaConfig(vocab_size=len(load_tokenizer()), **sizes)
     transformers.LlamaForCausalLM(config).save_pretrained(folder.name)
-    return folder.name, tokenizer, folder
+    return folder
 
 
 def news(count):
@@ -47,9 +50,9 @@ def passages(count, length):
 
 
 def program(run, is_patched):
-    name, tokenizer, _ = checkpoint()
+    tokenizer, tiny = load_tokenizer(), tiny_checkpoint().name
 
-    def step():
+    def step(name):
         model = transformers.AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32).to(DEVICE)
         if is_patched:
             patch_flash_attn(model)
@@ -58,7 +61,9 @@ def program(run, is_patched):
             print(patch_info(model).totals)
         return result
 
-    return step
+    if is_patched and not SMOKE:  # The first side would pay for the libraries' lazy imports, which serve all.
+        step(tiny)
+    return functools.partial(step, tiny if SMOKE else NAME)
 
 
 def training(kind, rows, is_patched=False, trainer_options=None, **options):
@@ -113,7 +118,7 @@ def letters_in_common(prompts, completions, **unused):
 def lm_eval(is_patched=False):
     """Which of four endings is the sentence's own, after five examples. The result is each ending's score."""
     harness, datasets, models = peer("lm_eval"), peer("datasets"), peer("lm_eval.models.huggingface")
-    count, words = by_size(8, 2, 2), [line.split() for line in news(64)]
+    count, words = by_size(16, 2, 2), [line.split() for line in news(64)]
     starts, ends = [" ".join(line[:-4]) for line in words], [" ".join(line[-4:]) for line in words]
     rows = [
         {"start": start, "endings": [ends[row - other] for other in range(4)], "answer": 0}

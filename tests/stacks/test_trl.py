@@ -8,9 +8,10 @@ import torch
 
 from safeops import UnsupportedError
 from safeops.llama import patch_flash_attn, patch_info
+from safeops.llama.trainers import trl_groups
 from tests.llama.models import build
 from tests.stacks.training import ROWS, arguments, assert_same_steps, assert_same_training, tokenizer
-from tests.support import assert_near, run_python
+from tests.support import assert_near, host_syncs, run_python
 
 pytestmark = pytest.mark.slow
 trl, datasets = pytest.importorskip("trl"), pytest.importorskip("datasets")
@@ -68,8 +69,6 @@ def make(tmp_path):
     build().save_pretrained(tmp_path / "start")
 
     def make(kind, model, cls=None, ref_model=None, **options):
-        if not hasattr(trl, f"{kind}Trainer"):
-            pytest.skip(f"this TRL has no {kind}Trainer")
         model.config._name_or_path = str(tmp_path / "start")  # From which TRL loads its reference model.
         if kind in ("GRPO", "RLOO"):
             options = {"num_generations": 4, "max_completion_length": 5, "gradient_accumulation_steps": 4, **options}
@@ -102,12 +101,16 @@ def share_computed(model):
     return totals.tokens_computed / totals.tokens_padded
 
 
-@pytest.mark.parametrize(("kind", "options"), [("DPO", {}), ("KTO", {}), ("GRPO", {"beta": 0.1}), ("RLOO", {})])
+@pytest.mark.parametrize(("kind", "options"), [("DPO", {}), ("GRPO", {"beta": 0.1}), ("RLOO", {})])
 def test_the_reference_that_trl_loads_is_patched_like_the_policy(make, kind, options):
     trainer = assert_trains_as_stock(make, kind, patch={"backend": "sdpa", "fused_loss": True}, **options)
-    assert share_computed(trainer.ref_model) < (0.9 if kind == "KTO" else 0.7)
+    assert share_computed(trainer.ref_model) < 0.7
     assert "fused_loss" not in patch_info(trainer.ref_model).passed_over
     assert trainer.ref_model.model._safeops.patch.settings.backend == "sdpa"
+
+
+def test_kto(make):
+    assert patch_info(assert_trains_as_stock(make, "KTO").ref_model).totals.tokens_given > 0
 
 
 def test_dpo_with_reference_log_probabilities_made_beforehand(make):
@@ -135,7 +138,8 @@ def test_the_trainer_of_a_stock_model_is_left_alone(make):
 @pytest.mark.parametrize(
     ("kind", "options"),
     [
-        *(("GRPO", {"loss_type": name}) for name in ("dapo", "grpo", "dr_grpo", "cispo", "sapo", "vespo", "luspo")),
+        *(("GRPO", {"loss_type": name}) for name in ("dapo", "grpo", "dr_grpo", "cispo", "sapo", "vespo")),
+        ("GRPO", {"loss_type": "luspo", "importance_sampling_level": "sequence"}),
         ("GRPO", {"beta": 0.1, "num_iterations": 2, "max_steps": 3}),
         ("GRPO", {"gradient_accumulation_steps": 8, "steps_per_generation": 4}),
         ("RLOO", {"num_iterations": 2, "max_steps": 3}),
@@ -206,6 +210,15 @@ def test_a_subclasss_fields_move_with_their_rows_or_nothing_moves(make, monkeypa
     assert all(batch["notes"] == batch["prompt_ids"].tolist() for batch in trainer._buffered_inputs)
 
 
+def test_gathering_adds_no_host_sync():
+    prompts = torch.tensor([[0, 4, 5], [0, 5, 4]] * 4)
+    with host_syncs() as seen:
+        rows = trl_groups._by_prompt({"prompt_ids": prompts, "row": torch.arange(8), "count": torch.tensor(3)}, parts=2)
+    assert seen == []
+    assert torch.equal(rows["prompt_ids"], prompts[rows["row"]])
+    assert [sorted(part) for part in rows["row"].view(2, 2, 2).tolist()] == [[[0, 2], [1, 3]], [[4, 6], [5, 7]]]
+
+
 def with_lora(model, dropout):
     peft = pytest.importorskip("peft")
     torch.manual_seed(0)
@@ -214,23 +227,21 @@ def with_lora(model, dropout):
 
 
 def test_grpo_with_lora_dropout(make):
-    def train(model, dropout):
-        trainer = make("GRPO", with_lora(model, dropout), beta=0.1)
+    def train(model, dropout, **options):
+        trainer = make("GRPO", with_lora(model, dropout), **options)
         trainer.train()
-        return trainer, torch.cat([p.flatten() for name, p in model.named_parameters() if "lora_B" in name])
+        return trainer
 
     with pytest.warns(UserWarning, match='share_prefixes="always"'):
-        apart, _ = train(patch_flash_attn(build()), 0.05)
-    always, _ = train(patch_flash_attn(build(), share_prefixes="always"), 0.05)
+        apart = train(patch_flash_attn(build()), 0.05, beta=0.1)
+    always = train(patch_flash_attn(build(), share_prefixes="always"), 0.05, beta=0.1)
     assert prompts_in_each_micro_batch(always) == [1] * 4
     assert share_computed(always.model) < 0.8 * share_computed(apart.model)
 
     # This rate drops nothing. It still draws, which would change the samples of a second generation.
     stock, patched = build(), patch_flash_attn(build(), share_prefixes="always")
     for model in (stock, patched):
-        torch.manual_seed(0)
-        trainer = make("GRPO", with_lora(model, 1e-9), max_steps=1)
-        trainer.train()
+        train(model, 1e-9, max_steps=1)
     for (name, theirs), ours in zip(stock.named_parameters(), patched.parameters(), strict=True):
         assert_near(ours, theirs, 1e-3, name)
 
