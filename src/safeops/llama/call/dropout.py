@@ -4,12 +4,12 @@ from collections.abc import Iterable
 from typing import Any
 
 import numpy as np
-import torch
 from torch import nn
 
 from safeops._core.torch_private import children
 from safeops.attention.internal import Plan
 from safeops.llama._state import Report
+from safeops.llama.call.check import tokens_of
 from safeops.llama.call.values import Batch, Call, Route, Survey
 
 
@@ -25,13 +25,13 @@ def running_children(module: Any) -> Iterable[nn.Module | None]:
 
 def offer_if_it_pays(call: Call, survey: Survey, batch: Batch, route: Route) -> None:
     """Say once that "always" would pay. Only the first few calls are searched, since that takes host time."""
-    report = call.patch.report
+    base, report = call.module, call.patch.report
     if not is_only_obstacle(survey, route) or not report.searches_left:
         return
     assert batch.ids is not None
     report.searches_left -= 1
-    plan = Plan(batch.mask, batch.splits, torch.device("cpu"), is_unpadded=True)
-    if plan.share_prefixes(batch.ids, np.zeros_like(batch.ids), call.module.config.hidden_size) is None:
+    plan = Plan(batch.mask, batch.splits, tokens_of(call.arguments).device, is_unpadded=True)
+    if plan.share_prefixes(batch.ids, np.zeros_like(batch.ids), base.config.hidden_size, base.dtype) is None:
         offer(report, survey)
 
 
