@@ -4,6 +4,7 @@ It imports nothing heavy, and waits until the program does. Programs set variabl
 HF_HOME before their imports, and those must still take effect.
 """
 
+import atexit
 import functools
 import importlib
 import importlib.util
@@ -44,9 +45,15 @@ def _report(name: str, why_not: str | None) -> None:
 
 
 def _patch() -> None:
-    from safeops.llama.internal import patch_new_models
+    from safeops.cli._printing import printable
+    from safeops.llama.internal import PROCESS, patch_new_models
+
+    def close() -> None:
+        if summary := PROCESS.summary():
+            _say(printable(summary))
 
     patch_new_models(_report, fused_loss="fused-loss" in _CHOSEN)
+    atexit.register(close)
 
 
 def _patch_graphs() -> None:
@@ -105,3 +112,5 @@ finally:
             "patch": {"transformers": _patch, "torch_geometric": _patch_graphs, "dgl": _patch_graphs},
         }
         sys.meta_path.insert(0, _AfterImports({k: v for name in _CHOSEN for k, v in _actions.get(name, {}).items()}))
+    elif os.environ.get("SAFEOPS_RUN_PID") == str(os.getpid()):
+        _say(f"{sys.executable} has no safeops, so the program runs without it. Install safeops there.")
