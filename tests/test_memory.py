@@ -65,6 +65,14 @@ def test_parameters_that_share_only_their_memory():
     assert estimate_memory(pair, optimizer="sgd").total_bytes == 40 + 80
 
 
+def test_the_floor_counts_no_memory_that_is_never_taken():
+    table, whole = nn.Embedding(100, 8, sparse=True), torch.ones(50)
+    for name, buffer in {"whole": whole, "part": whole[:9], "spread": torch.ones(1).expand(1000)}.items():
+        table.register_buffer(name, buffer)
+    parts = estimate_memory(table, optimizer="sgd").parts
+    assert (parts["gradients"], parts["buffers"]) == (0, allocated(table.buffers()))
+
+
 def test_a_classifier_has_no_logits_over_the_vocabulary():
     with torch.device("meta"):
         classifier = transformers.GPT2ForSequenceClassification(transformers.GPT2Config(n_layer=1))
@@ -82,7 +90,7 @@ def test_the_500_000_word_model():
     assert "source_embedding.weight (500000, 512)" in report.largest
     assert round(estimate_memory(failure_five(50_000), ema=True).total_bytes / GIB, 1) == 1.8
     sharded = estimate_memory(failure_five(), ema=True, tokens=4096, shards=8)
-    assert sharded.total_bytes == report.total_bytes // 8 + 4096 * 500_000 * 4
+    assert sharded.total_bytes == (report.total_bytes - report.parts["gradients"]) // 8 + 4096 * 500_000 * 4
 
 
 def test_each_saving_is_what_that_change_saves(monkeypatch):
@@ -139,6 +147,36 @@ def test_require_agrees_with_what_a_training_step_can_allocate():
             step(nn.Linear(500, 500, bias=False))
 
 
+@pytest.mark.simulated
+@pytest.mark.parametrize("batch", [None, torch.ones(2, 256)], ids=["floor", "peak"])
+def test_require_in_a_job_that_is_training_already(batch):
+    gc.collect()
+    before = torch.cuda.memory_allocated()
+    layers = nn.Sequential(*(nn.Linear(256, 256) for _ in range(4))).cuda()
+    optimizer, average = torch.optim.AdamW(layers.parameters()), torch.optim.swa_utils.AveragedModel(layers)
+    report = estimate_memory(layers, batch=batch, optimizer="adamw", ema=True)
+    for action in (lambda: layers(torch.ones(2, 256).cuda()).sum().backward(), optimizer.step, optimizer.zero_grad):
+        action()
+        with simcuda.memory_limit(before + int(1.02 * report.total_bytes)):
+            report.require("cuda:0")
+    with simcuda.memory_limit(before + int(0.98 * report.total_bytes)), pytest.raises(InsufficientMemoryError):
+        report.require("cuda:0")
+    del average
+
+
+@pytest.mark.simulated
+def test_another_models_optimizer_is_not_taken_for_this_ones():
+    other, layer = (nn.Linear(256, 256, device="cuda") for _ in range(2))
+    optimizer = torch.optim.Adam(other.parameters())
+    other.weight.sum().backward()
+    optimizer.step()
+    report = estimate_memory(layer)
+    gc.collect()
+    limit = simcuda.memory_limit(torch.cuda.memory_allocated() + 2 * report.parts["weights"])
+    with limit, pytest.raises(InsufficientMemoryError):
+        report.require("cuda:0")
+
+
 def test_weights_that_are_there_are_not_asked_for_twice(monkeypatch):
     monkeypatch.setattr(_devices, "memory", lambda device: _devices.Memory(name="", total=9999, free=1200, others=0))
     layer = nn.Linear(10, 10, bias=False)
@@ -186,6 +224,15 @@ def test_memory_from_a_config(kind, tmp_path):
     real.config.save_pretrained(tmp_path)
     found = json.loads(command("memory --json --tokens 10 --model", tmp_path).stdout)
     assert (found["parameters"], found["parts"]["logits"]) == (real.num_parameters(), 10 * 90 * 4)
+
+
+def test_the_command_counts_the_dtype_that_from_pretrained_loads(tmp_path):
+    config = transformers.GPT2Config(vocab_size=90, n_embd=16, n_layer=1, n_head=2)
+    transformers.GPT2LMHeadModel(config).bfloat16().save_pretrained(tmp_path)
+    loaded = transformers.AutoModelForCausalLM.from_pretrained(tmp_path)
+    for flags, size in (("", loaded.dtype.itemsize), ("--dtype float32", 4)):
+        found = json.loads(command(f"memory --json {flags} --model", tmp_path).stdout)
+        assert found["parts"]["weights"] == size * loaded.num_parameters()
 
 
 def test_a_bad_config_gives_one_line_of_plain_text(tmp_path):

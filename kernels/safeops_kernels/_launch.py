@@ -71,6 +71,8 @@ def copy_tile(width: int, element_size: int) -> tuple[int, int]:
 
 def has_wide_product(factor: Tensor) -> bool:
     """Whether a matmul of such half-precision factors can add to a float32 total."""
+    if (planned := getattr(factor, "planned_capability", None)) is not None:  # A tensor of the memory planner's.
+        return bool(planned >= (8, 0))
     if not factor.is_cuda or torch.version.hip or torch.cuda.get_device_capability(factor.device) < (8, 0):
         return False
     if factor.dtype == torch.float16 and getattr(torch.backends.cuda.matmul, "allow_fp16_accumulation", False):

@@ -9,8 +9,9 @@ import platform
 import shutil
 import sysconfig
 from collections.abc import Callable
+from contextvars import ContextVar
 from pathlib import Path
-from typing import Any, Literal, TypeVar, cast
+from typing import Any, Literal, NamedTuple, TypeVar, cast
 
 import torch
 from torch.torch_version import TorchVersion
@@ -35,6 +36,35 @@ _Function = TypeVar("_Function", bound=Callable[..., Any])
 def while_tracing(function: _Function) -> _Function:
     """Have `torch.compile` call `function` once, as it traces, and take the result for a constant."""
     return cast(_Function, torch.compiler.assume_constant_result(function)) if HAS_CUSTOM_OPS else function
+
+
+class Gpu(NamedTuple):
+    capability: tuple[int, int]
+    total_memory: int
+
+
+PLANNED_GPU: ContextVar[Gpu | None] = ContextVar("safeops_planned_gpu", default=None)
+"""Set while the memory planner traces for that GPU. Its tensors say that they are on the CPU."""
+
+
+@while_tracing
+def is_planned() -> bool:
+    return PLANNED_GPU.get() is not None
+
+
+def kind_of(device: torch.device) -> str:
+    """The type of device to choose for."""
+    return "cuda" if device.type == "cpu" and is_planned() else device.type
+
+
+def capability_of(device: torch.device) -> tuple[int, int] | None:
+    if device.type == "cuda":
+        return torch.cuda.get_device_capability(device)
+    return cast(Gpu, PLANNED_GPU.get()).capability if is_planned() else None
+
+
+def total_memory(device: torch.device) -> int:
+    return int((PLANNED_GPU.get() or torch.cuda.get_device_properties(device)).total_memory)
 
 
 @functools.cache
@@ -68,14 +98,13 @@ def why_no_kernel(device: torch.device, *dtypes: torch.dtype) -> str | None:
         return reason
     if device.type == "cpu" and os.environ.get("TRITON_INTERPRET") == "1":
         return None
-    if device.type != "cuda":
+    if (capability := capability_of(device)) is None:
         return f"kernels need a CUDA device, and the input is on {device}"
-    capability = torch.cuda.get_device_capability(device)
     if capability < (7, 5):
         return "Triton needs compute capability 7.5 or later"
     if capability < (8, 0) and torch.bfloat16 in dtypes and _triton_version() < "3.3.1":
         return f"bfloat16 on a GPU before Ampere needs Triton 3.3.1 or later, and this is {_triton_version()}"
-    return _why_no_launcher()
+    return None if is_planned() else _why_no_launcher()
 
 
 def why_not(device: torch.device, has_cpu_kernel: bool, *dtypes: torch.dtype) -> str | None:
@@ -85,7 +114,7 @@ def why_not(device: torch.device, has_cpu_kernel: bool, *dtypes: torch.dtype) ->
 
 @while_tracing
 def kernel_is_default(device: torch.device, *dtypes: torch.dtype) -> bool:
-    return device.type == "cuda" and why_no_kernel(device, *dtypes) is None
+    return kind_of(device) == "cuda" and why_no_kernel(device, *dtypes) is None
 
 
 def require_backend(backend: Backend) -> Backend:

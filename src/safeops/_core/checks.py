@@ -5,6 +5,7 @@ reads them with NumPy, where a bad value can be named and cannot take the CUDA c
 """
 
 import itertools
+import re
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any, TypeVar
 
@@ -71,6 +72,11 @@ def in_range(ids: Tensor, limit: int) -> bool:
     return all(low >= 0 and high < limit for low, high in ends)
 
 
+def span(x: Tensor) -> int:
+    """The elements of memory from a tensor's first to its last. An expanded axis takes none."""
+    return x.numel() and 1 + sum((size - 1) * step for size, step in zip(x.shape, x.stride(), strict=True))
+
+
 def first(bad: Array) -> tuple[int, ...]:
     """The index of the first true entry."""
     return tuple(int(i) for i in np.unravel_index(bad.argmax(), bad.shape))
@@ -109,6 +115,17 @@ def require_count(name: str, value: object, minimum: int = 0) -> int:
     if isinstance(value, bool) or not isinstance(value, int | np.integer) or value < minimum:
         raise InputError(f"{name} is {value!r}. Pass an integer of at least {minimum}.")
     return int(value)
+
+
+def require_size(name: str, value: object) -> int:
+    """Bytes, from a count of them or from a size such as "24GiB" or "1.5 GB"."""
+    if not isinstance(value, str):
+        return require_count(name, value, 1)
+    match = re.fullmatch(r"(?i)\s*(\d{1,18}(?:\.\d+)?)\s*(?:([KMGT])(i?))?B\s*", value)
+    power = " KMGT".index((match[2] or " ").upper()) if match else 0
+    if not match or not (size := int(float(match[1]) * (1024 if match[3] else 1000) ** power)):
+        raise InputError(f'{name} is {value!r}. Pass a size above 0 with its unit, such as "24GiB".')
+    return size
 
 
 def check_token_ids(name: str, ids: Array, size: int, table: str, real: Array | None = None) -> Array | None:

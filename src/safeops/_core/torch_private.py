@@ -304,6 +304,45 @@ _PASSES_KEYS = "with_keyset" in inspect.signature(torch.library.Library.impl).pa
 _BACKENDS = torch._C._dispatch_keyset_full_after(torch._C.DispatchKey.BackendSelect)
 
 
+MODULE_CALL = nn.Module._call_impl.__code__
+"""The code that runs a module's hooks and `forward`. Its frame has the module as `self`."""
+
+
+CAN_READ_SAVED = hasattr(torch._C._autograd.SavedTensor, "data")
+
+
+def saved_by(node: Any) -> list[Tensor]:
+    """What a node of a graph holds. Unpacking it the usual way would run a checkpoint's forward again."""
+    found: list[Any] = []
+    kind: Any = type(node)
+    for name in _saved_names(kind) if CAN_READ_SAVED else ():
+        with contextlib.suppress(RuntimeError):  # A backward has freed it.
+            saved = getattr(node, name)
+            found += saved if isinstance(saved, tuple | list) else [saved]
+    return tensors_in(each.data for each in found if each is not None)
+
+
+@functools.cache
+def _saved_names(kind: Any) -> list[str]:
+    return [name for name in dir(kind) if name.startswith("_raw_saved_")]
+
+
+def sequence_number(node: Any) -> int:
+    """It rises with each node that a thread makes."""
+    return int(node._sequence_nr())
+
+
+def plain_tensor(tensor: Tensor) -> Tensor | None:
+    """The tensor itself or a DTensor's shard, if that has one dense storage."""
+    local: Tensor = getattr(tensor, "_local_tensor", tensor)
+    return local if torch._C._has_storage(local) and not has_own_dispatch(local) else None
+
+
+def storage_key(tensor: Tensor) -> int:
+    """The same for a tensor and its views, on the meta device too."""
+    return int(tensor.untyped_storage()._cdata)
+
+
 def has_own_dispatch(tensor: Tensor) -> bool:
     """Whether it is a subclass that runs its operators itself, as a DTensor or a fake tensor does."""
     return bool(torch._C._dispatch_keys(tensor).has(torch._C.DispatchKey.Python))

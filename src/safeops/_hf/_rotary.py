@@ -10,6 +10,7 @@ from torch import Tensor, nn
 
 from safeops._core.calls import parameter_names
 from safeops._core.torch_private import TensorWatch
+from safeops._core.torch_private_fakes import lacks_values
 from safeops._hf import origin
 from safeops.errors import SafeOpsError
 from safeops.rope import RotaryEmbedding
@@ -36,7 +37,8 @@ def equivalent_rope(module: Any, *, shared: bool = True) -> RotaryEmbedding | No
             rope = _from_attributes(module)
     except SafeOpsError:
         return None
-    verified = rope if values.is_meta or (_has_table if is_table else _has_frequencies)(module, rope) else None
+    matches = _has_table if is_table else _has_frequencies
+    verified = rope if lacks_values(values) or matches(module, rope) else None
     if shared:
         _VERIFIED[module] = TensorWatch(values), verified
     return verified

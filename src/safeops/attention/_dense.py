@@ -7,7 +7,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from safeops._core.backends import is_compiling, is_transformed
+from safeops._core.backends import is_compiling, is_planned, is_transformed, kind_of
 from safeops._core.torch_private import needs_plain_operators, plain_sdpa
 from safeops.attention._request import Request
 
@@ -31,6 +31,8 @@ def _spread(x: Tensor, heads: int) -> Tensor:
 
 def _takes_groups(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, dropout: float, causal: bool) -> bool:
     """On a GPU only where the flash kernel runs, since `enable_gqa` rules out the memory-efficient one."""
+    if is_planned():
+        return mask is None and q.element_size() == 2
     if not (_SDPA_TAKES_GROUPS and q.is_cuda and mask is None):
         return _SDPA_TAKES_GROUPS and q.is_cpu
     cuda = torch.backends.cuda
@@ -55,7 +57,7 @@ def sdpa(
 ) -> Tensor:
     """Fused attention. Every query must see a key; `causal` is for equal lengths and no mask."""
     # Only CUDA has fused kernels for values of another size.
-    if sinks is None and (q.shape[3] == v.shape[3] or q.is_cuda):
+    if sinks is None and (q.shape[3] == v.shape[3] or kind_of(q.device) == "cuda"):
         return _sdpa(q, k, v, mask, request, causal, request.scale)
     if q.shape[2] == 1:  # Its few scores cost less than a copy of the cache.
         return explicit(q, k, v, sinks, mask, request)[0]

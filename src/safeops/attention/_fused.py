@@ -6,6 +6,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from safeops._core.backends import capability_of
 from safeops.attention import _dense, _sinks
 from safeops.attention._request import MAX_SEQUENCES, Job, Request
 from safeops.padding import SequenceLayout
@@ -20,7 +21,7 @@ Gives the output, or a tuple that starts with it. For sinks the [H, T] log-sum-e
 
 
 def gpu_capability(device: torch.device) -> tuple[int, int] | None:
-    return torch.cuda.get_device_capability(device) if device.type == "cuda" else None
+    return capability_of(device)
 
 
 def why_not(request: Request) -> str | None:

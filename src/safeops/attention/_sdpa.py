@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 from torch.utils.checkpoint import checkpoint
 
+from safeops._core.backends import kind_of
 from safeops.attention import _capped, _dense, _memo
 from safeops.attention._buckets import Bucket, Buckets, arrange
 from safeops.attention._request import Job, Request
@@ -31,7 +32,7 @@ def _buckets(queries: SequenceLayout, keys: SequenceLayout, request: Request) ->
     """A CPU pays for padding and a GPU for launches, of which a mask or explicit scores take many."""
     is_one_launch = request.causal and queries is keys and request.window is None
     is_one_launch = is_one_launch and not (request.softcap or request.has_sinks)
-    calls = None if request.device.type == "cpu" else 4 if is_one_launch else 2
+    calls = None if kind_of(request.device) == "cpu" else 4 if is_one_launch else 2
     known = _memo.of(queries, keys)
     if calls not in known:
         known[calls] = arrange(queries, keys, calls)
@@ -87,7 +88,7 @@ def _attend_bucket(
     length, width = q.shape[2], k.shape[2]
     windowed = request.window is not None and (columns is not None or request.window < width)
     # Outside CUDA, SDPA with dropout holds all the scores.
-    holds_scores = request.softcap or (request.dropout and q.device.type != "cuda")
+    holds_scores = request.softcap or (request.dropout and kind_of(q.device) != "cuda")
     if not (windowed or holds_scores or real is not None or (request.causal and 1 < length < width)):
         return _dense.sdpa(q, k, v, sinks, None, request, causal=request.causal and length > 1)
 
@@ -116,7 +117,7 @@ def _block_rows(q: Tensor, width: int, columns: Tensor, real: Tensor | None, req
     if not (has_scores or request.causal or request.window is not None):
         return int(q.shape[2])  # The mask has one row for all queries.
     copies = q.shape[:2].numel() if has_scores else len(columns if real is None else real)
-    return BLOCK if q.is_cpu else max(BLOCK, 16 * BLOCK**2 // (copies * width))
+    return BLOCK if kind_of(q.device) == "cpu" else max(BLOCK, 16 * BLOCK**2 // (copies * width))
 
 
 def _attend_block(

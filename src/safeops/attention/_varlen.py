@@ -5,7 +5,7 @@ import functools
 import torch
 from torch import Tensor
 
-from safeops._core import torch_private
+from safeops._core import backends, torch_private
 from safeops.attention import _fused
 from safeops.attention._request import Job, Request
 
@@ -15,7 +15,7 @@ _HAS_KERNEL = torch.__version__ >= "2.10"
 def why_missing() -> str | None:
     if not _HAS_KERNEL:
         return f"varlen_attn needs torch 2.10 or later, and this is {torch.__version__}"
-    if not torch.backends.cuda.is_flash_attention_available():
+    if not (torch.backends.cuda.is_flash_attention_available() or backends.is_planned()):
         return "this build of torch has no CUDA flash attention"
     return None
 

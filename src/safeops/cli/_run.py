@@ -16,7 +16,7 @@ import click
 @click.option("--fused-loss", is_flag=True, help="Patch, with a loss that never holds all the logits.")
 @click.argument("program", nargs=-1, required=True, type=click.UNPROCESSED, metavar="(SCRIPT | -m MODULE) [ARGS]...")
 def run(guard: bool, eager: bool, patch: bool, fused_loss: bool, program: tuple[str, ...]) -> None:
-    """Run an unchanged Python program under the guard, the patch or both."""
+    """Run an unchanged Python program under the guard, the patch or both, with out-of-memory errors explained."""
     if program[0].startswith("-") and not program[0].startswith("-m"):
         raise click.NoSuchOption(program[0], possibilities=["--guard", "--eager", "--patch", "--fused-loss"])
     if program == ("-m",):

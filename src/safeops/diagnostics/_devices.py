@@ -7,6 +7,7 @@ from pathlib import Path
 import psutil
 import torch
 
+from safeops._core.backends import Gpu
 from safeops.errors import InputError, UnsupportedError
 
 _CGROUP = Path("/sys/fs/cgroup")
@@ -28,11 +29,27 @@ def gpus() -> list[torch.device]:
     )
 
 
-def resolve(device: torch.device | str | int) -> torch.device:
+def parse(device: torch.device | str | int) -> torch.device:
     try:
-        found = torch.device("cuda", device) if isinstance(device, int) else torch.device(device)
+        return torch.device("cuda", device) if isinstance(device, int) else torch.device(device)
     except (RuntimeError, TypeError) as error:
         raise InputError(f'device is {device!r}. Pass a device such as "cpu" or "cuda:0".') from error
+
+
+def gpu_to_plan_for(device: torch.device, total_memory: int | None) -> Gpu | None:
+    """That GPU if this machine has it, and else one like an 80 GiB A100. None for the CPU."""
+    if device.type == "cpu":
+        return None
+    if device.type != "cuda":
+        raise UnsupportedError(f'The kernels of {device} are not known. Pass device="cuda" or device="cpu".')
+    if not gpus():
+        return Gpu((8, 0), total_memory or 80 * 2**30)
+    found = torch.cuda.get_device_properties(resolve(device))
+    return Gpu((found.major, found.minor), total_memory or found.total_memory)
+
+
+def resolve(device: torch.device | str | int) -> torch.device:
+    found = parse(device)
     if found.type == "cpu":
         return torch.device("cpu")
     if found.type != "cuda":

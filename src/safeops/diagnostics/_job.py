@@ -34,6 +34,7 @@ OPTIMIZERS: dict[str, Callable[[Weight], int]] = {
     "sgd_momentum": lambda weight: weight.size,
     "adam": _adam,
     "adamw": _adam,
+    "adamw_fused": _adam,
     "adafactor": _adafactor,
     "adam8bit": _adam_8bit,
     "adamw8bit": _adam_8bit,
@@ -52,12 +53,14 @@ class Job:
     tokens: int
     vocabulary: int
     shards: int
+    planned_lora_layers: tuple[str, ...] = ()
+    """The layers whose adapters are counted and are not in the model."""
 
     def parts(self) -> dict[str, int]:
         trained = [weight for weight in self.weights if weight.trainable]
         sharded = {
             "weights": sum(weight.size for weight in self.weights if not weight.is_alias),
-            "gradients": sum(weight.size for weight in trained),
+            "gradients": sum(weight.size for weight in trained if not weight.has_sparse_gradient),
         }
         stepped = trained
         if self.master_weights:
@@ -65,8 +68,13 @@ class Job:
             stepped = [replace(weight, element_size=max(weight.element_size, 4)) for weight in trained]
         sharded["optimizer state"] = sum(map(OPTIMIZERS[self.optimizer], stepped))
         sharded["moving average"] = sum(weight.size for weight in trained) * self.ema
-        own = {name: blocks(size, self.shards) for name, size in sharded.items()}
-        return {**own, "buffers": self.buffers, "logits": self.tokens * self.vocabulary * 4}
+        shard = {name: blocks(size, self.shards) for name, size in sharded.items()}
+        return {**shard, "buffers": self.buffers, "logits": self.tokens * self.vocabulary * 4}
+
+    def floor(self) -> int:
+        """The logits can be gone before most gradients are made, so only the larger of the two counts."""
+        parts = self.parts()
+        return sum(parts.values()) - min(parts["gradients"], parts["logits"])
 
     @property
     def has_adapters(self) -> bool:
@@ -82,13 +90,15 @@ class Job:
         if unknown := [own for own in targets if not any(name.endswith(f".{own}") for name in layers)]:
             known = ", ".join(list(dict.fromkeys(name.rpartition(".")[2] for name in layers))[:20])
             raise InputError(f"The LoRA target {unknown[0]!r} is no linear layer below the head. Choose from {known}.")
+        endings = tuple(f".{target}" for target in targets) or ""
+        chosen = {name[1:]: weight for name, weight in layers.items() if name.endswith(endings)}
         adapters = [
-            Weight(name=f"{name[1:]}.lora_{letter}.weight", shape=shape, element_size=4, trainable=True)
-            for name, weight in layers.items()
-            if not targets or name.endswith(tuple(f".{own}" for own in targets))
+            Weight(name=f"{name}.lora_{letter}.weight", shape=shape, element_size=4, trainable=True)
+            for name, weight in chosen.items()
             for letter, shape in (("A", (rank, weight.shape[1])), ("B", (weight.shape[0], rank)))
         ]
-        return replace(self, weights=(*(replace(weight, trainable=False) for weight in self.weights), *adapters))
+        frozen = (replace(weight, trainable=False) for weight in self.weights)
+        return replace(self, weights=(*frozen, *adapters), planned_lora_layers=tuple(chosen))
 
     def quantized(self, quantization: Quantization) -> "Job":
         """With its frozen linear layers quantized."""
@@ -104,7 +114,7 @@ class Job:
         if gpus > self.shards and not has_int8:
             yield f"sharding over {gpus} devices, with FSDP or ZeRO-3", replace(self, shards=gpus)
         if OPTIMIZERS[self.optimizer] is _adam and self.shards == 1:
-            name = "adamw_8bit" if pretrained else f"{self.optimizer}8bit"
+            name = "adamw_8bit" if pretrained else f"{self.optimizer.removesuffix('_fused')}8bit"
             yield f"an 8-bit optimizer from bitsandbytes ({name})", replace(self, optimizer=name)
         if not any(weight.is_head and (weight.quantization or weight.packed_size) for weight in self.weights):
             yield "the tiled loss, safeops.loss.linear_cross_entropy", replace(self, tokens=0)

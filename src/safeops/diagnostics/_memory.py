@@ -1,17 +1,21 @@
-"""The least memory that training a model can take."""
+"""The memory that training a model takes: a floor from its weights, or the peak traced for a batch."""
 
-import weakref
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from safeops._core.checks import require_count
+from safeops._core.checks import require_count, require_size
 from safeops.diagnostics import _devices
 from safeops.diagnostics._job import OPTIMIZERS, Job
-from safeops.diagnostics._weights import QUANTIZATIONS, classes, output_layer, read_weights
-from safeops.errors import InputError, InsufficientMemoryError
+from safeops.diagnostics._resident import Resident
+from safeops.diagnostics._trace import Training, trace
+from safeops.diagnostics._weights import QUANTIZATIONS, buffer_bytes, classes, output_layer, read_weights
+from safeops.errors import InputError, InsufficientMemoryError, UnsupportedError
+
+_LEFT_OUT = "Left out: the CUDA context, kernels' workspaces, fragmentation, and buffers for DDP or sharding."
 
 
 def readable(size: int) -> str:
@@ -22,57 +26,74 @@ def readable(size: int) -> str:
 
 @dataclass(frozen=True, kw_only=True)
 class MemoryReport:
-    """A floor on one device's memory in training. Activations come on top. `print` it for a table."""
+    """One device's memory in training: the peak for a batch, or without one a floor. `print` it for a table."""
 
     parts: dict[str, int]
-    """Bytes for weights, gradients, any master weights, optimizer state, moving average, buffers and logits."""
+    """Bytes for weights, gradients, any master weights, optimizer state, moving average, buffers and logits.
+
+    For a batch, what is alive at the peak, with activations and the optimizer's temporaries.
+    """
+    total_bytes: int
+    """The peak, or the floor. A floor counts only the larger of gradients and logits."""
+    peak_bytes: int | None
+    """None without a batch."""
     parameters: int
     largest: dict[str, int]
     """The five largest tensors, with the bytes of one whole copy."""
     savings: dict[str, int]
-    """Changes open to this job that would lower the floor by 1% or more, with the bytes that each would save alone."""
+    """Changes open to this job that would lower the floor by 1% or more, with the bytes that each would save alone.
+
+    Empty for a batch.
+    """
+    _title: str = field(repr=False)
     _resident: Callable[[torch.device], int] = field(repr=False, compare=False)
 
-    @property
-    def total_bytes(self) -> int:
-        return sum(self.parts.values())
-
     def require(self, device: torch.device | str | int) -> None:
-        """Raise InsufficientMemoryError if the floor exceeds what is free on `device` now.
+        """Raise InsufficientMemoryError if `total_bytes` exceeds what is free on `device` now.
 
-        Weights and gradients that are there already are not asked for twice.
+        Weights, gradients, optimizer state and a moving average that are there already are not asked for twice.
         """
         device = _devices.resolve(device)
         memory, resident = _devices.memory(device), self._resident(device)
         if self.total_bytes - resident <= memory.free:
             return
         there = f", of which {readable(resident)} is there already" if resident else ""
+        floor = " before any activations" if self.peak_bytes is None else ""
         raise InsufficientMemoryError(
-            f"Training needs at least {readable(self.total_bytes)} on {device} before any activations{there}, but "
+            f"Training needs at least {readable(self.total_bytes)} on {device}{floor}{there}, but "
             f"{readable(memory.free)} of {readable(memory.total)} is free. Other processes hold "
             f"{readable(memory.others)}.\n\n{self}"
         )
 
     def __str__(self) -> str:
+        parts = {name: size for name, size in self.parts.items() if size or self.peak_bytes is None}
         sections = {
-            f"Memory floor for each device ({self.parameters:,} parameters); activations come on top": {
-                **self.parts,
-                "total": self.total_bytes,
-            },
+            self._title: {**parts, "total": self.total_bytes},
             "Largest tensors": self.largest,
             "What would help, and what each saves": self.savings,
         }
         width = max(len(name) for rows in sections.values() for name in rows)
-        return "\n\n".join(
+        tables = [
             "\n".join([title, *(f"  {name:{width}} {readable(size):>11}" for name, size in rows.items())])
             for title, rows in sections.items()
             if rows
-        )
+        ]
+        if self.peak_bytes is not None:
+            tables[0] += f"\n{_LEFT_OUT}"
+        elif self.total_bytes < sum(self.parts.values()):
+            tables[0] += "\nOnly the larger of gradients and logits is in the total: they need not be held together."
+        return "\n\n".join(tables)
 
 
 def estimate_memory(
     model: nn.Module,
     *,
+    batch: Any = None,
+    device: torch.device | str | int | None = None,
+    autocast: torch.dtype | None = None,
+    accumulation: bool = False,
+    loss: Callable[[Any], Tensor] | None = None,
+    gpu_memory: int | str | None = None,
     optimizer: str = "adam",
     ema: bool = False,
     tokens: int = 0,
@@ -83,14 +104,22 @@ def estimate_memory(
     quantize: str | None = None,
     pretrained: bool | None = None,
 ) -> MemoryReport:
-    """The memory that training `model` takes before any activations. It allocates nothing.
+    """The memory that training `model` takes. It needs no GPU and no weights, and leaves the model as it is.
+
+    Given a batch, it traces two training steps and reports their peak. Without one it reports a floor.
 
     Args:
         model: A real model, or one built on the meta device. Its adapters and quantized weights are counted.
-        optimizer: torch's "sgd", "sgd_momentum", "adam", "adamw" or "adafactor"; bitsandbytes' "adam8bit" or
-            "adamw8bit"; or the Trainer's "adamw_8bit", which keeps float32 state for embeddings.
+        batch: What the model is called with: a mapping of keyword arguments, a tuple of positional ones, or a tensor.
+        device: Whose kernels to trace: by default the model's device, and CUDA for a model on the meta device.
+        autocast: The dtype under which the forward runs. By default, that of an enclosing `torch.autocast`.
+        accumulation: Whether gradients are accumulated over batches, and so are held during a forward.
+        loss: Makes a scalar from the model's output. By default its `loss`, or the sum of an output that is a tensor.
+        gpu_memory: The size of the GPU to plan for, such as "24GiB", by which the fused loss sizes its strips.
+        optimizer: torch's "sgd", "sgd_momentum", "adam", "adamw", "adamw_fused" or "adafactor"; bitsandbytes'
+            "adam8bit" or "adamw8bit"; or the Trainer's "adamw_8bit", which keeps float32 state for embeddings.
         ema: Whether a moving average of the trainable weights is kept.
-        tokens: The tokens in one device's batch, for one float32 copy of their logits.
+        tokens: Without `batch`: the tokens in one device's batch, for one float32 copy of their logits.
         shards: The devices over which weights, gradients and state are fully sharded.
         master_weights: Whether half-precision weights are stepped through a float32 copy, as DeepSpeed does.
         lora_rank: Count the model as if it were frozen and given LoRA adapters of this rank.
@@ -116,29 +145,71 @@ def estimate_memory(
         )
     job = Job(
         weights=read_weights(model, head),
-        buffers=sum(buffer.numel() * buffer.element_size() for buffer in model.buffers()),
+        buffers=buffer_bytes(model.buffers()),
         optimizer=optimizer.lower(),
         master_weights=bool(master_weights),
         ema=bool(ema),
-        tokens=int(tokens),
+        tokens=0 if _fuses_loss(model) else int(tokens),
         vocabulary=0 if head is None else classes(head),
         shards=require_count("shards", shards, 1),
     )
     job = _planned(job, lora_rank, lora_targets, quantize)
-    parts = job.parts()
-    total = sum(parts.values())
-    remedies = job.remedies(_is_pretrained(model, job) if pretrained is None else pretrained, len(_devices.gpus()))
-    savings = {name: total - sum(other.parts().values()) for name, other in remedies}
-    owned = sorted((weight for weight in job.weights if not weight.is_alias), key=lambda weight: -weight.size)
+    savings, peak = {}, None
+    if batch is None:
+        given = {"device": device, "autocast": autocast, "loss": loss, "gpu_memory": gpu_memory}
+        for name in [name for name, value in given.items() if value is not None] + ["accumulation"] * accumulation:
+            raise InputError(f"{name} applies only to the peak for a batch. Pass batch too, or leave {name} out.")
+        parts, savings = job.parts(), _savings(job, _is_pretrained(model, job) if pretrained is None else pretrained)
+        title = "Memory floor for each device ({:,} parameters); activations come on top"
+    else:
+        _require_traceable(job, tokens)
+        training = Training(
+            optimizer=job.optimizer,
+            ema=job.ema,
+            accumulation=bool(accumulation),
+            autocast=autocast,
+            loss=loss,
+            lora_rank=lora_rank,
+            lora_layers=job.planned_lora_layers,
+        )
+        gpu_memory = None if gpu_memory is None else require_size("gpu_memory", gpu_memory)
+        found = trace(model, batch, training, device, gpu_memory)
+        parts, peak = found.parts, sum(found.parts.values())
+        title = f"Peak memory on {found.device} ({{:,}} parameters), reached in {found.phase}"
+    distinct = sorted((weight for weight in job.weights if not weight.is_alias), key=lambda weight: -weight.size)
+    parameters = sum(weight.count for weight in distinct)
     return MemoryReport(
         parts=parts,
-        parameters=sum(weight.count for weight in owned),
-        largest={f"{weight.name} {weight.shape}": weight.size for weight in owned[:5]},
-        savings={
-            name: size for name, size in sorted(savings.items(), key=lambda item: -item[1]) if 100 * size >= total > 0
-        },
-        _resident=_Resident(model, parts),
+        total_bytes=job.floor() if peak is None else peak,
+        peak_bytes=peak,
+        parameters=parameters,
+        largest={f"{weight.name} {weight.shape}": weight.size for weight in distinct[:5]},
+        savings=savings,
+        _title=title.format(parameters),
+        _resident=Resident(model, job.parts()),
     )
+
+
+def _savings(job: Job, pretrained: bool) -> dict[str, int]:
+    floor = job.floor()
+    savings = {name: floor - other.floor() for name, other in job.remedies(pretrained, len(_devices.gpus()))}
+    return {name: size for name, size in sorted(savings.items(), key=lambda item: -item[1]) if 100 * size >= floor > 0}
+
+
+def _require_traceable(job: Job, tokens: int) -> None:
+    if tokens:
+        raise InputError("tokens is for the floor, and a batch has its own. Pass only one of them.")
+    obstacles = {
+        "sharding": job.shards > 1,
+        "master weights": job.master_weights,
+        "quantized weights": any(weight.quantization or weight.packed_size for weight in job.weights),
+    }
+    for name in filter(obstacles.get, obstacles):
+        raise UnsupportedError(f"A step with {name} cannot be traced.\nLeave the batch out for a floor that counts it.")
+
+
+def _fuses_loss(model: nn.Module) -> bool:
+    return any(getattr(vars(module).get("_safeops"), "fuses_loss", False) for module in model.modules())
 
 
 def _planned(job: Job, lora_rank: int | None, lora_targets: Sequence[str], quantize: str | None) -> Job:
@@ -163,25 +234,3 @@ def _planned(job: Job, lora_rank: int | None, lora_targets: Sequence[str], quant
 def _is_pretrained(model: nn.Module, job: Job) -> bool:
     from_transformers = any(hasattr(type(module), "save_pretrained") for module in model.modules())
     return from_transformers or job.has_adapters or any(own.quantization or own.packed_size for own in job.weights)
-
-
-class _Resident:
-    """How much of the floor a device holds at the moment of asking, without keeping the model alive."""
-
-    def __init__(self, model: nn.Module, parts: dict[str, int]) -> None:
-        self._model, self._parts = weakref.ref(model), parts
-
-    def __call__(self, device: torch.device) -> int:
-        model = self._model()
-        if model is None:
-            return 0
-
-        def there(tensors: Iterable[Tensor | None]) -> int:
-            return sum(x.numel() * x.element_size() for x in tensors if x is not None and x.device == device)
-
-        held = {
-            "weights": sum(weight.size for weight in read_weights(model, None) if weight.device == device),
-            "gradients": there(parameter.grad for parameter in model.parameters()),
-            "buffers": there(model.buffers()),
-        }
-        return sum(min(size, self._parts[part]) for part, size in held.items())

@@ -3,15 +3,20 @@
 import torch
 from torch import nn
 
+from safeops._core.calls import transformers_version
 from safeops.errors import InputError, UnsupportedError
 
 
-def from_config(name: str, dtype: torch.dtype) -> nn.Module:
-    """A transformers model from its name, its folder or its config.json. No weights are read."""
+def from_config(name: str, dtype: torch.dtype | None) -> nn.Module:
+    """A transformers model from its name, its folder or its config.json. No weights are read.
+
+    With no `dtype` it has the one that `from_pretrained` would give it: the config's, from transformers 5.
+    """
     import transformers
 
     try:
         config = transformers.AutoConfig.from_pretrained(name, trust_remote_code=False)
+        dtype = dtype or (config.dtype if transformers_version() >= (5,) else None) or torch.float32
         architecture = getattr(transformers, (config.architectures or [""])[0], None)
         with torch.device("meta"):
             if architecture is not None:

@@ -1,12 +1,15 @@
 """A model's parameters as shapes and sizes, read without allocating anything."""
 
 import math
+from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
+from safeops._core.checks import span
+from safeops._core.torch_private import storage_key
 from safeops.errors import UnsupportedError
 
 
@@ -53,6 +56,7 @@ class Weight:
     is_alias: bool = False
     """Whether another parameter owns its memory. It still has a gradient and state of its own."""
     is_embedding: bool = False
+    has_sparse_gradient: bool = False
     is_head: bool = False
     is_linear: bool = False
     """Whether it is the matrix of a linear layer below the head, which LoRA and quantization apply to."""
@@ -76,6 +80,7 @@ def read_weights(model: nn.Module, head: nn.Module | None) -> tuple[Weight, ...]
             "Pass the model as it was before it was converted."
         )
     embeddings = {id(module.weight) for module in modules if isinstance(module, nn.Embedding)}
+    sparse = {id(each.weight) for each in modules if isinstance(each, nn.Embedding | nn.EmbeddingBag) and each.sparse}
     in_head = (
         set() if head is None else {id(own) for own in head.parameters() if own.ndim and len(own) == classes(head)}
     )
@@ -96,12 +101,23 @@ def read_weights(model: nn.Module, head: nn.Module | None) -> tuple[Weight, ...]
                 device=parameter.device,
                 is_alias=where in places,
                 is_embedding=id(parameter) in embeddings,
+                has_sparse_gradient=id(parameter) in sparse and id(parameter) not in layers,
                 is_head=id(parameter) in in_head,
                 is_linear=layer is not None and id(parameter) not in in_head,
             )
         )
         places.add(where)
     return tuple(weights)
+
+
+def buffer_bytes(buffers: Iterable[Tensor]) -> int:
+    """Views of one tensor count once, and an expanded axis takes nothing."""
+    sizes: dict[object, int] = {}
+    for x in buffers:
+        if x.layout == torch.strided:
+            memory = storage_key(x) if type(x) is Tensor else id(x)
+            sizes[memory] = max(sizes.get(memory, 0), span(x) * x.element_size())
+    return sum(sizes.values())
 
 
 def _is_linear(module: nn.Module) -> bool:
@@ -166,3 +182,12 @@ def output_layer(model: Any) -> nn.Module | None:
     if matching:
         return max(matching, key=classes)
     return widest if widest is not None and classes(widest) > 8 * widest.in_features else largest
+
+
+def vocabulary_of(model: nn.Module) -> int | None:
+    """The width of the model's logits, if no hidden layer's output could be taken for them."""
+    head = output_layer(model)
+    if head is None:
+        return None
+    widths = {module.in_features for module in model.modules() if isinstance(module, nn.Linear)}
+    return classes(head) if classes(head) > min(widths, default=0) and classes(head) not in widths else None

@@ -3,8 +3,6 @@
 import contextlib
 import inspect
 import os
-import site
-import sysconfig
 import threading
 import traceback
 from dataclasses import dataclass
@@ -14,8 +12,7 @@ from typing import Any
 import torch
 from torch import nn
 
-_NOT_THE_CALLER = (*(os.path.dirname(path) + os.sep for path in (inspect.getfile(torch), __file__)), "<eval_with_key>")
-_LIBRARIES = (sysconfig.get_path("stdlib"), *site.getsitepackages(), site.getusersitepackages(), "<frozen")
+from safeops._core.places import nearest_lines
 
 
 class _Running(threading.local):
@@ -36,12 +33,9 @@ class Site:
     def of_caller(cls, *, table: str = "", trace: TracebackType | None = None) -> "Site":
         """`table` is the path of a table whose lookup may have been compiled, so that it is not seen to run."""
         frames = (*reversed(list(traceback.walk_tb(trace))), *traceback.walk_stack(inspect.currentframe()))
-        lines = [f"{frame.f_code.co_filename}:{number}" for frame, number in frames]
-        lines = [line for line in lines if not line.startswith(_NOT_THE_CALLER)]  # None, in a GPU's backward thread.
-        own = [line for line in lines if not line.startswith(_LIBRARIES)]
         found = (part for module in running.modules for path, part in module.named_modules() if table and path == table)
         unseen = [part for part in found if not any(part is module for module in running.modules)]
-        return cls((*running.modules, *unseen[:1]), tuple(dict.fromkeys(lines[:1] + own[:1])))
+        return cls((*running.modules, *unseen[:1]), nearest_lines(frames, os.path.dirname(__file__) + os.sep))
 
     def describe(self, device: torch.device | None = None) -> str:
         parts = (self._path(), device and f"on {device}", self.lines and f"at {', called from '.join(self.lines)}")

@@ -108,6 +108,11 @@ class Mark:
         # Not a class that FSDP or a parametrization made for this one module, which no pickle could name.
         self.cls = next(cls for cls in type(module).__mro__ if not cls.__module__.startswith("torch."))
 
+    @property
+    def fuses_loss(self) -> bool:
+        """For the memory planner, which does not import this package."""
+        return self.role == "causal_lm" and self.patch.settings.fused_loss
+
     def __setstate__(self, state: dict[str, Any]) -> None:
         vars(self).update(state)
         importlib.import_module("safeops.llama.attach.wrappers").install(self)  # This may be another process.

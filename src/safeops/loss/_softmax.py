@@ -9,6 +9,8 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
+from safeops._core.backends import kind_of
+
 ALL = slice(0, None)
 
 
@@ -124,7 +126,7 @@ def spans(size: int, step: int) -> list[slice]:
 
 def tile_elements(device: torch.device) -> int:
     """On a CPU a tile should stay in the last-level cache; on a GPU it should hide the launches."""
-    return 2**21 if device.type == "cpu" else 2**24
+    return 2**21 if kind_of(device) == "cpu" else 2**24
 
 
 def row_tiles(logits: Tensor) -> list[slice]:

@@ -41,7 +41,7 @@ _WAITING: weakref.WeakValueDictionary[tuple[torch.device, torch.Size], Gradients
 
 def fewest_rows(device: torch.device) -> int:
     """Each strip reads the whole weight and its gradient. With fewer rows that costs more than a fourth matmul."""
-    return 128 if device.type == "cpu" else 256
+    return 128 if backends.kind_of(device) == "cpu" else 256
 
 
 def _may_be_one_product(x: Tensor, weight: Tensor) -> bool:
@@ -61,8 +61,8 @@ def height(x: Tensor, weight: Tensor, needs: Needs) -> int | None:
     if needs.weight and size < 4:  # Sums over strips in float32 and, without a wide product, each strip's own.
         copies += 4 * (weight.element_size() < 4) + size * (not is_wide)
     copy_bytes, row_bytes, budget = copies * weight.numel(), size * len(weight), WORKING_BYTES
-    if x.is_cuda:
-        share = int(_SHARE_OF_A_GPU * torch.cuda.get_device_properties(x.device).total_memory)
+    if backends.kind_of(x.device) == "cuda":
+        share = int(_SHARE_OF_A_GPU * backends.total_memory(x.device))
         budget = max(budget, min(share, copy_bytes + _ENOUGH_ROWS * row_bytes))
     if _may_be_one_product(x, weight) and len(x) * row_bytes <= budget:
         return len(x)
@@ -93,7 +93,8 @@ def _run(x: Tensor, weight: Tensor, bias: Tensor | None, objective: Objective, n
     scale = sums.new_ones(())
     if x.dtype == torch.float16:  # A GradScaler's factor comes too late to keep small gradients from underflow.
         scale = 2**14 / objective.mass().abs().amax().clamp(min=2**-60)
-    by_onednn = x.is_cpu and x.dtype == torch.float32 and weight.is_contiguous() and backends.prefers_onednn()
+    is_cpu = backends.kind_of(x.device) == "cpu"
+    by_onednn = is_cpu and x.dtype == torch.float32 and weight.is_contiguous() and backends.prefers_onednn()
     buffer = None if by_onednn else allocate(x, rows, len(weight))
     for strip in spans(len(x), rows):
         own = x[strip]

@@ -23,6 +23,21 @@ def _say(text: str) -> None:
         print(f"safeops: {text}", file=sys.stderr)
 
 
+def _explain(error: BaseException) -> str:
+    from safeops.cli._printing import printable
+    from safeops.diagnostics.internal import explain_out_of_memory
+
+    return printable(explain_out_of_memory(error))
+
+
+def _after_torch() -> None:
+    from safeops._core.notes import add_lazy_note
+
+    add_lazy_note(sys.modules["torch"].cuda.OutOfMemoryError, _explain)
+    if "guard" in _CHOSEN:
+        _guard()
+
+
 def _guard() -> None:
     from safeops._core.torch_private import ask_before_inductor
     from safeops.guard import guard_indices
@@ -92,5 +107,5 @@ try:
     _run_the_hidden_sitecustomize()
 finally:
     if importlib.util.find_spec("safeops"):  # A child may be a Python of another environment.
-        _actions = {"guard": ("torch", _guard), "patch": ("transformers", _patch)}
-        sys.meta_path.insert(0, _AfterImports(dict(_actions[name] for name in _actions if name in _CHOSEN)))
+        _actions = {"torch": _after_torch} | ({"transformers": _patch} if "patch" in _CHOSEN else {})
+        sys.meta_path.insert(0, _AfterImports(_actions))

@@ -6,6 +6,7 @@ from torch import Tensor, nn
 
 from safeops._core import torch_private
 from safeops._core.torch_private import never_compiled
+from safeops._core.torch_private_fakes import Fake
 from safeops._hf import origin
 from safeops.errors import UnsupportedError
 from safeops.llama.call.values import HeadCall, current_causal_head
@@ -48,7 +49,7 @@ def take_input(linear: nn.Module, args: tuple[Tensor]) -> tuple[Tensor] | None:
         return None
     # Only now has FSDP or Accelerate put the weight in place.
     weight = projection.stored_weight(linear)
-    if type(weight) not in (nn.Parameter, Tensor) or type(args[0]) is not Tensor or weight.is_meta:
+    if type(weight) not in (nn.Parameter, Tensor, Fake) or type(args[0]) not in (Tensor, Fake) or weight.is_meta:
         call.patch.report.why_unfused = "the head is quantised, offloaded or tensor-parallel"
         return None
     call.results.fused_input = args[0]
