@@ -47,27 +47,23 @@ TWO_STACKS = {"d_model": 128, "vocab_size": WORDS} | {
     for side in ("encoder", "decoder")
     for name, size in {"layers": 2, "attention_heads": 4, "ffn_dim": 384}.items()
 }
-FIRST_IDS = dict.fromkeys(("pad_token_id", "bos_token_id", "eos_token_id", "decoder_start_token_id"), 0)
 MODELS = {
-    "GPT2LMHeadModel": (SIZES, text),
-    "GPTNeoXForCausalLM": (WIDE, text),
-    "OPTForCausalLM": ({**SIZES, "ffn_dim": 384, "word_embed_proj_dim": 128}, text),
-    "BloomForCausalLM": (SIZES, text),
-    "FalconForCausalLM": (SIZES, text),
-    "Phi3ForCausalLM": (WIDE, text),
-    "Qwen3ForCausalLM": (GROUPED, text),
-    "Gemma2ForCausalLM": ({**GROUPED, "sliding_window": 64}, text),
-    "MixtralForCausalLM": ({**GROUPED, "num_local_experts": 4}, text),
-    "MambaForCausalLM": ({"vocab_size": WORDS, "hidden_size": 64, "num_hidden_layers": 2}, text),
-    "BertForMaskedLM": (WIDE, text),
-    "DebertaV2ForSequenceClassification": ({**WIDE, "pooler_hidden_size": 128, "relative_attention": True}, sentences),
-    "T5ForConditionalGeneration": ({**SIZES, "d_ff": 384, "d_kv": 32, "decoder_start_token_id": 0}, text),
-    "BartForConditionalGeneration": (TWO_STACKS, text),
-    "WhisperForConditionalGeneration": ({**TWO_STACKS, **FIRST_IDS, "max_source_positions": 128}, speech),
-    "ViTForImageClassification": ({**WIDE, "image_size": 96, "patch_size": 8}, images),
-    "ResNetForImageClassification": ({"hidden_sizes": [32, 64, 128], "depths": [2, 2, 2]}, images),
+    "GPTJForCausalLM": ({**SIZES, "rotary_dim": 16}, text),
+    "GPTBigCodeForCausalLM": (SIZES, text),
+    "MistralForCausalLM": ({**GROUPED, "sliding_window": 64}, text),
+    "Olmo2ForCausalLM": (WIDE, text),
+    "Gemma3ForCausalLM": ({**GROUPED, "sliding_window": 64}, text),
+    "Qwen3MoeForCausalLM": ({**GROUPED, "num_experts": 8, "num_experts_per_tok": 2, "moe_intermediate_size": 64}, text),
+    "Mamba2ForCausalLM": ({**SIZES, "num_heads": 8, "head_dim": 32, "state_size": 8, "chunk_size": 16}, text),
+    "ModernBertForMaskedLM": (WIDE, text),
+    "AlbertForSequenceClassification": (WIDE, sentences),
+    "MT5ForConditionalGeneration": ({**SIZES, "d_ff": 384, "d_kv": 32, "num_decoder_layers": 2}, text),
+    "PegasusForConditionalGeneration": (TWO_STACKS, text),
+    "Speech2TextForConditionalGeneration": ({**TWO_STACKS, "conv_channels": 128}, speech),
+    "SwinForImageClassification": ({"embed_dim": 48, "depths": [2, 2], "num_heads": [3, 6], "window_size": 6}, images),
+    "ConvNextForImageClassification": ({"hidden_sizes": [32, 64, 128, 256], "depths": [2, 2, 2, 2]}, images),
 }
-PATCHED = ("Phi3ForCausalLM", "Qwen3ForCausalLM", "Gemma2ForCausalLM", "MixtralForCausalLM")
+PATCHED = ("MistralForCausalLM", "Olmo2ForCausalLM", "Gemma3ForCausalLM", "Qwen3MoeForCausalLM")
 COLUMNS = ("float32", "bfloat16 autocast, checkpointing", "bfloat16, patched, fused loss")
 
 

@@ -14,7 +14,7 @@ from importlib.machinery import ModuleSpec
 from types import ModuleType
 
 _CHOSEN = os.environ.get("SAFEOPS_RUN", "").split(",")
-_HEAVY = {"torch", "transformers", "safeops", "accelerate", "peft", "deepspeed"}
+_HEAVY = {"torch", "transformers", "safeops", "accelerate", "peft", "deepspeed", "torch_geometric", "dgl"}
 """What the guard and the patch may import. They must not find one of these half imported."""
 
 
@@ -52,14 +52,22 @@ def _guard() -> None:
     guard_indices()
 
 
-def _patch() -> None:
+def _report(name: str, why_not: str | None) -> None:
     from safeops.cli._printing import printable
+
+    _say(printable(f"patched {name}" if why_not is None else f"did not patch {name}: {why_not}"))
+
+
+def _patch() -> None:
     from safeops.llama.internal import patch_new_models
 
-    def report(name: str, why_not: str | None) -> None:
-        _say(printable(f"patched {name}" if why_not is None else f"did not patch {name}: {why_not}"))
+    patch_new_models(_report, fused_loss="fused-loss" in _CHOSEN)
 
-    patch_new_models(report, fused_loss="fused-loss" in _CHOSEN)
+
+def _patch_graphs() -> None:
+    from safeops.gnn.internal import patch_new_layers
+
+    patch_new_layers(_report)
 
 
 class _AfterImports:
@@ -107,5 +115,5 @@ try:
     _run_the_hidden_sitecustomize()
 finally:
     if importlib.util.find_spec("safeops"):  # A child may be a Python of another environment.
-        _actions = {"torch": _after_torch} | ({"transformers": _patch} if "patch" in _CHOSEN else {})
-        sys.meta_path.insert(0, _AfterImports(_actions))
+        _patches = {"transformers": _patch, "torch_geometric": _patch_graphs, "dgl": _patch_graphs}
+        sys.meta_path.insert(0, _AfterImports({"torch": _after_torch} | (_patches if "patch" in _CHOSEN else {})))
