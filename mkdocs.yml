@@ -16,6 +16,7 @@ nav:
       - Large vocabularies: large-vocabulary.md
   - Models that the patch supports: models.md
   - Any device-side assert: guard.md
+  - Any out-of-memory error: out-of-memory.md
   - Metrics: metrics.md
   - Commands:
       - safeops eval: eval-command.md

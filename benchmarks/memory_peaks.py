@@ -39,7 +39,7 @@ def images():
 
 
 def speech():
-    return {"input_features": torch.randn(ROWS, 80, 256), "labels": torch.randint(5, WORDS, (ROWS, 32))}
+    return {"input_features": torch.randn(ROWS, 256, 80), "labels": torch.randint(5, WORDS, (ROWS, 32))}
 
 
 TWO_STACKS = {"d_model": 128, "vocab_size": WORDS} | {
