@@ -1,6 +1,7 @@
 """Rows that begin alike: the same results from fewer tokens, and every reason to stand aside."""
 
 import copy
+import importlib.util
 
 import pytest
 import torch
@@ -10,7 +11,7 @@ from hypothesis import strategies as st
 
 from safeops.attention import _shared
 from safeops.llama import patch_flash_attn, patch_info
-from tests.llama.models import Batch, alone, assert_as_alone, build, causal_lm, gradients, modern, pair
+from tests.llama.models import Batch, alone, assert_as_alone, build, causal_lm, gradients, modern, pair, projected_rows
 from tests.llama.test_families import FAMILIES
 from tests.llama.tiny import served_types, tiny_model
 from tests.support import assert_near, host_syncs, tensor
@@ -115,6 +116,42 @@ def test_hidden_states_kept_logits_and_a_reward_models_scores():
         assert_near(torch.stack(actual.hidden_states), torch.stack(expected.hidden_states))
 
 
+def alike():
+    """Four rows without padding: 52 tokens, of which 16 are distinct."""
+    return batch_of([[[*PROMPT, last]] for last in range(20, 24)])
+
+
+@pytest.mark.parametrize(("make", "distinct"), [(grouped, 22), (alike, 16)])
+@pytest.mark.parametrize("family", ["Llama", "Gemma2"])
+def test_the_head_runs_once_for_all_the_copies_of_a_token(family, make, distinct):
+    (stock, patched), batch = pair(causal_lm(family), **FAMILIES.get(family, {})), make()
+    with projected_rows() as rows:
+        output, (logits, *_) = patched(**batch.inputs()), patched(batch.ids, batch.mask, return_dict=False)
+    assert set(rows) == {distinct}
+    assert_near(logits, output.logits)
+    assert_as_alone(stock, patched, batch, output)
+
+
+@pytest.mark.parametrize("make", [grouped, alike])
+def test_each_copy_has_logits_and_gradients_of_its_own(make):
+    batch, found = make(), []
+    for is_on in (True, False):
+        output = patch_flash_attn(build(), share_prefixes=is_on)(**batch.inputs())
+        output.logits.retain_grad()
+        output.loss.backward()
+        output.logits.detach()[0] += 1
+        found.append(torch.stack((output.logits, output.logits.grad)))
+    assert_near(*found)
+
+
+def test_a_head_with_dropout_runs_on_every_copy():
+    model, batch = build(), alike()
+    model.lm_head = torch.nn.Sequential(torch.nn.Dropout(0.5), model.lm_head)
+    logits = patch_flash_attn(model)(batch.ids).logits
+    assert counts(model) == (52, 16)
+    assert not torch.allclose(logits[0, :12], logits[1, :12])
+
+
 @since(4, 53)
 def test_the_balancing_loss_counts_every_copy():
     stock, batch = tiny_model("qwen3_moe"), grouped()
@@ -126,11 +163,15 @@ def test_the_balancing_loss_counts_every_copy():
 
 
 def neftune(model):
-    module = pytest.importorskip(f"transformers.{'integrations.neftune' if VERSION >= (5, 17) else 'trainer_utils'}")
-    if not hasattr(module, "neftune_post_forward_hook"):
-        pytest.skip("this transformers keeps NEFTune elsewhere, or has none")
+    has_moved = importlib.util.find_spec("transformers.integrations.neftune")
+    module = importlib.import_module(f"transformers.{'integrations.neftune' if has_moved else 'trainer_utils'}")
     model.model.embed_tokens.neftune_noise_alpha = 5
     model.model.embed_tokens.register_forward_hook(module.neftune_post_forward_hook)
+
+
+def with_noisy_lookup(model):
+    table = model.model.embed_tokens
+    table.forward = lambda ids: torch.nn.functional.dropout(table.weight[ids])
 
 
 def with_dropout_module(model):
@@ -146,7 +187,10 @@ def with_dropout_module(model):
         ("phi", {"resid_pdrop": 0.1}, None, "resid_dropout has p=0.1"),
         ("mixtral", {"router_jitter_noise": 0.1}, None, "jitter_noise=0.1"),
         ("llama", {}, lambda model: setattr(model.model.layers[0].mlp, "act_fn", torch.nn.RReLU()), "a RReLU"),
-        ("llama", {}, neftune, "neftune"),
+        pytest.param("llama", {}, neftune, "neftune", marks=since(4, 35)),
+        ("llama", {}, with_noisy_lookup, "the embedding has a Embedding"),
+        ("llama", {}, lambda model: setattr(model.model.layers[0].mlp, "act_fn", torch.nn.Softmin(1)), "Softmin"),
+        ("phimoe", {"router_jitter_noise": 0.0}, None, "training=True"),
         ("llama", {}, lambda model: model.model.embed_tokens.register_forward_hook(lambda *_: None), "embedding"),
         ("llama", {"rope_scaling": {"type": "dynamic", "factor": 2.0}}, None, "rotary scaling"),
         pytest.param("gemma3_text", {"use_bidirectional_attention": True}, None, "not causal", marks=since(4, 57)),
