@@ -24,6 +24,21 @@ def _say(text: str) -> None:
         print(f"safeops: {text}", file=sys.stderr)
 
 
+def _explain(error: BaseException) -> str:
+    from safeops.cli._printing import printable
+    from safeops.diagnostics.internal import explain_out_of_memory
+
+    return printable(explain_out_of_memory(error))
+
+
+def _after_torch() -> None:
+    from safeops._core.notes import add_lazy_note
+
+    add_lazy_note(sys.modules["torch"].cuda.OutOfMemoryError, _explain)
+    if "guard" in _CHOSEN:
+        _guard()
+
+
 def _guard() -> None:
     from safeops._core.torch_private import ask_before_inductor
     from safeops.guard import guard_indices
@@ -107,10 +122,7 @@ try:
     _run_the_hidden_sitecustomize()
 finally:
     if importlib.util.find_spec("safeops"):  # A child may be a Python of another environment.
-        _actions = {
-            "guard": {"torch": _guard},
-            "patch": {"transformers": _patch, "torch_geometric": _patch_graphs, "dgl": _patch_graphs},
-        }
-        sys.meta_path.insert(0, _AfterImports({k: v for name in _CHOSEN for k, v in _actions.get(name, {}).items()}))
+        _patches = {"transformers": _patch, "torch_geometric": _patch_graphs, "dgl": _patch_graphs}
+        sys.meta_path.insert(0, _AfterImports({"torch": _after_torch} | (_patches if "patch" in _CHOSEN else {})))
     elif os.environ.get("SAFEOPS_RUN_PID") == str(os.getpid()):
         _say(f"{sys.executable} has no safeops, so the program runs without it. Install safeops there.")
