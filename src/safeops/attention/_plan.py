@@ -120,6 +120,11 @@ class Plan:
         return self._given if self._prefixes is None else self._prefixes.queries
 
     @property
+    def lengths(self) -> tuple[int, ...]:
+        """Of the documents, shared tokens included."""
+        return self._given.lengths
+
+    @property
     def tokens_given(self) -> int:
         return self._given.num_tokens
 

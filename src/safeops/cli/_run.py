@@ -16,19 +16,26 @@ import click
 @click.option("--eager", is_flag=True, help="Guard compiled code too, by running it without its generated kernels.")
 @click.option("--patch", is_flag=True, help="Apply patch_flash_attn to each model that the program builds.")
 @click.option("--fused-loss", is_flag=True, help="Patch, with a loss that never holds all the logits.")
+@click.option("--fit", is_flag=True, help="Patch, and fit each training batch into the GPU's free memory.")
 @click.argument(
     "program", nargs=-1, required=True, type=click.UNPROCESSED, metavar="(SCRIPT | COMMAND | -m MODULE) [ARGS]..."
 )
-def run(guard: bool, eager: bool, patch: bool, fused_loss: bool, program: tuple[str, ...]) -> None:
+def run(guard: bool, eager: bool, patch: bool, fused_loss: bool, fit: bool, program: tuple[str, ...]) -> None:
     """Run an unchanged Python program under the guard, the patch or both, with out-of-memory errors explained."""
     if program[0].startswith("-") and not program[0].startswith("-m"):
-        raise click.NoSuchOption(program[0], possibilities=["--guard", "--eager", "--patch", "--fused-loss"])
+        raise click.NoSuchOption(program[0], possibilities=["--guard", "--eager", "--patch", "--fused-loss", "--fit"])
     if program == ("-m",):
         raise click.UsageError("-m needs the name of a module.")
     if sys.flags.ignore_environment or sys.flags.no_site:
         raise click.UsageError("Under -E, -I or -S, Python would not load safeops. Start it without them.")
-    patch = patch or fused_loss
-    chosen = {"guard": guard or eager or not patch, "eager": eager, "patch": patch, "fused-loss": fused_loss}
+    patch = patch or fused_loss or fit
+    chosen = {
+        "guard": guard or eager or not patch,
+        "eager": eager,
+        "patch": patch,
+        "fused-loss": fused_loss,
+        "fit": fit,
+    }
     os.environ["SAFEOPS_RUN"] = ",".join(name for name, is_on in chosen.items() if is_on)
     path = [str(Path(__file__).with_name("_startup")), os.environ.get("PYTHONPATH")]
     os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, path))

@@ -8,6 +8,7 @@ import psutil
 import torch
 
 from safeops._core.backends import Gpu
+from safeops._core.memory import free_on_gpu
 from safeops.errors import InputError, UnsupportedError
 
 _CGROUP = Path("/sys/fs/cgroup")
@@ -68,7 +69,7 @@ def memory(device: torch.device) -> Memory:
         return Memory(
             name=torch.cuda.get_device_name(device),
             total=total,
-            free=free + reserved - torch.cuda.memory_allocated(device),
+            free=free_on_gpu(device),
             others=max(total - free - reserved, 0),
         )
     host = psutil.virtual_memory()

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from safeops._core.checks import require_count, require_size
+from safeops._core.memory import readable
 from safeops.diagnostics import _devices
 from safeops.diagnostics._job import OPTIMIZERS, Job
 from safeops.diagnostics._resident import Resident
@@ -16,12 +17,6 @@ from safeops.diagnostics._weights import QUANTIZATIONS, buffer_bytes, classes, o
 from safeops.errors import InputError, InsufficientMemoryError, UnsupportedError
 
 _LEFT_OUT = "Left out: the CUDA context, kernels' workspaces, fragmentation, and buffers for DDP or sharding."
-
-
-def readable(size: int) -> str:
-    """Bytes in the largest binary unit that keeps them at 1 or more."""
-    power = min(max(size.bit_length() - 1, 0) // 10, 4)
-    return f"{size / 1024**power:.1f} {('B', 'KiB', 'MiB', 'GiB', 'TiB')[power]}"
 
 
 @dataclass(frozen=True, kw_only=True)

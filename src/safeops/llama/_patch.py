@@ -1,9 +1,10 @@
 """The public functions."""
 
-from typing import TypeVar, overload
+from typing import Literal, TypeVar, overload
 
 from torch import nn
 
+from safeops._core.checks import require_size
 from safeops._hf import ERA
 from safeops.attention.internal import AttentionBackend, require_installed
 from safeops.errors import InputError
@@ -24,6 +25,7 @@ def patch_flash_attn(
     fused_loss: bool = ...,
     share_prefixes: Sharing = ...,
     correct_labels: bool = ...,
+    activation_budget: int | str | None = ...,
 ) -> _Model: ...
 
 
@@ -36,6 +38,7 @@ def patch_flash_attn(
     fused_loss: bool = ...,
     share_prefixes: Sharing = ...,
     correct_labels: bool = ...,
+    activation_budget: int | str | None = ...,
 ) -> None: ...
 
 
@@ -47,6 +50,7 @@ def patch_flash_attn(
     fused_loss: bool = False,
     share_prefixes: Sharing = True,
     correct_labels: bool = True,
+    activation_budget: int | str | None = None,
 ) -> nn.Module | None:
     """Make a model check its masks and ids, and compute on real tokens only.
 
@@ -64,6 +68,9 @@ def patch_flash_attn(
         correct_labels: Give a head with a `forward` of your own its labels under the loss rule. Pass False if it
             puts tokens before the text. Labels that it hands to its parent's `forward` or to `loss_function` still
             get the rule.
+        activation_budget: What a training call may hold for its backward: bytes, a size such as "6GiB", or "auto" for
+            what is free on the GPU. The patch then recomputes only the layers that it must, and past that runs the
+            rows in parts. None leaves checkpointing to you.
 
     Raises:
         UnsupportedError: The model cannot be served. It is left unchanged.
@@ -72,12 +79,16 @@ def patch_flash_attn(
     PositionCheck(on_invalid_position)
     if isinstance(share_prefixes, str) and share_prefixes != "always":
         raise InputError(f'share_prefixes is {share_prefixes!r}.\nPass True, False or "always".')
+    budget: int | Literal["auto"] | None = "auto" if activation_budget == "auto" else None
+    if activation_budget not in (None, "auto"):
+        budget = require_size("activation_budget", activation_budget)
     settings = Settings(
         backend=backend,
         on_invalid_position=on_invalid_position,
         fused_loss=fused_loss,
         share_prefixes=share_prefixes,
         correct_labels=correct_labels,
+        activation_budget=budget,
     )
     if model is None:
         new_models.start(settings)
@@ -116,6 +127,9 @@ def patch_info(model: nn.Module) -> PatchInfo:
                 tokens_given=report.tokens[0],
                 tokens_computed=report.tokens[1],
                 why_not_shared=report.why_not_shared,
+                recomputed_layers=report.recomputed,
+                parts=report.parts,
+                why_recomputed=report.why_recomputed,
                 totals=report.tally.totals,
             )
     return PatchInfo(patched=False, reason="the model is not patched")

@@ -30,6 +30,7 @@ class Settings:
     fused_loss: bool
     share_prefixes: Sharing = True
     correct_labels: bool = True
+    activation_budget: int | Literal["auto"] | None = None
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -53,6 +54,12 @@ class PatchInfo:
     """Those that its layers ran on: fewer where prefixes were shared, and padding too on the per-layer path."""
     why_not_shared: str | None = None
     """Why the last call computed every copy of a prefix, if it did."""
+    recomputed_layers: int | None = None
+    """How many layers the last training call recomputed under its `activation_budget`, if that decided."""
+    parts: int = 1
+    """In how many parts that call ran its batch."""
+    why_recomputed: str | None = None
+    """The sizes from which the budget chose those two."""
     totals: Totals = field(default_factory=Totals)
     """The tokens of all calls since the model was patched."""
 
@@ -68,6 +75,11 @@ class Report:
         self.why_unfused: str | None = None
         self.tokens = 0, 0
         self.why_not_shared: str | None = None
+        self.recomputed: int | None = None
+        self.parts = 1
+        self.why_recomputed: str | None = None
+        self.layer_costs: dict[object, list[tuple[int, int]]] = {}
+        self.has_trained = False
         self.tally = Tally()
         self.searches_left = 8
         """For prefixes that only dropout keeps from being shared."""

@@ -67,7 +67,9 @@ def _patch() -> None:
         if summary := PROCESS.summary():
             _say(printable(summary))
 
-    patch_new_models(_report, fused_loss="fused-loss" in _CHOSEN)
+    patch_new_models(
+        _report, fused_loss="fused-loss" in _CHOSEN, activation_budget="auto" if "fit" in _CHOSEN else None
+    )
     atexit.register(close)
 
 

@@ -11,6 +11,7 @@ from torch import Tensor
 
 from safeops._core.backends import compute_dtype
 from safeops._core.checks import Array
+from safeops._core.memory import free_on_gpu
 from safeops._hf import generation
 from safeops.evaluation._model import Model
 from safeops.evaluation.data._rows import IGNORE, Row, collate
@@ -29,8 +30,7 @@ def token_budget(model: Model) -> int:
     least = max((2**25 if device.type == "cpu" else 2**28) // vocabulary, 1)
     if device.type != "cuda" or model.is_sharded:  # A sharded model's batch cannot be tried again.
         return least
-    free = torch.cuda.mem_get_info(device)[0] + torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
-    return max(least, min(free // 16 // vocabulary, 65536))
+    return max(least, min(free_on_gpu(device) // 16 // vocabulary, 65536))
 
 
 def _arguments(model: Model, rows: Sequence[Row], pad: int) -> dict[str, Any]:

@@ -19,6 +19,8 @@ from safeops.attention.internal import choose_backend
 from safeops.llama._state import MARK, Arguments, Mark
 from safeops.llama._totals import PROCESS
 from safeops.llama.attach import survey as surveying
+from safeops.llama.budget import fit as fitting
+from safeops.llama.budget import layers
 from safeops.llama.call import check, decoding, dropout, images, recurrent, restore, rewrite
 from safeops.llama.call.decide import decide
 from safeops.llama.call.values import CURRENT, BaseCall, Call, HeadCall, Route
@@ -36,6 +38,8 @@ def run(mark: Mark, module: nn.Module, forward: Forward, owner: type | None, arg
         return forward(module, *args, **kwargs)
     token = CURRENT.set(call)
     try:
+        if isinstance(call, BaseCall) and call.fit is not None:
+            return _end(call, layers.run(call, forward, kwargs))
         return _end(call, forward(module, *args, **kwargs))
     finally:
         CURRENT.reset(token)
@@ -60,7 +64,8 @@ def _begin(
         is_stock=is_stock,
         outer=outer if isinstance(outer, HeadCall) else None,
     )
-    begun, arguments = _begin_base(call) if mark.role == "base" else _begin_head(call, owner)
+    begun, arguments = _begin_base(call, forward) if mark.role == "base" else _begin_head(call, owner)
+    names = () if isinstance(begun, BaseCall) and begun.fit else names
     return begun, tuple(arguments.pop(name) for name in names), arguments
 
 
@@ -77,7 +82,7 @@ def _begin_head(call: Call, owner: type | None) -> tuple[HeadCall, Arguments]:
     return HeadCall(**fields, lent=lent), {**call.arguments, **(custom.lent_arguments(call, lent) if lent else {})}
 
 
-def _begin_base(call: Call) -> tuple[BaseCall, Arguments]:
+def _begin_base(call: Call, forward: Forward) -> tuple[BaseCall, Arguments]:
     """Survey, check, decide and rewrite. Every refusal comes before a layer has run or filled a cache."""
     patch, base = call.patch, call.module
     image_masks = images.take_given_mask(call.arguments)
@@ -95,6 +100,8 @@ def _begin_base(call: Call) -> tuple[BaseCall, Arguments]:
         return _leave_to_stock(call, "under vmap each sample has a batch of its own")
     batch = decoding.next_batch(call, survey) or check.read(call, survey, has_image_masks=bool(image_masks))
     decoding.note_batch(call, batch)
+    if has_budget := fitting.applies(call, survey, batch):
+        batch = fitting.without_cache(call, batch)
 
     route = decide(survey, batch, patch.settings)
     if reason := rewrite.why_nothing_to_skip(call, survey, batch, route):
@@ -104,6 +111,11 @@ def _begin_base(call: Call) -> tuple[BaseCall, Arguments]:
     custom.check_labels(call, batch)
     head_rule = stock.make_rule(call.outer, batch, route)
     plan, arguments, why_not_shared = rewrite.for_layers(call, survey, batch, route, image_masks)
+    fit = fitting.for_call(call, survey, batch, route, plan, forward) if has_budget else None
+    if fit is not None and fit.parts and why_not_shared is None:
+        route = replace(route, why_not_shared="the batch runs in parts", shares_logits=False)
+        head_rule = stock.make_rule(call.outer, batch, route)
+        plan, arguments, why_not_shared = rewrite.for_layers(call, survey, batch, route, image_masks)
     why_dense = plan.why_dense(patch.settings.backend)
     if patch.settings.backend not in ("auto", "sdpa"):
         choose_backend(patch.settings.backend, surveying.likely_request(patch, base, arguments.get("inputs_embeds")))
@@ -116,15 +128,7 @@ def _begin_base(call: Call) -> tuple[BaseCall, Arguments]:
     dropout.offer_if_it_pays(call, survey, batch, route)
     if plan.decode_step is not None:
         patch.report.backend = "sdpa", dict.fromkeys(("flash_attn", "varlen"), str(why_dense))
-    begun = BaseCall(
-        **vars(replace(call, is_stock=survey.has_stock_loop)),
-        route=route,
-        batch=batch,
-        plan=plan,
-        rule=head_rule,
-        position_ids=arguments.get("position_ids"),
-        rotates_fast=survey.rotates_fast and not route.keeps_mask,
-    )
+    begun = BaseCall.of(call, survey, route, batch, plan, arguments, rule=head_rule, fit=fit)
     restore.watch_layers(begun)
     return begun, arguments
 

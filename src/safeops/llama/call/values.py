@@ -5,7 +5,7 @@ Nothing that the backward needs is in them. That travels in the layers' argument
 
 from collections.abc import Mapping, Sequence
 from contextvars import ContextVar
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any, Literal
 
 import numpy as np
@@ -14,6 +14,7 @@ from torch import Tensor, nn
 from safeops._core.checks import Array
 from safeops.attention.internal import Plan
 from safeops.llama._state import Arguments, Patch, Path, Role
+from safeops.llama.budget.choose import Fit
 from safeops.llama.families.family import Family, Head
 from safeops.padding.internal import Mask
 
@@ -256,10 +257,27 @@ class BaseCall(Call):
     position_ids: Tensor | None = None
     """The checked ids, as handed on."""
     rotates_fast: bool = False
+    fit: Fit | None = None
+    """How the layers run under an activation budget."""
     watched: dict[int, tuple[Tensor, Tensor]] = field(default_factory=dict)
     """By identity: hidden states as the layers saw them, each with the padded form that the caller gets."""
     plans_from_arguments: list[tuple[list[object], object, ModelPlan]] = field(default_factory=list)
     """Read from what the layers were sent, and kept so that they share one host sync."""
+
+    @classmethod
+    def of(
+        cls, call: Call, survey: Survey, route: Route, batch: Batch, plan: ModelPlan, arguments: Arguments, **more: Any
+    ) -> "BaseCall":
+        """`arguments` are the rewritten ones."""
+        return cls(
+            **vars(replace(call, is_stock=survey.has_stock_loop)),
+            route=route,
+            batch=batch,
+            plan=plan,
+            position_ids=arguments.get("position_ids"),
+            rotates_fast=survey.rotates_fast and not route.keeps_mask,
+            **more,
+        )
 
 
 CURRENT: ContextVar[Call | None] = ContextVar("safeops_call", default=None)

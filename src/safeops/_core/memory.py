@@ -1,0 +1,16 @@
+"""Sizes in bytes."""
+
+import torch
+
+
+def readable(size: int) -> str:
+    """Bytes in the largest binary unit that keeps them at 1 or more."""
+    power = min(max(size.bit_length() - 1, 0) // 10, 4)
+    return f"{size / 1024**power:.1f} {('B', 'KiB', 'MiB', 'GiB', 'TiB')[power]}"
+
+
+def free_on_gpu(device: torch.device) -> int:
+    """What this process could still allocate, torch's unused cache included."""
+    free, total = torch.cuda.mem_get_info(device)
+    share = getattr(torch.cuda, "get_per_process_memory_fraction", lambda _: 1)(device)
+    return int(min(free + torch.cuda.memory_reserved(device), share * total) - torch.cuda.memory_allocated(device))

@@ -1,0 +1,1 @@
+"""The activation budget: what layers cost, what fits, and running them so."""

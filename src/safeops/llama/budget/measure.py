@@ -1,0 +1,66 @@
+"""What a model's layers save for the backward, read from two forwards on a few tokens."""
+
+import functools
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.multiprocessing.reductions import StorageWeakRef
+
+from safeops._core.backends import compute_dtype
+from safeops._core.checks import devices_of
+from safeops._hf import checkpointing
+from safeops.llama.call import rewrite
+from safeops.llama.call.check import tokens_of
+from safeops.llama.call.decide import decide
+from safeops.llama.call.values import CURRENT, BaseCall, Batch, Call, Survey, Wanted
+
+
+def layer_costs(
+    call: Call, survey: Survey, layers: Sequence[nn.Module], forward: Callable[..., Any]
+) -> list[tuple[int, int]]:
+    """For each layer, the bytes for a token, and those that do not grow with the tokens."""
+    weights = [(weight.dtype, weight.requires_grad) for weight in layers[0].parameters()]
+    key = compute_dtype(tokens_of(call.arguments).device, call.module.dtype), tuple(weights), len(layers)
+    known = call.patch.report.layer_costs
+    if key not in known:
+        few, more = (256, 512) if survey.family.recurrent else (16, 48)  # Recurrent layers pad to whole chunks.
+        gpus = [device for device in devices_of(call.module) if device.type == "cuda"]
+        with torch.random.fork_rng(gpus):
+            low, high = (_saved(call, survey, layers, forward, tokens) for tokens in (few, more))
+        each = [max(b - a, 0) // (more - few) for a, b in zip(low, high, strict=True)]
+        known[key] = [(slope, max(b - slope * more, 0)) for slope, b in zip(each, high, strict=True)]
+    return known[key]
+
+
+def _saved(
+    call: Call, survey: Survey, layers: Sequence[nn.Module], forward: Callable[..., Any], tokens: int
+) -> list[int]:
+    sizes, seen = [0] * len(layers), set()
+
+    def counting(number: int, layer_forward: Callable[..., Any], *args: Any) -> Any:
+        def count(x: Tensor) -> None:
+            is_activation = type(x) is Tensor and not isinstance(x._base, nn.Parameter)
+            if is_activation and (storage := StorageWeakRef(x.untyped_storage())) not in seen:
+                seen.add(storage)
+                sizes[number] += x.untyped_storage().nbytes()
+
+        with torch.autograd.graph.saved_tensors_hooks(count, lambda _: torch.empty(0)):
+            return layer_forward(*args)
+
+    given = tokens_of(call.arguments)
+    name, has_embeddings = "input_ids" if given.ndim == 2 else "inputs_embeds", given.ndim == 3
+    sample = given.new_zeros(1, tokens, *given.shape[2:]).requires_grad_(given.requires_grad)
+    small = replace(call, arguments={name: sample, "use_cache": False}, outer=None)
+    batch = Batch.from_lengths([tokens], has_embeddings=has_embeddings, wanted=Wanted(gradients=True))
+    route = decide(replace(survey, head=None), batch, call.patch.settings)
+    plan, arguments, _ = rewrite.for_layers(small, survey, batch, route, None)
+    token = CURRENT.set(BaseCall.of(small, survey, route, batch, plan, arguments))
+    try:
+        with checkpointing.switched(layers, [functools.partial(counting, n) for n in range(len(layers))]):
+            forward(call.module, **arguments)
+    finally:
+        CURRENT.reset(token)
+    return sizes
