@@ -17,7 +17,7 @@ from safeops.cli._memory_plan import _largest
 from safeops.diagnostics import _devices, estimate_memory
 from safeops.llama import patch_flash_attn, patch_info
 from tests.support import DEVICE, GIB, command
-from tests.versions import since
+from tests.versions import VERSION, since
 from tools import simcuda
 
 pytestmark = [
@@ -301,23 +301,30 @@ def memory(tmp_path):
     return lambda flags: command(f"memory {flags} --model", tmp_path)
 
 
+def parsed(result):
+    assert result.exit_code == 0, (result.stderr, result.exception)
+    return json.loads(result.stdout)
+
+
 def test_the_command_traces_what_its_flags_say(memory):
     flags = "--checkpointing --fused-loss --autocast bfloat16 --accumulation --optimizer sgd"
-    found = json.loads(memory(f"--json --batch-size 2 --length 128 {flags}").stdout)
+    found = parsed(memory(f"--json --batch-size 2 --length 128 {flags}"))
     options = {"autocast": torch.bfloat16, "accumulation": True, "optimizer": "sgd", "device": "cuda"}
-    expected = estimate_memory(llama("checkpointing", "fused"), batch=text(128, 128), **options)
+    default = "reentrant" if VERSION < (5,) else "not reentrant"
+    expected = estimate_memory(llama("checkpointing", default, "fused"), batch=text(128, 128), **options)
     assert found["peak_bytes"] == pytest.approx(expected.peak_bytes, rel=0.005)
 
 
+@pytest.mark.slow
 def test_what_the_command_says_would_fit_does_and_no_more(memory, monkeypatch):
     monkeypatch.setitem(sys.modules, "peft", None)  # LoRA is then not among the changes.
 
     def peak(flags, rows=4, length=256):
         line = f"--json --batch-size {rows} --length {length} {flags}"
-        return json.loads(memory(line).stdout)["peak_bytes"]
+        return parsed(memory(line))["peak_bytes"]
 
     room, asked = 15 * 2**20, "--batch-size 4 --length 256 --gpu-memory 15MiB"
-    found = json.loads(memory(f"--json {asked}").stdout)
+    found = parsed(memory(f"--json {asked}"))
     rows, length, both = found["largest_batch_size"], found["largest_length"], "--fused-loss --checkpointing"
     assert not found["fits"]
     assert peak("", rows=rows) <= room < peak("", rows=rows + 1)

@@ -7,12 +7,13 @@ import torch
 import torch.nn.functional as F
 import transformers
 
-from safeops import MaskError, PositionError
+from safeops import MaskError, PositionError, UnsupportedError
 from safeops._core.calls import parameter_names
 from safeops.llama import patch_flash_attn, patch_info
 from tests.llama.models import VOCABULARY, Batch, additive, gradients
 from tests.llama.tiny import served_types, tiny_model
 from tests.support import assert_near, host_syncs, randn, tensor
+from tests.versions import VERSION
 
 IMAGE, START = VOCABULARY - 1, VOCABULARY - 3
 QWENS = ["qwen2_vl", "qwen2_5_vl", "qwen3_vl", "qwen3_vl_moe", "qwen3_5"]
@@ -68,12 +69,14 @@ def each_alone(name, stock, batch, pixels):
 @pytest.mark.parametrize("grid", GRIDS)
 @pytest.mark.parametrize("name", ["gemma3", *QWENS])
 def test_each_document_is_as_if_alone(name, grid, how):
-    if name == "qwen3_5" and grid == "packed":
-        pytest.skip("recurrent layers refuse packed documents")
     (stock, patched), batch = models(name, fused_loss=how == "fused"), with_images(GRIDS[grid])
     pixels = randn(len(batch.documents), 384)
     logits, loss = each_alone(name, stock, batch, pixels)
     inputs = {**batch.inputs(), "attention_mask": batch.segments, **image_inputs(name, batch.ids, pixels)}
+    if name == "qwen3_5" and grid == "packed" and VERSION < (5, 13):
+        with pytest.raises(UnsupportedError, match="recurrent layers"):
+            patched(**inputs, use_cache=how == "cache")
+        return
     output = patched(**inputs, use_cache=how == "cache")
     is_whole = how != "cache" and name not in ("gemma3", "qwen3_5")
     assert (patch_info(patched).path == "whole_stack", patch_info(patched).fused_loss) == (is_whole, how == "fused")

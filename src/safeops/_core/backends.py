@@ -5,9 +5,9 @@ import functools
 import importlib.util
 import inspect
 import os
-import platform
 import shutil
 import sysconfig
+import threading
 from collections.abc import Callable
 from contextvars import ContextVar
 from pathlib import Path
@@ -117,6 +117,24 @@ def kernel_is_default(device: torch.device, *dtypes: torch.dtype) -> bool:
     return kind_of(device) == "cuda" and why_no_kernel(device, *dtypes) is None
 
 
+HOST_SECONDS = 2.5e-3
+"""What the host takes to launch one decoder layer, forward and backward. Measured beside an H100."""
+
+
+@functools.cache
+def _speed(device: torch.device, dtype: torch.dtype) -> float:
+    """Roughly, in operations a second."""
+    card = torch.cuda.get_device_properties(device)
+    in_half_precision: float = card.multi_processor_count * {9: 4e12, 10: 8e12}.get(card.major, 1.5e12)
+    return in_half_precision / (1 if torch.finfo(dtype).bits == 16 else 8)
+
+
+def waits_for_host(device: torch.device, dtype: torch.dtype, tokens: int, hidden_size: int) -> bool:
+    """Whether a GPU would finish a decoder layer before the host has launched it, so that only host time counts."""
+    operations = 72 * tokens * hidden_size * (hidden_size + 750)  # The second term stands for its memory traffic.
+    return device.type == "cuda" and operations / _speed(device, compute_dtype(device, dtype)) < HOST_SECONDS
+
+
 def require_backend(backend: Backend) -> Backend:
     if backend not in ("auto", "kernel", "reference"):
         raise InputError(f'backend is {backend!r}. Pass "auto", "kernel" or "reference".')
@@ -177,13 +195,31 @@ def is_compiling() -> bool:
     return HAS_CUSTOM_OPS and torch.compiler.is_compiling()
 
 
-@functools.cache
-def has_amd_cpu() -> bool:
-    info = Path("/proc/cpuinfo")
-    return "AuthenticAMD" in (info.read_text() if info.exists() else platform.processor())
+class WithoutCudnnAttention:
+    """cuDNN is slow to plan each new shape. The switch is process-wide, so the last thread to leave restores it."""
+
+    _lock, _inside = threading.Lock(), 0
+
+    def __init__(self, device: torch.device) -> None:
+        self._applies = device.type == "cuda" and hasattr(torch.backends.cuda, "enable_cudnn_sdp")
+
+    def __enter__(self) -> None:
+        flags, cls = torch.backends.cuda, type(self)
+        with self._lock:
+            is_on = self._applies and (cls._inside > 0 or flags.cudnn_sdp_enabled())
+            self._applies = is_on and flags.mem_efficient_sdp_enabled()
+            if self._applies:
+                cls._inside += 1
+                flags.enable_cudnn_sdp(False)
+
+    def __exit__(self, *error: object) -> None:
+        if self._applies:
+            with self._lock:
+                type(self)._inside -= 1
+                torch.backends.cuda.enable_cudnn_sdp(self._inside == 0)
 
 
 @functools.cache
 def prefers_onednn() -> bool:
-    """On an AMD CPU, MKL's float32 matmuls take up to twice as long as oneDNN's."""
-    return has_amd_cpu() and torch.backends.mkl.is_available() and torch_private.has_onednn_linear()
+    """Whether this torch has both MKL and oneDNN, whose float32 matmuls are then the faster."""
+    return torch.backends.mkl.is_available() and torch_private.has_onednn_linear()

@@ -12,13 +12,17 @@ import transformers
 from torch import nn
 
 from safeops._core import torch_private
-from safeops._core.calls import transformers_version
+from safeops._core.backends import WithoutCudnnAttention
 from safeops._core.checks import Array, check_token_ids
+from safeops._hf import generation
 from safeops.errors import InputError, UnsupportedError
+from safeops.evaluation import _threads
 
 # Families whose own preparation of a decoding step, in older releases, does only what ours does.
 _PLAIN_STEPS = ("bart", "gpt2", "gpt_neox", "llama", "mistral", "mt5", "phi3", "qwen2", "t5")
-_GENERATION_METHODS = [name for name, own in vars(transformers.GenerationMixin).items() if inspect.isfunction(own)]
+_GENERATION_METHODS = [
+    name for name, member in vars(transformers.GenerationMixin).items() if inspect.isfunction(member)
+]
 
 UNSERVED_SHARDING = (
     "The model is sharded by FSDP1 or tensor parallelism, whose ranks cannot decode different rows.\n"
@@ -28,12 +32,12 @@ UNSERVED_SHARDING = (
 
 def _positions(config: Any, side: str) -> int | None:
     """The longest sequence that the encoder or the decoder takes, if the config says."""
-    own = getattr(config, side, None) or config
+    part = getattr(config, side, None) or config
     names = [f"max_{side}_position_embeddings", "max_position_embeddings", "max_seq_len"]
     names += ["max_target_positions"] if side == "decoder" else []
-    size = next((size for name in names if isinstance(size := getattr(own, name, None), int) and size > 0), None)
+    size = next((size for name in names if isinstance(size := getattr(part, name, None), int) and size > 0), None)
     # RoBERTa counts positions on from its pad id.
-    return size - own.pad_token_id - 1 if size and "roberta" in own.model_type else size
+    return size - part.pad_token_id - 1 if size and "roberta" in part.model_type else size
 
 
 def _is_split_otherwise(is_fsdp2: bool, parameter: Any) -> bool:
@@ -47,9 +51,9 @@ def _parameters(cls: type) -> set[str]:
     names: set[str] = set()
     for owner in cls.__mro__[: cls.__mro__.index(nn.Module)]:
         if "forward" in vars(owner):
-            own = list(inspect.signature(vars(owner)["forward"]).parameters.values())[1:]
-            names |= {p.name for p in own if p.kind not in (p.VAR_POSITIONAL, p.VAR_KEYWORD)}
-            if is_stock(owner) or not any(p.kind is p.VAR_KEYWORD for p in own):
+            taken = list(inspect.signature(vars(owner)["forward"]).parameters.values())[1:]
+            names |= {p.name for p in taken if p.kind not in (p.VAR_POSITIONAL, p.VAR_KEYWORD)}
+            if is_stock(owner) or not any(p.kind is p.VAR_KEYWORD for p in taken):
                 break
     return names
 
@@ -80,6 +84,9 @@ class Model:
         config: Any = self.core.config
         self.config: Any = config.get_text_config(decoder=True) if hasattr(config, "text_config") else config
         self.is_seq2seq = bool(getattr(config, "is_encoder_decoder", False))
+        looks_ahead = getattr(self.config, "use_bidirectional_attention", None) in (True, "all")
+        self.is_causal = not (self.is_seq2seq or looks_ahead) and getattr(self.config, "is_causal", True) is not False
+        """Whether a prompt's token sees none that follow it."""
         self.parameters = _parameters(type(self.core))
         self.cache_name = "cache" if "cache" in self.parameters else "past_key_values"
         self.is_stock = is_stock(next(cls for cls in type(self.core).__mro__ if "forward" in vars(cls)))
@@ -106,21 +113,20 @@ class Model:
         return next((m for m in module.modules() if hasattr(type(m), "main_input_name")), module)
 
     def _inherits(self, method: str) -> bool:
-        own = getattr(type(self.core), method, None)
-        return method not in vars(self.core) and own in (None, getattr(transformers.GenerationMixin, method))
+        function = getattr(type(self.core), method, None)
+        return method not in vars(self.core) and function in (None, getattr(transformers.GenerationMixin, method))
 
     def pads_beside(self, media: Collection[str]) -> bool:
-        """Whether text may be padded beside these. Older releases make room for an image inside the model."""
-        return not media or transformers_version() >= (4, 47)
+        """Whether text may be padded beside these."""
+        return not media or generation.PADS_BESIDE_MEDIA
 
     @property
     def ignores_padding(self) -> bool:
         """Whether a padded row gives what it gives alone."""
         takes_positions = self.is_seq2seq or "position_ids" in self.parameters
-        is_recurrent = getattr(self.core, "_is_stateful", False)
-        has_usual_cache = getattr(self.core, "_supports_default_dynamic_cache", lambda: False)
-        has_own_cache = transformers_version() >= (4, 54) and not has_usual_cache()
-        return takes_positions and not (is_recurrent or has_own_cache or self.scales_by_length or self.adds_prompt)
+        return takes_positions and not (
+            generation.has_special_cache(self.core) or self.scales_by_length or self.adds_prompt
+        )
 
     @functools.cached_property
     def has_plain_steps(self) -> bool:
@@ -131,7 +137,7 @@ class Model:
         is_plain = (is_known or all(map(self._inherits, _GENERATION_METHODS))) and not self.has_own_generate
         # Qwen-VL's positions, and the point where an activated LoRA starts, are worked out once from the prompt.
         adapters = getattr(self.module, "peft_config", {}).values()
-        is_plain &= not any(getattr(own, "alora_invocation_tokens", None) for own in adapters)
+        is_plain &= not any(getattr(adapter, "alora_invocation_tokens", None) for adapter in adapters)
         is_plain &= not hasattr(core.base_model, "rope_deltas")
         return self.ignores_padding and is_plain and self.cache_name in self.parameters
 
@@ -143,27 +149,13 @@ class Model:
     @contextlib.contextmanager
     def evaluating(self) -> Iterator[None]:
         """Eval mode, and afterwards each submodule's own mode again."""
-        modes = [(module, module.training) for module in self.module.modules()]
-        try:
-            self.module.eval()
-            with torch.no_grad(), _without_cudnn_attention(self.device):
-                yield
-        finally:
-            for module, training in modes:  # Parents come first.
-                if module.training != training:
-                    module.train(training)
-
-
-@contextlib.contextmanager
-def _without_cudnn_attention(device: torch.device) -> Iterator[None]:
-    """cuDNN takes tens of milliseconds to plan each new shape, and every decoding step has one."""
-    flags = torch.backends.cuda
-    is_on = device.type == "cuda" and hasattr(flags, "enable_cudnn_sdp") and flags.cudnn_sdp_enabled()
-    if not (is_on and flags.mem_efficient_sdp_enabled()):
-        yield
-        return
-    flags.enable_cudnn_sdp(False)
-    try:
-        yield
-    finally:
-        flags.enable_cudnn_sdp(True)
+        with _threads.exclusive(self.module):
+            modes = [(module, module.training) for module in self.module.modules()]
+            try:
+                self.module.eval()
+                with torch.no_grad(), WithoutCudnnAttention(self.device):
+                    yield
+            finally:
+                for module, training in modes:  # Parents come first.
+                    if module.training != training:
+                        module.train(training)

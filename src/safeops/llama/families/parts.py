@@ -19,6 +19,8 @@ class Part(NamedTuple):
     """Whether it is known to give equal tokens equal results, as long as its `rates` are 0."""
     rates: tuple[str, ...] = ()
     """Its attributes that draw at random in training."""
+    home: str = ""
+    """The module that defines its `forward`."""
 
 
 _STEADY, _UNSTEADY, _UNKNOWN = Part(), Part(is_steady=False), Part(is_tokenwise=False, is_steady=False)
@@ -34,6 +36,7 @@ _LORA_VARIANTS = ("DoraLinearVariant", "DoraEmbeddingVariant", "BdLoraLinearVari
 _KERNEL_PACKAGES = ("apex", "kernels", "liger_kernel", "transformer_engine")
 _QUANTISERS = ("auto_gptq", "awq", "bitsandbytes", "gptqmodel", "hqq", "optimum", "torchao")
 _TORCH_MIXERS = ("batchnorm", "conv", "instancenorm", "pooling", "rnn", "transformer")
+_ACTIVATIONS_ALONG_AN_AXIS = ("GLU", "LogSoftmax", "MultiheadAttention", "PReLU", "Softmax", "Softmax2d", "Softmin")
 
 _PARTS = {
     **dict.fromkeys(("torch", "transformers", "accelerate", "deepspeed"), _UNSTEADY),
@@ -42,9 +45,9 @@ _PARTS = {
         f"torch.nn.modules.{name}": _STEADY for name in ("activation", "container", "linear", "normalization", "sparse")
     },
     **{f"torch.nn.modules.{name}": _UNKNOWN for name in _TORCH_MIXERS},
-    **{f"torch.nn.modules.activation.{name}": _UNKNOWN for name in ("MultiheadAttention", "PReLU", "Softmax")},
+    **{f"torch.nn.modules.activation.{name}": _UNKNOWN for name in _ACTIVATIONS_ALONG_AN_AXIS},
     "torch.nn.modules.activation.RReLU": _UNSTEADY,
-    "torch.nn.modules.normalization.GroupNorm": _UNKNOWN,
+    **{f"torch.nn.modules.normalization.{name}": _UNKNOWN for name in ("GroupNorm", "LocalResponseNorm")},
     "torch.nn.modules.dropout": Part(rates=("p",)),
     "torch.nn.modules.module": _STEADY,  # One with no forward only holds others.
     **dict.fromkeys(("torch.nn.utils", "torch.distributed", COMPILED_MODULES), _STEADY),
@@ -58,7 +61,8 @@ def _declared(cls: Any, forward: Any) -> Part:
     owner = origin.forward_owner(cls)
     names = f"{owner.__module__}.{owner.__qualname__}".split(".")
     found = (_PARTS.get(".".join(names[:length])) for length in range(len(names), 0, -1))
-    return next(filter(None, found), _UNKNOWN) if is_tokenwise(forward) else _UNKNOWN
+    part = next(filter(None, found), _UNKNOWN) if is_tokenwise(forward) else _UNKNOWN
+    return part._replace(home=owner.__module__)
 
 
 def is_tokenwise(function: Any) -> bool:
@@ -72,6 +76,7 @@ def part_of(module: nn.Module) -> Part:
     if "forward" in attributes and not (origin.is_hub_kernel(module) or is_tokenwise(attributes["forward"])):
         return _UNKNOWN
     # A variant replaces a LoRA layer's arithmetic.
-    if any(type(variant).__name__ not in _LORA_VARIANTS for variant in attributes.get("lora_variant", {}).values()):
+    variants = attributes.get("lora_variant")
+    if variants and any(type(variant).__name__ not in _LORA_VARIANTS for variant in variants.values()):
         return _UNKNOWN
     return _declared(cls, cls.forward)
