@@ -6,11 +6,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-<<<<<<< HEAD
-from safeops._core.backends import is_compiling, is_planned, is_transformed, kind_of
-=======
-from safeops._core.backends import WithoutCudnnAttention, is_compiling, is_transformed
->>>>>>> main
+from safeops._core.backends import WithoutCudnnAttention, is_compiling, is_planned, is_transformed, kind_of
 from safeops._core.torch_private import needs_plain_operators, plain_sdpa
 from safeops.attention._request import Request
 
