@@ -70,23 +70,3 @@ def test_any_other_string_is_refused(value):
     with pytest.raises(InputError, match=f"share_prefixes is {value!r}"):
         patch_flash_attn(model, share_prefixes=value)
     assert not patch_info(model).patched
-
-
-def test_the_dropout_of_an_adapter_that_will_not_run_is_no_obstacle():
-    peft = pytest.importorskip("peft")
-    model = peft.get_peft_model(patch_flash_attn(build()), peft.LoraConfig(lora_dropout=0.1, task_type="CAUSAL_LM"))
-    model.add_adapter("steady", peft.LoraConfig(task_type="CAUSAL_LM"))
-
-    def computed():
-        model.train()(**grouped().inputs(), use_cache=False)
-        return patch_info(model).tokens_computed
-
-    assert computed() == 48
-    with model.disable_adapter():
-        assert computed() == 22
-    model.merge_adapter()
-    assert computed() == 22
-    model.unmerge_adapter()
-    assert computed() == 48
-    model.set_adapter("steady")
-    assert computed() == 22

@@ -8,6 +8,7 @@ import torch
 
 from safeops.llama import patch_flash_attn, patch_info
 from tests.llama.models import LEFT, PACKED, RIGHT, Batch, alone, assert_as_alone, build, gradients, projected_rows
+from tests.llama.test_shared_prefixes import grouped
 from tests.support import DEVICE, assert_near, host_syncs
 
 
@@ -116,3 +117,23 @@ def test_a_merged_model_is_still_patched(patch_first, targets):
     merged = wrapped.merge_and_unload().requires_grad_()
     assert_as_alone(stock, merged, batch, merged(batch.ids, batch.segments, labels=batch.labels))
     assert patch_info(merged).path == "whole_stack"
+
+
+def test_the_dropout_of_an_adapter_that_will_not_run_is_no_obstacle():
+    peft = pytest.importorskip("peft")
+    model = peft.get_peft_model(patch_flash_attn(build()), peft.LoraConfig(lora_dropout=0.1, task_type="CAUSAL_LM"))
+    model.add_adapter("steady", peft.LoraConfig(task_type="CAUSAL_LM"))
+
+    def computed():
+        model.train()(**grouped().inputs(), use_cache=False)
+        return patch_info(model).tokens_computed
+
+    assert computed() == 48
+    with model.disable_adapter():
+        assert computed() == 22
+    model.merge_adapter()
+    assert computed() == 22
+    model.unmerge_adapter()
+    assert computed() == 48
+    model.set_adapter("steady")
+    assert computed() == 22

@@ -238,10 +238,19 @@ def test_grpo_with_lora_dropout(make):
     assert prompts_in_each_micro_batch(always) == [1] * 4
     assert share_computed(always.model) < 0.8 * share_computed(apart.model)
 
-    # This rate drops nothing. It still draws, which would change the samples of a second generation.
+    class SamplesWithoutDropout(trl.GRPOTrainer):
+        """Fewer tokens take fewer random numbers, which would give the two runs other completions."""
+
+        def _generate(self, *args, **kwargs):
+            self.model.get_decoder().eval()
+            try:
+                return super()._generate(*args, **kwargs)
+            finally:
+                self.model.train()
+
     stock, patched = build(), patch_flash_attn(build(), share_prefixes="always")
     for model in (stock, patched):
-        train(model, 1e-9, max_steps=1)
+        train(model, 1e-9, cls=SamplesWithoutDropout, max_steps=1)  # This rate drops nothing.
     for (name, theirs), ours in zip(stock.named_parameters(), patched.parameters(), strict=True):
         assert_near(ours, theirs, 1e-3, name)
 
