@@ -102,6 +102,7 @@ FILLINGS = [
     ({"cache": "by default", "is_checkpointed": True}, "never"),
     ({"cache": "by default", "is_checkpointed": True, "is_training": False}, "when read"),
     ({"cache": "by default", "gradients": False}, "when read"),
+    ({"cache": "asked", "is_checkpointed": True, "gradients": False}, "at once"),
     ({"cache": "empty"}, "when read"),
     ({"cache": "empty", "gradients": False}, "at once"),
     ({"cache": "asked", "gradients": False}, "at once"),

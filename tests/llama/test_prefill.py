@@ -129,15 +129,25 @@ def test_a_cache_or_hook_of_the_users_sees_the_padded_batch():
 @pytest.mark.parametrize(
     "options", [{"prefill_chunk_size": 2}, {"cache_implementation": "static", **UNCOMPILED}], ids=["chunks", "static"]
 )
-def test_other_ways_to_fill_a_cache_give_the_same_scores(options):
-    patched, batch = pair()[1], questions()
-    assert_near(*(torch.stack(generate(patched, batch, **more).scores) for more in (options, {})))
+def test_other_ways_to_fill_a_cache_give_stocks_scores(options):
+    assert_near(*(torch.stack(generate(model, questions(), **options).scores) for model in pair()))
 
 
 def test_a_model_that_is_checkpointed_in_training_generates_in_eval_mode():
     (stock, patched), batch = pair(), questions()
     patched.gradient_checkpointing_enable()
     assert_near(*(torch.stack(generate(model, batch).scores) for model in (patched, stock)))
+
+
+@torch.no_grad()
+@pytest.mark.parametrize("options", [{}, {"use_cache": True}], ids=str)
+def test_checkpointed_layers_without_gradients_leave_the_cache_that_stocks_do(options):
+    lengths = []
+    for model in pair():
+        model.gradient_checkpointing_enable()
+        cache = model(alike().ids, **options).get(CACHE)
+        lengths.append(None if cache is None else cache.get_seq_length())
+    assert lengths[0] == lengths[1]
 
 
 @torch.no_grad()

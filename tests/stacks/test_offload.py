@@ -34,12 +34,12 @@ def test_offloaded_parts(tmp_path, offloaded, patch_first, request):
         patch_flash_attn(model)
     assert any(p.is_meta for p in model.parameters())
     logits, loss = alone(stock, batch)
-    with torch.no_grad():
-        for path, options in PATHS.items():
+    for path, options in PATHS.items():
+        with torch.set_grad_enabled(path == "per_layer"):  # Without gradients a cache keeps the fast path.
             out = model(batch.ids, batch.segments, labels=batch.labels, **options)
-            assert_near(out.logits, logits)
-            assert_near(out.loss, loss)
-            assert patch_info(model).path == path
+        assert_near(out.logits, logits)
+        assert_near(out.loss, loss)
+        assert patch_info(model).path == path
     prompt = {"input_ids": Batch(LEFT).ids, "attention_mask": Batch(LEFT).mask, "max_new_tokens": 4}
     assert torch.equal(model.generate(**prompt), stock.generate(**prompt))
 

@@ -48,6 +48,8 @@ class Recorder(_DynamicCache):  # type: ignore[misc]
 
     def finish(self, config: Any, pad: Callable[[Tensor], Tensor] | None, is_read: bool) -> Any:
         """The cache for the caller. `pad` takes [1, T, ...] to [B, S, ...], if that gives stock's keys."""
+        if self.is_needed and not self.updates:  # Checkpointed layers of some releases never fill one.
+            return self.target
         cache = _DynamicCache(**_settings(config)) if self.target is None else self.target
         state, updates, self.updates, self.target = dict(vars(cache)), deque(self.updates or ()), None, None
         cache.__dict__.clear()

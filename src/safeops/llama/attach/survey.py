@@ -55,6 +55,7 @@ def survey_model(call: Call) -> Survey:
     reads_mask = family.recurrent and not ERA.takes_mask_for_each_kind
     tables = _tables(family, base)
     is_plain = call.is_stock and layers.are_stock and all(map(origin.is_plain_table, tables))
+    is_checkpointed = bool(getattr(base, "gradient_checkpointing", False))
     return Survey(
         family=family,
         has_stock_loop=call.is_stock and layers.are_stock,
@@ -66,8 +67,9 @@ def survey_model(call: Call) -> Survey:
         scales_by_length=rotary.depends_on_length(family, base),
         vocabulary=min((int(table.num_embeddings) for table in tables), default=None) if is_plain else None,
         is_training=base.training,
-        is_checkpointed=bool(getattr(base, "gradient_checkpointing", False)),
-        pads_caches=ERA.pads_caches,
+        is_checkpointed=is_checkpointed,
+        # A base model that checkpoints its layers by itself may fill a cache and not return it.
+        pads_caches=ERA.pads_caches and (ERA.checkpoints_inside_layer_call or not (is_checkpointed and base.training)),
         head=_survey_head(head, base) if head and head.is_stock and head.role == "causal_lm" else None,
     )
 

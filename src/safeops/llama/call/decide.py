@@ -62,9 +62,10 @@ def _why_cache_is_padded(survey: Survey, batch: Batch) -> str | None:
 
 def _filling(survey: Survey, batch: Batch) -> Filling:
     wanted = batch.wanted
-    if wanted.cache == "none" or (survey.is_checkpointed and survey.is_training):  # Such layers fill none.
+    is_learning = survey.is_training and wanted.gradients
+    if wanted.cache == "none" or (survey.is_checkpointed and is_learning):  # Such layers fill none.
         return "never"
-    if wanted.cache == "by default" and survey.is_training and wanted.gradients:
+    if wanted.cache == "by default" and is_learning:
         return "if possible" if survey.pads_caches else "never"
     return "when read" if wanted.cache == "by default" or wanted.gradients else "at once"
 
