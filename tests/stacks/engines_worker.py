@@ -13,6 +13,7 @@ from tests.llama.models import LEFT, PACKED, Batch, OwnLoopForCausalLM, alone, b
 from tests.llama.test_shared_prefixes import grouped
 from tests.stacks import engines
 from tests.support import assert_near
+from tests.versions import VERSION
 
 FULL, EMPTY = [[1] * 6] * 2, [[0] * 6] * 2
 
@@ -67,6 +68,21 @@ def check(rank, engine, cls, patch_first, fused_loss, checkpointing=False):
         assert_near(engines.whole(ours) - before, theirs - before, 1e-3, f"{engine} {cls.__name__} {name}")
 
 
+def check_budget(rank, engine):
+    """One rank has room, or no token at all, while the other runs in parts."""
+    start, stock, model = build(), build(), patch_flash_attn(build(), activation_budget="150KiB")
+    (wrapped, step), stock_step, long = wrap(engine, model), stepper(stock), [[1] * 12] * 8
+    for grids in ((long, LEFT), (FULL, LEFT), (EMPTY, long), ([[1] * 12] * 3, PACKED)):
+        batches = list(map(Batch, grids))
+        loss = wrapped(batches[rank].ids, batches[rank].segments, labels=batches[rank].labels).loss
+        in_parts = grids[rank] is long or (long in grids and engine in ("fsdp2", "zero3"))
+        assert (patch_info(model).parts > 1) == in_parts, patch_info(model)
+        step(loss)
+        stock_step(sum(alone(stock, batch)[1] for batch in batches) / 2)
+    for before, theirs, ours in zip(start.parameters(), stock.parameters(), model.parameters(), strict=True):
+        assert_near(engines.whole(ours) - before, theirs - before, 1e-3, engine)
+
+
 def check_construction_in_half_precision():
     """zero.Init partitions a model as it is built, and rounds what torch's factories make meanwhile."""
     import deepspeed
@@ -87,6 +103,8 @@ if __name__ == "__main__":
             check(rank, engine, transformers.LlamaForCausalLM, patch_first, fused_loss, checkpointing=patch_first)
         check(rank, engine, transformers.Gemma2ForCausalLM, True, True)
         check(rank, engine, OwnLoopForCausalLM, True, False)
+        if VERSION >= (4, 53):
+            check_budget(rank, engine)
     if library == "deepspeed":
         check_construction_in_half_precision()
     dist.destroy_process_group()

@@ -6,10 +6,11 @@ from collections.abc import Callable
 
 import torch
 
+from safeops._core.memory import readable
 from safeops._core.torch_private import CAN_READ_SAVED
 from safeops.diagnostics._failure import Failure, examine
 from safeops.diagnostics._holdings import ACTIVATIONS, EARLIER, GRADIENTS, LOGITS, STATE, WEIGHTS
-from safeops.diagnostics._memory import estimate_memory, readable
+from safeops.diagnostics._memory import estimate_memory
 from safeops.errors import SafeOpsError
 
 _LARGE_SHARE = 0.2
