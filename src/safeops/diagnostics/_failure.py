@@ -1,5 +1,6 @@
 """The facts of one out-of-memory error: the request, the call that made it, and the state of the GPU."""
 
+import os
 import re
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -14,6 +15,7 @@ from safeops.diagnostics import _devices, _holdings, _stack
 from safeops.diagnostics._resident import alive
 from safeops.diagnostics._weights import output_layer, vocabulary_of
 
+_SAFEOPS = os.path.dirname(os.path.dirname(__file__)) + os.sep
 _UNITS = ("bytes", "KiB", "MiB", "GiB")
 _SIZE = rf"([\d.]+) ({'|'.join(_UNITS)})"
 _BACKWARDS = (torch.autograd.backward.__code__, torch.autograd.grad.__code__)
@@ -60,7 +62,7 @@ def examine(error: BaseException) -> Failure:
         where.append(_stack.name_of(calls) + (f", given {shapes}" if shapes else ""))
     elif stepping is not None and not is_backward:
         where.append(f"the step of {type(stepping).__name__}")
-    lines = ", called from ".join(places.nearest_lines(reversed(frames)))
+    lines = ", called from ".join(places.nearest_lines(reversed(frames), _SAFEOPS))
     memory, requested = _devices.memory(device), stated("Tried to allocate {}", 0)
     at_least = memory.total - memory.others - requested if requested else 0  # Or the request would have fitted.
     states = optimizer.state.values() if optimizer else ()
