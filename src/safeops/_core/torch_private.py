@@ -308,14 +308,14 @@ MODULE_CALL = nn.Module._call_impl.__code__
 """The code that runs a module's hooks and `forward`. Its frame has the module as `self`."""
 
 
-CAN_READ_SAVED = hasattr(torch._C._autograd.SavedTensor, "data")
+_CAN_READ_SAVED = hasattr(torch._C._autograd.SavedTensor, "data")
 
 
 def saved_by(node: Any) -> list[Tensor]:
     """What a node of a graph holds. Unpacking it the usual way would run a checkpoint's forward again."""
     found: list[Any] = []
     kind: Any = type(node)
-    for name in _saved_names(kind) if CAN_READ_SAVED else ():
+    for name in _saved_names(kind) if _CAN_READ_SAVED else ():
         with contextlib.suppress(RuntimeError):  # A backward has freed it.
             saved = getattr(node, name)
             found += saved if isinstance(saved, tuple | list) else [saved]

@@ -6,7 +6,6 @@ from collections.abc import Callable
 
 import torch
 
-from safeops._core.torch_private import CAN_READ_SAVED
 from safeops.diagnostics._failure import Failure, examine
 from safeops.diagnostics._holdings import ACTIVATIONS, EARLIER, GRADIENTS, LOGITS, STATE, WEIGHTS
 from safeops.diagnostics._memory import estimate_memory, readable
@@ -81,15 +80,11 @@ def _other_process(failure: Failure) -> str | None:
 
 
 def _kept_graphs(failure: Failure) -> str | None:
-    held = failure.held
-    if _is_large(failure, held.parts[EARLIER]):
-        found = f"{held.passes} forward passes are alive, and the earlier ones hold {readable(held.parts[EARLIER])}"
-    elif not CAN_READ_SAVED and held.passes > 2 and _is_large(failure, _parts(failure)[_UNSEEN]):
-        found = f"{held.passes} forward passes are alive"
-    else:
+    if not _is_large(failure, size := failure.held.parts[EARLIER]):
         return None
     return (
-        f"The graphs of {found}. What you keep from a step keeps its graph: "
+        f"The graphs of {failure.held.passes} forward passes are alive, and the earlier ones hold {readable(size)}. "
+        "What you keep from a step keeps its graph: "
         "use total += loss.item() and outputs.append(out.detach()), and evaluate under torch.no_grad()."
     )
 
