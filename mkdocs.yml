@@ -17,6 +17,7 @@ nav:
   - Models that the patch supports: models.md
   - Any device-side assert: guard.md
   - Any out-of-memory error: out-of-memory.md
+  - Fitting a run into a GPU: fitting.md
   - Metrics: metrics.md
   - Commands:
       - safeops eval: eval-command.md

@@ -112,6 +112,32 @@ def stepper(model, loss):
     return step
 
 
+def lora_step(rows, length):
+    """LoRA on whole rows with checkpointing on, as TRL has it, and room to spare."""
+
+    def build(**patch):
+        peft, model = peer("peft"), llama(attn_implementation="sdpa").train()
+        model.gradient_checkpointing_enable()
+        torch.manual_seed(0)
+        model = peft.get_peft_model(model, peft.LoraConfig(r=16, target_modules="all-linear", init_lora_weights=False))
+        shape = rows, 32 if SMOKE else length
+        ids = torch.randint(model.config.vocab_size, shape, generator=torch.Generator().manual_seed(0)).to(DEVICE)
+        if patch:
+            patch_flash_attn(model, **patch)
+
+        def step():
+            loss = model(input_ids=ids, labels=ids, use_cache=False).loss
+            loss.backward()
+            grad = next(weight.grad for weight in model.parameters() if weight.requires_grad)
+            model.zero_grad()
+            return loss.detach(), grad
+
+        return step
+
+    sides = {"safeops": functools.partial(build, activation_budget="auto" if CUDA else "8GiB")}
+    return Workload(sides | {"safeops, no budget": functools.partial(build, activation_budget=None), STOCK: build})
+
+
 def training_step(rows, length, padding, fused_loss=False, sweep=None, make_model=llama, liger=False):
     """Forward and backward with labels. With `liger`, every side has Liger's kernels."""
 
@@ -195,6 +221,8 @@ WORKLOADS = {
 }
 if not QUICK:
     WORKLOADS["train-unpadded"] = training_step(8, LENGTH, padding=0)
+    if transformers_version() >= (4, 53):
+        WORKLOADS["train-lora-budget"] = lora_step(8 if CUDA else 2, LENGTH)
     WORKLOADS["decode-padded"] = decode(8, 2048 if CUDA else 64, padding=0.25)
     if CUDA:
         WORKLOADS["train-liger"] = training_step(8, LENGTH, padding=0.5, liger=True)

@@ -179,6 +179,7 @@ def test_a_hook_added_in_mid_loop_gets_a_real_mask():
     assert widths[0] >= 8
 
 
+@since(4, 53)
 def test_a_static_cache_that_fills_in_mid_loop_is_refused():
     patched = pair()[1]
     cache = transformers.StaticCache(config=patched.config, max_batch_size=2, max_cache_len=8, device=patched.device)

@@ -3,15 +3,13 @@
 import warnings
 
 import pytest
-import torch
 import torch.nn.functional as F
-import transformers
 from transformers import LlamaForCausalLM
 
 from safeops import InputError, MaskError, UnsupportedError
 from safeops.llama import patch_flash_attn
-from tests.llama.models import LEFT, PACKED, PATHS, RIGHT, Batch, alone, build, modern, pair
-from tests.support import DEVICE, assert_near, tensor
+from tests.llama.models import LEFT, PACKED, PATHS, RIGHT, Batch, alone, build, pair
+from tests.support import assert_near, tensor
 
 paths = pytest.mark.parametrize("options", PATHS.values(), ids=PATHS)
 
@@ -125,28 +123,3 @@ def test_any_other_fall_under_a_mask_is_ambiguous(options):
         patched(batch.ids, batch.mask, positions, **options)
     for mask in (batch.segments, None):
         assert_near(patched(batch.ids, mask, positions, **options).logits, alone(stock, batch)[0], 1e-4)
-
-
-@modern
-@pytest.mark.parametrize(
-    "row",
-    [
-        {"position_ids": [0, 1, 2, -5, 4, 5]},
-        {"position_ids": [0, 1, 2, 2**30, 4, 5]},
-        {"position_ids": [0, 1, 2, 0, 1, 2]},
-        {"input_ids": [5, 6, 7, 0, 0, 0], "attention_mask": [1, 1, 1, 0, 0, 0]},
-        {"input_ids": [0, 0, 0, 5, 6, 7], "attention_mask": [0, 0, 0, 1, 1, 1]},
-    ],
-    ids=str,
-)
-def test_the_trainer_counts_the_labels_that_the_model_uses(row, tmp_path):
-    patched = patch_flash_attn(build(), on_invalid_position="clamp")
-    row = {
-        name: torch.tensor(x)
-        for name, x in ({"input_ids": [5, 6, 7, 8, 9, 10], "attention_mask": [1] * 6} | row).items()
-    }
-    row["labels"] = row["input_ids"]
-    expected = patched(**{name: x[None].to(DEVICE) for name, x in row.items()}).loss.item()
-    options = {"max_steps": 1, "report_to": [], "save_strategy": "no", "use_cpu": torch.device(DEVICE).type == "cpu"}
-    trainer = transformers.Trainer(patched, transformers.TrainingArguments(tmp_path, **options), train_dataset=[row])
-    assert trainer.train().training_loss == pytest.approx(expected, rel=1e-5)

@@ -9,7 +9,7 @@ import transformers
 
 from safeops import InputError
 from safeops.llama import patch_flash_attn
-from tests.llama.models import build
+from tests.llama.models import build, modern
 from tests.stacks.training import ROWS, arguments, assert_same_steps
 from tests.support import DEVICE, run_ranks, tensor
 from tests.versions import VERSION, since
@@ -118,3 +118,28 @@ def test_the_first_token_after_a_learned_prompt_is_counted(tmp_path):
 @pytest.mark.cpu_only
 def test_two_processes_take_the_step_of_the_rows_alone(tmp_path):
     assert all("matched" in output for output in run_ranks("tests.stacks.label_count_worker", 2, tmp_path, tmp_path))
+
+
+@modern
+@pytest.mark.parametrize(
+    "row",
+    [
+        {"position_ids": [0, 1, 2, -5, 4, 5]},
+        {"position_ids": [0, 1, 2, 2**30, 4, 5]},
+        {"position_ids": [0, 1, 2, 0, 1, 2]},
+        {"input_ids": [5, 6, 7, 0, 0, 0], "attention_mask": [1, 1, 1, 0, 0, 0]},
+        {"input_ids": [0, 0, 0, 5, 6, 7], "attention_mask": [0, 0, 0, 1, 1, 1]},
+    ],
+    ids=str,
+)
+def test_the_trainer_counts_the_labels_that_the_model_uses(row, tmp_path):
+    patched = patch_flash_attn(build(), on_invalid_position="clamp")
+    row = {
+        name: torch.tensor(x)
+        for name, x in ({"input_ids": [5, 6, 7, 8, 9, 10], "attention_mask": [1] * 6} | row).items()
+    }
+    row["labels"] = row["input_ids"]
+    expected = patched(**{name: x[None].to(DEVICE) for name, x in row.items()}).loss.item()
+    options = {"max_steps": 1, "report_to": [], "save_strategy": "no", "use_cpu": torch.device(DEVICE).type == "cpu"}
+    run = transformers.Trainer(patched, transformers.TrainingArguments(tmp_path, **options), train_dataset=[row])
+    assert run.train().training_loss == pytest.approx(expected, rel=1e-5)

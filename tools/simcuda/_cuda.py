@@ -129,6 +129,17 @@ def mem_get_info(device: Device = None) -> tuple[int, int]:
 
 
 @_replaces
+def set_per_process_memory_fraction(fraction: float, device: Device = None) -> None:
+    """As if the card had shrunk."""
+    _memory(device).capacity = int(fraction * _memory(device).capacity)
+
+
+@_replaces
+def get_per_process_memory_fraction(device: Device = None) -> float:
+    return 1.0
+
+
+@_replaces
 def memory_stats(device: Device = None) -> dict[str, int]:
     """`memory_allocated`, `max_memory_reserved` and their like read this."""
     memory = _memory(device)

@@ -41,6 +41,7 @@ def while_tracing(function: _Function) -> _Function:
 class Gpu(NamedTuple):
     capability: tuple[int, int]
     total_memory: int
+    processors: int
 
 
 PLANNED_GPU: ContextVar[Gpu | None] = ContextVar("safeops_planned_gpu", default=None)
@@ -121,18 +122,19 @@ HOST_SECONDS = 2.5e-3
 """What the host takes to launch one decoder layer, forward and backward. Measured beside an H100."""
 
 
-@functools.cache
-def _speed(device: torch.device, dtype: torch.dtype) -> float:
-    """Roughly, in operations a second."""
+def gpu_of(device: torch.device) -> Gpu:
     card = torch.cuda.get_device_properties(device)
-    in_half_precision: float = card.multi_processor_count * {9: 4e12, 10: 8e12}.get(card.major, 1.5e12)
-    return in_half_precision / (1 if torch.finfo(dtype).bits == 16 else 8)
+    return Gpu((card.major, card.minor), card.total_memory, card.multi_processor_count)
 
 
 def waits_for_host(device: torch.device, dtype: torch.dtype, tokens: int, hidden_size: int) -> bool:
     """Whether a GPU would finish a decoder layer before the host has launched it, so that only host time counts."""
+    if kind_of(device) != "cuda":
+        return False
+    gpu, is_half = PLANNED_GPU.get() or gpu_of(device), compute_dtype(device, dtype) in (torch.float16, torch.bfloat16)
+    speed = gpu.processors * {9: 4e12, 10: 8e12}.get(gpu.capability[0], 1.5e12) / (1 if is_half else 8)
     operations = 72 * tokens * hidden_size * (hidden_size + 750)  # The second term stands for its memory traffic.
-    return device.type == "cuda" and operations / _speed(device, compute_dtype(device, dtype)) < HOST_SECONDS
+    return operations / speed < HOST_SECONDS
 
 
 def require_backend(backend: Backend) -> Backend:

@@ -7,7 +7,7 @@ from pathlib import Path
 import psutil
 import torch
 
-from safeops._core.backends import Gpu
+from safeops._core.backends import Gpu, gpu_of
 from safeops._core.memory import free_on_gpu
 from safeops.errors import InputError, UnsupportedError
 
@@ -43,10 +43,8 @@ def gpu_to_plan_for(device: torch.device, total_memory: int | None) -> Gpu | Non
         return None
     if device.type != "cuda":
         raise UnsupportedError(f'The kernels of {device} are not known. Pass device="cuda" or device="cpu".')
-    if not gpus():
-        return Gpu((8, 0), total_memory or 80 * 2**30)
-    found = torch.cuda.get_device_properties(resolve(device))
-    return Gpu((found.major, found.minor), total_memory or found.total_memory)
+    found = gpu_of(resolve(device)) if gpus() else Gpu((8, 0), 80 * 2**30, 108)
+    return found._replace(total_memory=total_memory or found.total_memory)
 
 
 def resolve(device: torch.device | str | int) -> torch.device:

@@ -66,7 +66,7 @@ def for_call(
 
 
 def _why_not(survey: Survey, batch: Batch, layers: object, auto_on: torch.device | None) -> str | None:
-    if auto_on is not None and not (auto_on.type == "cuda" and torch.cuda.is_available()):
+    if auto_on is not None and auto_on.type != "cuda":
         return f"the free memory of {auto_on} is not known"
     if layers is None:
         return "its layers cannot be checkpointed one by one, as they can from transformers 4.53"
