@@ -119,7 +119,7 @@ def test_a_language_model_under_every_kind_of_mask(name):
     else:
         assert_as_alone(name, stock, patched, left, attention_mask=additive(left.mask))
     for marks in ({"attention_mask": packed.segments}, packed.cu_seq_lens()):
-        if name in {*RECURRENT, "paligemma"}:
+        if name == "paligemma" or (name in RECURRENT and VERSION < (5, 13)):
             with pytest.raises(UnsupportedError, match="packed documents"):
                 patched(**together(name, packed, **marks))
         else:

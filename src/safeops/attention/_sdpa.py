@@ -1,6 +1,7 @@
 """The back end that runs anywhere: one SDPA call for each bucket of sequences."""
 
 import itertools
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -103,7 +104,8 @@ def _attend_bucket(
     for start, q_block in zip(itertools.count(width - length, rows), q.split(rows, 2)):
         low = 0 if left < 0 else max(start - left, 0) // rows
         reach = slice(low, None if right < 0 else (start + rows - 1 + right) // rows + 1)
-        block = (q_block, sinks, columns, real, start, low * rows, request, *k_blocks[reach], *v_blocks[reach])
+        block: tuple[Any, ...] = (q_block, sinks, columns, real, start, low * rows, request)
+        block += (*k_blocks[reach], *v_blocks[reach])
         if request.is_transformed:  # torch.func cannot recompute.
             outputs.append(_attend_block(*block))
         else:
