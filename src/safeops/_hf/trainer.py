@@ -1,5 +1,6 @@
-"""Where `Trainer` counts the labels by which it divides a step's loss."""
+"""Where `Trainer` counts the labels by which it divides a step's loss, and where TRL's head picks its positions."""
 
+import sys
 from collections.abc import Callable, Iterator, Mapping
 from types import ModuleType
 from typing import Any
@@ -41,3 +42,13 @@ def computes_loss(trainer: Any) -> bool:
     return (
         is_overridden or trainer.label_smoother is not None or getattr(trainer, "compute_loss_func", None) is not None
     )
+
+
+def skip_unlabelled_in_trl(also_on: Callable[[Any], bool]) -> None:
+    """Make TRL's head leave out positions without a label on more devices than it would by itself."""
+
+    def install(utils: ModuleType) -> None:
+        if sys.modules["trl"].__version__.startswith("1.21."):  # Where this is all that the function decides here.
+            installer.wrap(utils, "_use_triton", lambda stock, device: stock(device) or also_on(device))
+
+    installer.when_imported("trl.trainer.utils", install)
