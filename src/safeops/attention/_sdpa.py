@@ -103,11 +103,12 @@ def _attend_bucket(
     for start, q_block in zip(itertools.count(width - length, rows), q.split(rows, 2)):
         low = 0 if left < 0 else max(start - left, 0) // rows
         reach = slice(low, None if right < 0 else (start + rows - 1 + right) // rows + 1)
-        block = (q_block, sinks, columns, real, start, low * rows, request, *k_blocks[reach], *v_blocks[reach])
+        keys_and_values = (*k_blocks[reach], *v_blocks[reach])
+        block = (q_block, sinks, columns, real, start, low * rows, request)
         if request.is_transformed:  # torch.func cannot recompute.
-            outputs.append(_attend_block(*block))
+            outputs.append(_attend_block(*block, *keys_and_values))
         else:
-            outputs.append(checkpoint(_attend_block, *block, use_reentrant=False))
+            outputs.append(checkpoint(_attend_block, *block, *keys_and_values, use_reentrant=False))
     return torch.cat(outputs, 2)
 
 
