@@ -34,6 +34,10 @@ def allocator_peak(device):
 
 def real_peak(build, batch, device, optimizer="adamw", autocast=None, accumulation=False):
     """`build()` makes the model, and `batch` holds its keyword arguments."""
+    # cuBLAS takes its workspaces once for each thread, 65 MiB on an H100, and keeps them. Predictions leave those out.
+    torch.nn.Sequential(torch.nn.Linear(64, 64), torch.nn.Linear(64, 64)).to(device)(
+        torch.ones(64, 64, device=device)
+    ).sum().backward()
     with allocator_peak(device) as peak:
         model = build().to(device).train()
         batch = {name: value.to(device, copy=True) for name, value in batch.items()}

@@ -344,7 +344,7 @@ def evaluation():
 def memory_floor():
     def reference(model, optimizer, tokens, shards):
         assert min(tokens, shards - 1) >= 0
-        return [48 * 60 // shards + 4 * 60 * tokens]
+        return [36 * 60 // shards + max(12 * 60 // shards, 4 * 60 * tokens)]  # The gradients or the logits.
 
     arguments = {"model": torch.nn.Linear(3, 60, bias=False), "optimizer": "adam", "tokens": 2, "shards": 2}
     return arguments, lambda **a: [estimate_memory(**a).total_bytes], reference

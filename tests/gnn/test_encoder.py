@@ -100,7 +100,8 @@ def test_a_missing_reading_gets_an_output_and_sends_nothing(backend, self_loops,
 
     before, other_history = last_step(0, -1, torch.nan), last_step(0, slice(0, -1), 3.0)
     assert torch.equal(before, last_step(0, -1, 1000.0))
-    assert not torch.equal(before[0], other_history[0])
+    # With no loop, its history moves only its attention, which is the same while no activation changes its sign.
+    assert self_loops == "keep" or not torch.equal(before[0], other_history[0])
     assert torch.equal(before[1:], other_history[1:])
     assert not torch.equal(before[0], last_step(3, -1, 3.0)[0])
 

@@ -44,4 +44,5 @@ def arrange(edges: Tensor, sources: int, targets: int, replaces_loops: bool) -> 
         keys[1].add_(sources)
     ordered, order = _stable_sort(keys.flatten() if on_gpu else ends[1])
     nodes = ordered if on_gpu else ends[0].index_select(0, order)
-    return Topology(ends, order, torch.searchsorted(ordered, numbers), nodes, edges.shape[1] * replaces_loops, True)
+    given = edges.shape[1] if replaces_loops else 0  # torch 2.11 cannot compile a size times a bool.
+    return Topology(ends, order, torch.searchsorted(ordered, numbers), nodes, given, True)

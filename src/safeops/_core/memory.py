@@ -9,8 +9,13 @@ def readable(size: int) -> str:
     return f"{size / 1024**power:.1f} {('B', 'KiB', 'MiB', 'GiB', 'TiB')[power]}"
 
 
+def total_on_gpu(device: torch.device) -> int:
+    """The card's memory, or the share of it to which this process has limited itself."""
+    share = getattr(torch.cuda, "get_per_process_memory_fraction", lambda _: 1)(device)
+    return int(share * torch.cuda.mem_get_info(device)[1])
+
+
 def free_on_gpu(device: torch.device) -> int:
     """What this process could still allocate, torch's unused cache included."""
-    free, total = torch.cuda.mem_get_info(device)
-    share = getattr(torch.cuda, "get_per_process_memory_fraction", lambda _: 1)(device)
-    return int(min(free + torch.cuda.memory_reserved(device), share * total) - torch.cuda.memory_allocated(device))
+    in_reach = torch.cuda.mem_get_info(device)[0] + torch.cuda.memory_reserved(device)
+    return int(min(in_reach, total_on_gpu(device)) - torch.cuda.memory_allocated(device))

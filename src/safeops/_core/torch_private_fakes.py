@@ -5,6 +5,7 @@ has no values for the masks and ids that models read. These keep every small val
 """
 
 import functools
+import types
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any, NamedTuple
@@ -337,3 +338,9 @@ def backward(loss: Tensor) -> None:
     engine.run_backward(
         (loss,), (torch.ones_like(loss),), False, False, (), allow_unreachable=True, accumulate_grad=True
     )
+
+
+def without_redirection(function: Any) -> Any:
+    """A function of `torch.nn.functional` that runs its body, where it would hand itself back to the active mode."""
+    names = {**function.__globals__, "has_torch_function": lambda _: False}
+    return types.FunctionType(function.__code__, names, function.__name__, function.__defaults__)

@@ -9,6 +9,7 @@ from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
 from safeops._core.backends import Gpu, compute_dtype
+from safeops._core.torch_private_fakes import without_redirection
 
 _HALF = (torch.float16, torch.bfloat16)
 _WIDENED_NAMES = (
@@ -116,9 +117,9 @@ class CudaChoices(TorchFunctionMode):
             return _attention(self._gpu, *args, **kwargs)
         if function is F.dropout:
             return _dropout(*args, **kwargs)
-        if function is F.multi_head_attention_forward and hasattr(torch.overrides, "redispatch_function"):
+        if function is F.multi_head_attention_forward:
             with self:  # It calls both of those.
-                return torch.overrides.redispatch_function(function, types, args, kwargs)
+                return without_redirection(function)(*args, **kwargs)
         if function is F.cross_entropy and torch.is_autocast_enabled("cpu"):
             return _cross_entropy(*args, **kwargs)
         if function in _WIDENED and torch.is_autocast_enabled("cpu") and kwargs.get("dtype") is None:

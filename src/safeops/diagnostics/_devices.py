@@ -8,7 +8,7 @@ import psutil
 import torch
 
 from safeops._core.backends import Gpu, gpu_of
-from safeops._core.memory import free_on_gpu
+from safeops._core.memory import free_on_gpu, total_on_gpu
 from safeops.errors import InputError, UnsupportedError
 
 _CGROUP = Path("/sys/fs/cgroup")
@@ -62,14 +62,9 @@ def resolve(device: torch.device | str | int) -> torch.device:
 
 def memory(device: torch.device) -> Memory:
     if device.type == "cuda":
-        free, total = torch.cuda.mem_get_info(device)
-        reserved = torch.cuda.memory_reserved(device)
-        return Memory(
-            name=torch.cuda.get_device_name(device),
-            total=total,
-            free=free_on_gpu(device),
-            others=max(total - free - reserved, 0),
-        )
+        total, free = total_on_gpu(device), free_on_gpu(device)
+        others = max(total - free - torch.cuda.memory_allocated(device), 0)
+        return Memory(name=torch.cuda.get_device_name(device), total=total, free=free, others=others)
     host = psutil.virtual_memory()
     total, free = host.total, host.available
     # A container is killed at its own limit, whatever the host has free. No limit reads as "max".

@@ -67,9 +67,7 @@ def _patch() -> None:
         if summary := PROCESS.summary():
             _say(printable(summary))
 
-    patch_new_models(
-        _report, fused_loss="fused-loss" in _CHOSEN, activation_budget="auto" if "fit" in _CHOSEN else None
-    )
+    patch_new_models(_report, fused_loss="fused-loss" in _CHOSEN, fits="fit" in _CHOSEN)
     atexit.register(close)
 
 

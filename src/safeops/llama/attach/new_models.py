@@ -23,12 +23,16 @@ _UNFINISHED: ContextVar[tuple[weakref.ref[nn.Module], ...]] = ContextVar("safeop
 """The models whose constructors are running. One that is built meanwhile is a part of theirs."""
 
 
-def patch_new_models(report: Callable[[str, str | None], None], **options: Any) -> None:
+def patch_new_models(
+    report: Callable[[str, str | None], None], *, fused_loss: bool = False, fits: bool = False
+) -> None:
     """As `patch_flash_attn()`, but a model that cannot be served stays stock.
 
     `report` is called once for each class of whole model that is built, with its name and why it is not patched.
     """
-    settings = Settings(backend="auto", on_invalid_position="raise", **options)
+    settings = Settings(
+        backend="auto", on_invalid_position="raise", fused_loss=fused_loss, activation_budget="auto" if fits else None
+    )
     _for_new_models.update(settings=settings, report=functools.cache(report))
     _install()
 
