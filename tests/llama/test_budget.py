@@ -126,6 +126,83 @@ def test_a_part_draws_the_same_dropout_in_its_backward():
     assert_near((loss(1e-2).detach() - loss(-2e-2).detach()) / 2e-2, slope, 1e-2)
 
 
+def with_a_passing_hook(model, inputs):
+    with model.get_submodule("base_model.model.model.layers.0.mlp.up_proj").register_forward_hook(lambda *a: a[2] * 2):
+        return model(**inputs).loss
+
+
+def without_the_adapter(model, inputs):
+    with model.disable_adapter():
+        loss = model(**inputs).loss
+    return loss * model(**inputs).loss
+
+
+def before_evaluation(model, inputs):
+    loss = model.train()(**inputs).loss
+    model.eval()
+    return loss
+
+
+@newer
+@pytest.mark.parametrize(
+    ("forward", "budget", "parts"),
+    [
+        (with_a_passing_hook, "300KiB", False),
+        (without_the_adapter, "120KiB", True),
+        (before_evaluation, "120KiB", True),
+    ],
+)
+def test_a_layer_is_recomputed_as_it_was_in_the_forward(forward, budget, parts):
+    peft = pytest.importorskip("peft")
+    model = peft.get_peft_model(build(), peft.LoraConfig(target_modules="all-linear", init_lora_weights=False))
+    model.enable_input_require_grads()
+    inputs = Batch(GRIDS["left"]).inputs() | {"use_cache": False}
+    expected = gradients(model, forward(patch_flash_attn(model), inputs))
+    for key, grad in gradients(model, forward(patch_flash_attn(model, activation_budget=budget), inputs)).items():
+        assert_near(grad, expected[key], 1e-4, key)
+    assert chosen(model)[0] > 0
+    assert (chosen(model)[1] > 1) == parts
+
+
+@newer
+def test_one_layer_may_appear_twice():
+    stock, model, batch = build(), build(), Batch(GRIDS["left"])
+    for each in (stock, model):
+        each.model.layers[1], each.config.use_cache = each.model.layers[0], False
+    for output in least_budgets(model, batch.inputs()):
+        assert_as_alone(stock, model, batch, output)
+
+
+@newer
+def test_layers_are_measured_again_when_later_ones_are_unfrozen():
+    model, inputs = build(num_hidden_layers=4).requires_grad_(False), Batch(GRIDS["left"]).inputs()
+    patch_flash_attn(model, activation_budget="250KiB")(**inputs)
+    assert chosen(model) == (0, 1)
+    model.model.layers[1:].requires_grad_(True)
+    model(**inputs)
+    assert chosen(model)[0] > 0
+
+
+@newer
+@pytest.mark.simulated
+def test_a_hook_that_needs_the_batchs_shape_does_not_end_an_auto_run():
+    model, batch = build(), Batch(GRIDS["left"])
+    model.model.embed_tokens.register_forward_hook(lambda *a: a[2] * batch.mask[..., None])
+    with pytest.warns(UserWarning, match="cannot be measured"):
+        patch_flash_attn(model, activation_budget="auto")(**batch.inputs()).loss.backward()
+    with pytest.raises(UnsupportedError, match="cannot be measured"):
+        patch_flash_attn(model, activation_budget="1GiB")(**batch.inputs())
+
+
+@newer
+@pytest.mark.simulated
+def test_auto_serves_a_replica_of_data_parallel():
+    model = patch_flash_attn(build(), activation_budget="auto")
+    (replica,) = torch.nn.parallel.replicate(model, [0])
+    replica(**Batch(GRIDS["left"]).inputs()).loss.backward()
+    assert chosen(model) == (0, 1)
+
+
 def larger(**changes):
     sizes = {"hidden_size": 64, "intermediate_size": 176, "num_hidden_layers": 6, "head_dim": 16}
     return build(**sizes | changes), Batch([[1] * n + [0] * (96 - n) for n in range(52, 97, 4)]).inputs()
@@ -242,6 +319,20 @@ def test_auto_fits_wherever_the_call_fitted_and_further_and_spends_only_spare_me
     assert fits(2**30, "auto") == (0, 1)
     assert fits(6 * 2**20, None) is None
     assert all(fits(size * 2**20, "auto") for size in (6, 12, 24, 48))
+
+
+@newer
+@pytest.mark.simulated
+@pytest.mark.real_sizes
+def test_auto_runs_no_parts_whose_gradients_cost_more_than_they_save():
+    model, batch = larger(hidden_size=256, intermediate_size=256, num_hidden_layers=8)[0], Batch([[1] * 16] * 4)
+    model.gradient_checkpointing_enable()
+    patch_flash_attn(model, activation_budget="auto")(**batch.inputs()).loss.backward()
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr("safeops.llama.budget.fit.free_on_gpu", lambda device: 2**20)
+        with pytest.warns(UserWarning, match="their gradients"):
+            model(**batch.inputs())
+    assert chosen(model) == (8, 1)
 
 
 class OneGpu(transformers.TrainingArguments):

@@ -308,3 +308,14 @@ with tempfile.TemporaryDirectory() as folder, pytest.warns(UserWarning, match="n
 unpatch(model)
 assert helpers() == stock
 """
+
+
+def test_a_budget_counts_one_tile_of_trls_head(tmp_path):
+    model = patch_flash_attn(build(vocab_size=2**17), activation_budget="64MiB")  # Whole logits would take over 100.
+    config, rows = trl.SFTConfig(**arguments(tmp_path, per_device_train_batch_size=8)), {"input_ids": ROWS}
+    trainer = trl.SFTTrainer(
+        model, config, train_dataset=datasets.Dataset.from_dict(rows), processing_class=tokenizer()
+    )
+    if hasattr(trl.trainer.utils, "add_fused_lm_head"):
+        finish(trainer)
+        assert patch_info(model).parts == 1

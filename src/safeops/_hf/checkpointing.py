@@ -1,14 +1,18 @@
 """Switching transformers' gradient checkpointing for each layer, for the length of one call."""
 
 import contextlib
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 import transformers
 from torch import nn
 
+from safeops._core.torch_private import compile_only_callees
+
 _FLAG, _FUNCTION = "gradient_checkpointing", "_gradient_checkpointing_func"
 _LAYER: Any = getattr(transformers, "GradientCheckpointingLayer", ())
+_HOOKS = ("_forward_hooks", "_forward_hooks_with_kwargs", "_forward_pre_hooks", "_forward_pre_hooks_with_kwargs")
+_SWITCHES = ("training", "_disable_adapters", "_active_adapter")  # The last two are PEFT's.
 
 Function = Callable[..., Any]
 
@@ -24,6 +28,11 @@ def function_of(layer: nn.Module) -> Function | None:
     return vars(layer).get(_FUNCTION) if getattr(layer, _FLAG) else None
 
 
+def logits_tile(arguments: Mapping[str, Any]) -> tuple[int, int] | None:
+    """The most tokens and words whose logits are held at once, if a head's call asks for TRL's tiled projection."""
+    return (4096, 32768) if arguments.get("fused_lm_head") else None
+
+
 @contextlib.contextmanager
 def switched(layers: Sequence[nn.Module], functions: Sequence[Function | None]) -> Iterator[None]:
     """Each layer runs through its function, or plainly if that is None."""
@@ -34,5 +43,40 @@ def switched(layers: Sequence[nn.Module], functions: Sequence[Function | None]) 
         yield
     finally:
         for layer, attributes in zip(layers, before, strict=True):
-            del layer.__dict__[_FLAG], layer.__dict__[_FUNCTION]
+            for name in (_FLAG, _FUNCTION):
+                vars(layer).pop(name, None)  # One layer may appear twice.
             vars(layer).update(attributes)
+
+
+def as_now(module: nn.Module, function: Function) -> Function:
+    """`function`, run with the hooks, modes and adapters that `module` has now, which may be gone by the backward."""
+    saved = [
+        (attributes, {name: attributes[name] for name in _SWITCHES if name in attributes})
+        for attributes in map(vars, module.modules())
+    ]
+    for attributes, values in saved:
+        values.update({name: attributes[name].copy() for name in _HOOKS if name in attributes})
+    trained = [weight for weight in module.parameters() if weight.requires_grad]
+
+    @compile_only_callees
+    def run(*args: Any) -> Any:
+        later = [
+            (attributes, name, attributes[name], value)
+            for attributes, values in saved
+            for name, value in values.items()
+            if attributes[name] != value
+        ]
+        frozen = [weight for weight in trained if not weight.requires_grad]
+        for attributes, name, _, value in later:
+            attributes[name] = value
+        for weight in frozen:
+            weight.requires_grad_(True)
+        try:
+            return function(*args)
+        finally:
+            for attributes, name, value, _ in later:
+                attributes[name] = value
+            for weight in frozen:
+                weight.requires_grad_(False)
+
+    return run

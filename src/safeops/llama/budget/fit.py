@@ -39,19 +39,25 @@ def for_call(
     """None if the user's own checkpointing stands. "auto" refuses nothing, since the call may fit all the same."""
     wanted, report = call.patch.settings.activation_budget, call.patch.report
     layers = checkpointing.switchable(layers_of(call))
-    if why_not := _why_not(survey, batch, layers, plan.device if wanted == "auto" else None):
+    why_not, costs = _why_not(survey, batch, layers, plan.device if wanted == "auto" else None), []
+    if layers is not None and not why_not:
+        try:
+            costs = layer_costs(call, survey, layers, forward)
+        except Exception as error:  # A hook may hold tensors of this batch's shape.
+            why_not = f"its layers cannot be measured on a few tokens ({type(error).__name__})"
+    if why_not:
         if wanted != "auto":
             raise UnsupportedError(f'activation_budget cannot be kept: {why_not}.\nPass None or "auto".')
         report.recomputed, report.parts, report.why_recomputed = None, 1, f"your own checkpointing stands: {why_not}"
         report.warn_once(why_not, f'activation_budget="auto" has no effect on this call: {why_not}.')
         return None
     assert layers is not None
-    needs = _needs(call, batch, route, plan, layer_costs(call, survey, layers, forward))
+    needs = _needs(call, batch, route, plan, costs)
     groups, why_whole = _sharding_groups(layers[0]), _why_whole(call, route)
     if isinstance(wanted, int):
         fit = choose(needs, wanted, why_whole)
     else:
-        fit = _within_free_memory(call, layers, needs, why_whole, bool(groups))
+        fit = _within_free_memory(call, layers, needs, why_whole, plan.device, bool(groups))
     fit = _agreed(fit, len(needs.lengths), why_whole, groups, plan.device) if groups else fit
     report.recomputed, report.parts, report.why_recomputed = fit.recomputed, len(fit.parts) or 1, fit.reason
     report.has_trained = True
@@ -72,7 +78,7 @@ def _why_not(survey: Survey, batch: Batch, layers: object, auto_on: torch.device
         return "its layers cannot be checkpointed one by one, as they can from transformers 4.53"
     if not survey.has_stock_loop:
         return "the model has its own layer loop"
-    if batch.wanted.cache != "none" and not survey.is_checkpointed:
+    if batch.wanted.cache == "passed" or (batch.wanted.cache != "none" and not survey.is_checkpointed):
         return "a recomputed layer fills no cache, and this call has one"
     return "torch.func cannot recompute" if is_transformed() else None
 
@@ -90,8 +96,11 @@ def _why_whole(call: Call, route: Route) -> str | None:
 def _needs(call: Call, batch: Batch, route: Route, plan: ModelPlan, costs: Sequence[tuple[int, int]]) -> Needs:
     base, real = call.module, int(batch.real.sum())
     size = compute_dtype(plan.device, base.dtype).itemsize
+    vocabulary = base.config.vocab_size if call.patch.head_classes else 0
     if route.strategy == "fused":
         logits = min(real, 4096) * size
+    elif call.outer and (tile := checkpointing.logits_tile(call.outer.arguments)):
+        logits, vocabulary = min(batch.real.size, tile[0]) * (size + 12), min(vocabulary, tile[1])
     elif route.checks_labels_early:  # Padded for the caller; for the loss, and their gradient.
         logits = (batch.real.size + 2 * real) * size
     else:  # Someone else makes the loss, most often from a float32 copy, its log-softmax and their gradient.
@@ -99,7 +108,7 @@ def _needs(call: Call, batch: Batch, route: Route, plan: ModelPlan, costs: Seque
     return Needs(
         layers=costs,
         hidden=base.config.hidden_size * base.dtype.itemsize,
-        logits=logits * base.config.vocab_size if call.patch.head_classes else 0,
+        logits=logits * vocabulary,
         positions=batch.real.size,
         tokens=plan.tokens_computed if plan.is_unpadded else batch.real.size,
         lengths=[length for length in plan.lengths if length],
@@ -112,13 +121,15 @@ def _local(weight: Any) -> Tensor:
 
 
 def _within_free_memory(
-    call: Call, layers: Sequence[nn.Module], needs: Needs, why_whole: str | None, is_sharded: bool
+    call: Call, layers: Sequence[nn.Module], needs: Needs, why_whole: str | None, device: torch.device, is_sharded: bool
 ) -> Fit:
     """What earlier forwards hold is in use already. What is still to come is taken off first."""
     model = call.outer.module if call.outer else call.module
     trained = [weight for weight in model.parameters() if weight.requires_grad]
     gradients = sum(_local(weight).nbytes for weight in trained)
-    room = (1 - _MARGIN) * min(map(free_on_gpu, {weight.device for weight in map(_local, _first_weights(layers))}))
+    # Weights may be offloaded, and a replica of DataParallel lists none.
+    devices = {device, *(weight.device for weight in map(_local, _first_weights(layers)))}
+    room = (1 - _MARGIN) * min(free_on_gpu(each) for each in devices if each.type == "cuda")
     # A sharded layer is gathered whole, with the next one and its gradients.
     whole = sum(getattr(w, "ds_numel", w.numel()) * w.element_size() for w in layers[0].parameters())
     room -= 3 * whole * is_sharded
@@ -132,7 +143,10 @@ def _within_free_memory(
             return spare
     fit = choose(needs, max(int(room - missing), 0), why_whole)
     if fit.parts:  # Their gradients are summed apart from those of earlier batches.
-        return choose(needs, max(int(room - gradients), 0))
+        parted = choose(needs, max(int(room - gradients), 0))
+        if not parted.is_over or parted.peak + gradients < needs.peak(len(layers)):
+            return parted
+        return choose(needs, max(int(room - missing), 0), "their gradients would take more than that saves")
     return replace(fit, recomputed=max(fit.recomputed, checkpointed))
 
 

@@ -7,16 +7,25 @@ from typing import Any
 
 import numpy as np
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
+from safeops._core.backends import is_compiling
 from safeops._core.checks import upload
 from safeops._core.torch_private import compile_only_callees, never_compiled
 from safeops._hf import ERA, checkpointing
 from safeops.llama._state import Arguments
 from safeops.llama.call.values import CURRENT, BaseCall, ModelPlan, layers_of
 
-_recompute = functools.partial(checkpoint, use_reentrant=False)
+
+def _recompute(module: nn.Module, function: Callable[..., Any], *args: Any) -> Any:
+    """A compiled graph recomputes what it traced, whatever has changed since."""
+    return checkpoint(
+        function if is_compiling() else checkpointing.as_now(module, function), *args, use_reentrant=False
+    )
+
+
+_as_now = never_compiled(checkpointing.as_now)
 
 
 @compile_only_callees
@@ -27,7 +36,8 @@ def run(call: BaseCall, forward: Callable[..., Any], arguments: Arguments) -> An
         return _run_once(call, forward, arguments, arguments["inputs_embeds"])
     outputs = []
     for part, part_arguments, embeds, tokens in _parts(call, arguments):
-        outputs.append((_recompute(functools.partial(_run_once, part, forward, part_arguments), embeds), tokens))
+        once = _as_now(call.module, functools.partial(_run_once, part, forward, part_arguments))
+        outputs.append((checkpoint(once, embeds, use_reentrant=False), tokens))
     return _joined(*zip(*outputs, strict=True))
 
 
@@ -47,7 +57,10 @@ def _switched(call: BaseCall) -> Any:
     layers, fit = checkpointing.switchable(layers_of(call)), call.fit
     assert layers is not None
     assert fit is not None
-    chosen = [(not fit.parts and checkpointing.function_of(layer)) or _recompute for layer in layers[: fit.recomputed]]
+    chosen = [
+        (not fit.parts and checkpointing.function_of(layer)) or functools.partial(_recompute, layer)
+        for layer in layers[: fit.recomputed]
+    ]
     return checkpointing.switched(layers, [*chosen, *[None] * (len(layers) - fit.recomputed)])
 
 

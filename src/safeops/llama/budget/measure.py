@@ -22,8 +22,9 @@ def layer_costs(
     call: Call, survey: Survey, layers: Sequence[nn.Module], forward: Callable[..., Any]
 ) -> list[tuple[int, int]]:
     """For each layer, the bytes for a token, and those that do not grow with the tokens."""
-    weights = [(weight.dtype, weight.requires_grad) for weight in layers[0].parameters()]
-    key = compute_dtype(tokens_of(call.arguments).device, call.module.dtype), tuple(weights), len(layers)
+    given, weights = tokens_of(call.arguments), [(w.dtype, w.requires_grad) for w in call.module.parameters()]
+    modes = [layer.training for layer in layers]
+    key = compute_dtype(given.device, call.module.dtype), given.requires_grad, *weights, *modes
     known = call.patch.report.layer_costs
     if key not in known:
         few, more = (256, 512) if survey.family.recurrent else (16, 48)  # Recurrent layers pad to whole chunks.
