@@ -196,11 +196,11 @@ def test_a_hook_that_needs_the_batchs_shape_does_not_end_an_auto_run():
 
 @newer
 @pytest.mark.simulated
-def test_auto_serves_a_replica_of_data_parallel():
+def test_auto_leaves_a_replica_of_data_parallel_alone():
     model = patch_flash_attn(build(), activation_budget="auto")
     (replica,) = torch.nn.parallel.replicate(model, [0])
-    replica(**Batch(GRIDS["left"]).inputs()).loss.backward()
-    assert chosen(model) == (0, 1)
+    with pytest.warns(UserWarning, match="DataParallel"):
+        replica(**Batch(GRIDS["left"]).inputs()).loss.backward()
 
 
 def larger(**changes):

@@ -71,11 +71,15 @@ def for_call(
     return fit
 
 
-def _why_not(survey: Survey, batch: Batch, layers: object, auto_on: torch.device | None) -> str | None:
+def _why_not(
+    survey: Survey, batch: Batch, layers: Sequence[nn.Module] | None, auto_on: torch.device | None
+) -> str | None:
     if auto_on is not None and auto_on.type != "cuda":
         return f"the free memory of {auto_on} is not known"
     if layers is None:
         return "its layers cannot be checkpointed one by one, as they can from transformers 4.53"
+    if getattr(layers[0], "_is_replica", False):
+        return "the replicas of DataParallel list no weights"
     if not survey.has_stock_loop:
         return "the model has its own layer loop"
     if batch.wanted.cache == "passed" or (batch.wanted.cache != "none" and not survey.is_checkpointed):
@@ -127,7 +131,7 @@ def _within_free_memory(
     model = call.outer.module if call.outer else call.module
     trained = [weight for weight in model.parameters() if weight.requires_grad]
     gradients = sum(_local(weight).nbytes for weight in trained)
-    # Weights may be offloaded, and a replica of DataParallel lists none.
+    # Offloaded weights are not where they will be used.
     devices = {device, *(weight.device for weight in map(_local, _first_weights(layers)))}
     room = (1 - _MARGIN) * min(free_on_gpu(each) for each in devices if each.type == "cuda")
     # A sharded layer is gathered whole, with the next one and its gradients.
