@@ -1,7 +1,7 @@
 """Switching transformers' gradient checkpointing for each layer, for the length of one call."""
 
 import contextlib
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
 import transformers
@@ -26,11 +26,6 @@ def switchable(layers: Iterable[nn.Module]) -> list[nn.Module] | None:
 def function_of(layer: nn.Module) -> Function | None:
     """What the user has this layer checkpointed with."""
     return vars(layer).get(_FUNCTION) if getattr(layer, _FLAG) else None
-
-
-def logits_tile(arguments: Mapping[str, Any]) -> tuple[int, int] | None:
-    """The most tokens and words whose logits are held at once, if a head's call asks for TRL's tiled projection."""
-    return (4096, 32768) if arguments.get("fused_lm_head") else None
 
 
 @contextlib.contextmanager

@@ -52,3 +52,8 @@ def skip_unlabelled_in_trl(also_on: Callable[[Any], bool]) -> None:
             installer.wrap(utils, "_use_triton", lambda stock, device: stock(device) or also_on(device))
 
     installer.when_imported("trl.trainer.utils", install)
+
+
+def logits_tile(arguments: Mapping[str, Any]) -> tuple[int, int] | None:
+    """The most tokens and words whose logits are held at once, if a head's call asks for TRL's tiled projection."""
+    return (4096, 32768) if arguments.get("fused_lm_head") else None

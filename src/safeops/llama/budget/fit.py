@@ -10,7 +10,7 @@ from torch import Tensor, nn
 
 from safeops._core.backends import compute_dtype, is_transformed
 from safeops._core.memory import free_on_gpu, readable
-from safeops._hf import checkpointing
+from safeops._hf import checkpointing, trainer
 from safeops.errors import InsufficientMemoryError, UnsupportedError
 from safeops.llama.budget.choose import Fit, Needs, choose
 from safeops.llama.budget.measure import layer_costs
@@ -103,7 +103,7 @@ def _needs(call: Call, batch: Batch, route: Route, plan: ModelPlan, costs: Seque
     vocabulary = base.config.vocab_size if call.patch.head_classes else 0
     if route.strategy == "fused":
         logits = min(real, 4096) * size
-    elif call.outer and (tile := checkpointing.logits_tile(call.outer.arguments)):
+    elif call.outer and (tile := trainer.logits_tile(call.outer.arguments)):
         logits, vocabulary = min(batch.real.size, tile[0]) * (size + 12), min(vocabulary, tile[1])
     elif route.checks_labels_early:  # Padded for the caller; for the loss, and their gradient.
         logits = (batch.real.size + 2 * real) * size
