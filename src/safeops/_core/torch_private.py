@@ -153,6 +153,10 @@ def hooks(module: nn.Module | None) -> tuple[_Hooks, _Hooks]:
     return tuple(before.values()), (*after.values(), *backward_before.values(), *backward.values())
 
 
+HOOK_TABLES = ("_forward_hooks", "_forward_hooks_with_kwargs", "_forward_pre_hooks", "_forward_pre_hooks_with_kwargs")
+"""The attributes in which a module keeps the hooks of its forward."""
+
+
 def has_hooks(module: nn.Module) -> bool:
     return bool(
         module._forward_pre_hooks or module._forward_hooks or module._backward_pre_hooks or module._backward_hooks

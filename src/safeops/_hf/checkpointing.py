@@ -7,11 +7,10 @@ from typing import Any
 import transformers
 from torch import nn
 
-from safeops._core.torch_private import compile_only_callees
+from safeops._core.torch_private import HOOK_TABLES, compile_only_callees
 
 _FLAG, _FUNCTION = "gradient_checkpointing", "_gradient_checkpointing_func"
 _LAYER: Any = getattr(transformers, "GradientCheckpointingLayer", ())
-_HOOKS = ("_forward_hooks", "_forward_hooks_with_kwargs", "_forward_pre_hooks", "_forward_pre_hooks_with_kwargs")
 _SWITCHES = ("training", "_disable_adapters", "_active_adapter")  # The last two are PEFT's.
 
 Function = Callable[..., Any]
@@ -50,7 +49,7 @@ def as_now(module: nn.Module, function: Function) -> Function:
         for attributes in map(vars, module.modules())
     ]
     for attributes, values in saved:
-        values.update({name: attributes[name].copy() for name in _HOOKS if name in attributes})
+        values.update({name: attributes[name].copy() for name in HOOK_TABLES if name in attributes})
     trained = [weight for weight in module.parameters() if weight.requires_grad]
 
     @compile_only_callees
