@@ -37,7 +37,7 @@ other-tests() { run_tests tests "${kernel_tests[@]/#/--ignore=}" "${model_tests[
 other-benchmarks() {
     run_benchmarks train-unpadded train-lora-budget train-16x853 train-qwen3-moe train-gemma3 train-long-rows decode decode-padded \
         decode-compiled prefix-generate prefix-choices guard-train capped-attention loss-100k loss-500k loss-bf16 \
-        "gnn-layer-*" "gnn-river-64*" "gnn-river-256-*" gnn-traffic gnn-changing
+        "gnn-layer-*" "gnn-shape-*" "gnn-river-64*" "gnn-river-256-*" gnn-traffic gnn-changing
 }
 
 run_tests() {

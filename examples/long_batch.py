@@ -24,8 +24,15 @@ def trl_trainer(model, rows, options):
 
     words = tokenizers.Tokenizer(tokenizers.models.WordLevel({str(n): n for n in range(64)}, unk_token="0"))
     tokenizer = transformers.PreTrainedTokenizerFast(tokenizer_object=words, pad_token="0", eos_token="1")
-    data = datasets.Dataset.from_dict({"input_ids": [row.tolist() for row in rows]})
-    return trl.SFTTrainer(model, trl.SFTConfig(**options, bf16=False), train_dataset=data, processing_class=tokenizer)
+    # Each row's answer is its last token. TRL's head takes 128 KiB for each label, whatever the vocabulary.
+    answers = [[0] * (len(row) - 1) + [1] for row in rows]
+    data = datasets.Dataset.from_dict({"input_ids": [row.tolist() for row in rows], "completion_mask": answers})
+    return trl.SFTTrainer(
+        model,
+        trl.SFTConfig(**options, bf16=False, completion_only_loss=True),
+        train_dataset=data,
+        processing_class=tokenizer,
+    )
 
 
 def main():
@@ -42,11 +49,12 @@ def main():
     torch.manual_seed(0)
     sizes = {"hidden_size": 64, "intermediate_size": 176, "num_hidden_layers": 4, "num_attention_heads": 2}
     model = transformers.LlamaForCausalLM(transformers.LlamaConfig(vocab_size=64, **sizes))
+    model.gradient_checkpointing_enable()
     rows = [torch.randint(2, 64, (length,)) for length in (8, given.length, 8) for _ in range(given.rows)]
     with tempfile.TemporaryDirectory() as folder:
         options = {"output_dir": folder, "per_device_train_batch_size": given.rows, "num_train_epochs": 1}
         options |= {"train_sampling_strategy": "sequential", "optim": "sgd", "learning_rate": 0.5}
-        options |= {"save_strategy": "no", "report_to": [], "gradient_checkpointing": True}
+        options |= {"save_strategy": "no", "report_to": []}
         if given.trl:
             trainer = trl_trainer(model, rows, options)
         else:

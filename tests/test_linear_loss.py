@@ -1,5 +1,6 @@
 import contextlib
 import functools
+import gc
 import itertools
 from unittest import mock
 
@@ -194,6 +195,7 @@ def test_work_follows_what_is_asked_for(reduction, strip_bytes, full):
     def loss(weight):
         return linear_cross_entropy(x, weight, target, reduction=reduction).sum()
 
+    gc.collect()  # An earlier test's loss may still wait for its backward.
     with small_tiles(2**21, strip_bytes):
         assert matmuls(lambda: loss(w).backward(), 20, w) == full
         assert matmuls(lambda: loss(w.detach()).backward(), 20, w) == full - 1

@@ -16,6 +16,7 @@ from tests.versions import VERSION
 if VERSION < (5, 0):
     pytest.skip("needs transformers 5.0 or later", allow_module_level=True)
 peft = pytest.importorskip("peft", minversion="0.22")
+pytestmark = pytest.mark.cpu_only  # The allow-list knows no device, and the simulator has no sparse tensors.
 
 TARGETS = ["q_proj", "v_proj", "down_proj"]
 SETTINGS = {

@@ -143,7 +143,7 @@ def test_the_trainer_counts_the_labels_that_the_loss_has(name, tmp_path):
     trainer = transformers.Trainer(patched, arguments)
     trainer.model_accepts_loss_kwargs = True
     _, count = trainer.get_batch_samples(iter([together(name, batch, labels=batch.labels)]), 1, DEVICE)
-    assert count == (batch.labels != -100).sum() - len(batch.documents)
+    assert count.flatten()[0] == (batch.labels != -100).sum() - len(batch.documents)
 
 
 @pytest.mark.parametrize("text_type", ["gemma", "gemma2"])

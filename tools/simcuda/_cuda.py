@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import os
 from typing import Any
 
 import torch
@@ -60,7 +61,7 @@ def is_available() -> bool:
 
 @_replaces
 def device_count() -> int:
-    return _native.DEVICES
+    return 1 if os.environ.get("CUDA_VISIBLE_DEVICES") == "0" else _native.DEVICES
 
 
 @_replaces
