@@ -66,6 +66,7 @@ PATHS = [
     ({"tells_copies_apart": "noise", "share_prefixes": "always"}, FAST, False, False),
     ({"dropout": "LoRA's"}, FAST, False, False),
     ({"dropout": "LoRA's", "share_prefixes": "always"}, FAST, False, True),
+    ({"dropout": "LoRA's", "share_prefixes": "always", "cache": "empty", "gradients": False}, FAST, False, False),
 ]
 
 

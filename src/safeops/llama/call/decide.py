@@ -85,7 +85,10 @@ def _why_not_shared(survey: Survey, batch: Batch, settings: Settings) -> str | N
         return "attention is not causal"
     if batch.wanted.hidden_states and batch.wanted.gradients:
         return "one row's hidden states would get the gradients of all its copies"
-    return survey.tells_copies_apart or (None if settings.share_prefixes == "always" else survey.dropout)
+    # The answers that generate() samples for one prompt stay independent.
+    is_prompt = batch.wanted.cache != "none" and not batch.wanted.gradients
+    may_draw_once = settings.share_prefixes == "always" and not is_prompt
+    return survey.tells_copies_apart or (None if may_draw_once else survey.dropout)
 
 
 def _may_share_logits(survey: Survey, batch: Batch) -> bool:

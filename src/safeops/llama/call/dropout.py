@@ -26,7 +26,7 @@ def running_children(module: Any) -> Iterable[nn.Module | None]:
 def offer_if_it_pays(call: Call, survey: Survey, batch: Batch, route: Route) -> None:
     """Say once that "always" would pay. Only the first few calls are searched, since that takes host time."""
     base, report = call.module, call.patch.report
-    if not is_only_obstacle(survey, route) or not report.searches_left:
+    if not is_only_obstacle(survey, route) or not (report.searches_left and batch.wanted.gradients):
         return
     assert batch.ids is not None
     report.searches_left -= 1
