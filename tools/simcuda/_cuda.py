@@ -1,8 +1,10 @@
 """The functions of `torch.cuda`, which a CPU build has only as stubs that raise."""
 
+import atexit
 import contextlib
 import dataclasses
 import os
+import time
 from typing import Any
 
 import torch
@@ -200,6 +202,8 @@ def install() -> None:
         for module in (torch.accelerator, torch.accelerator.memory):
             setattr(module, function.__name__, function)
     torch.cuda._initialized = True
+    # A backward's thread may still be freeing Python objects, and aborts the process if Python ends under it.
+    atexit.register(time.sleep, 0.2)
     torch._C._cuda_getCurrentRawStream = lambda index: 0  # bitsandbytes looks it up as PEFT imports it.
     torch.cuda.default_generators = (torch.default_generator,) * _native.DEVICES
     Tensor.pin_memory = lambda self, device=None: self.clone()

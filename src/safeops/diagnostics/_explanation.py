@@ -167,6 +167,8 @@ def _logits(failure: Failure) -> str | None:
 def _activations(failure: Failure) -> str | None:
     if not failure.held.parts[ACTIVATIONS] or not _is_large(failure, _for_the_batch(failure)):
         return None
+    if failure.requested > failure.total:  # No saving would make room for it.
+        return None
     names = ("is_activation_checkpointing", "is_gradient_checkpointing")  # The second is deprecated in 5.x.
     is_on = next((getattr(failure.model, name) for name in names if hasattr(failure.model, name)), False)
     return (
