@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import gc
 import multiprocessing
 import platform
 import re
@@ -57,7 +58,7 @@ def workload(name, seconds, bandwidth):
         steps, not_run = compare.build(name)
         if not steps:
             return {"sides": {}, "not_run": not_run, "sweep": None}
-        if own.is_long and seconds is None and not CUDA:
+        if own.is_long and seconds is None:
             return {"sides": _timed_once(steps, not_run), "not_run": not_run, "sweep": own.sweep}
         round_ms = timed(lambda: compare.drop_those_that_disagree(steps, not_run))  # Also the warm-up.
 
@@ -83,14 +84,30 @@ def workload(name, seconds, bandwidth):
 
 
 def _timed_once(steps, not_run):
-    """The figures of the sides that agree, from the one run that shows it."""
+    """The figures of the sides that agree, from the run that shows it.
+
+    A GPU's first run compiles kernels and has cuDNN plan each shape. It is given as the slowest, and a second is timed.
+    """
     figures = {}
 
     def run(side, step):
-        start = clock()
-        result = step()
-        took = (clock() - start) * 1000
-        figures[side] = {"median_ms": took, "min_ms": took, "max_ms": took, "rounds": 1, "peak_mib": None}
+        times, peak = [], None
+        for _ in range(2 if CUDA else 1):
+            gc.collect()  # A trainer's cycles hold its model.
+            if CUDA:
+                torch.cuda.reset_peak_memory_stats()
+            start = clock()
+            result = step()
+            times.append((clock() - start) * 1000)
+        if CUDA:
+            peak = torch.cuda.max_memory_allocated() / 2**20
+        figures[side] = {
+            "median_ms": times[-1],
+            "min_ms": min(times),
+            "max_ms": max(times),
+            "rounds": 1,
+            "peak_mib": peak,
+        }
         return result
 
     runs = {side: functools.partial(run, side, step) for side, step in steps.items()}

@@ -7,7 +7,7 @@ import numpy as np
 import torch
 
 from benchmarks.workloads.setting import CUDA, DEVICE, QUICK, SMOKE, NotRun, Workload, compiled, data_file, peer
-from safeops.gnn import GATv2, Graph, TemporalGATEncoder
+from safeops.gnn import GATv2, Graph, TemporalGATEncoder, patch
 
 
 def river(nodes):
@@ -212,6 +212,33 @@ def changing(nodes, steps, edges):
     return Workload({side: functools.partial(build, way) for side, way in ways.items()})
 
 
+def node_classifier(nodes, edges, epochs):
+    """A whole program: PyG's own three-layer GATv2 model, trained full-batch on a random graph."""
+
+    def build(wrap=lambda model: model):
+        models = peer("torch_geometric.nn.models")
+        torch.manual_seed(0)
+        edge_index, labels = torch.randint(nodes, (2, edges)).to(DEVICE), torch.randint(40, (nodes,)).to(DEVICE)
+        x = torch.randn(nodes, 128).to(DEVICE)
+
+        def step(epochs=epochs):
+            torch.manual_seed(0)
+            model = wrap(models.GAT(128, 128, 3, 40, v2=True, heads=4).to(DEVICE))
+            optimizer = torch.optim.Adam(model.parameters())
+            for _ in range(epochs):
+                optimizer.zero_grad()
+                out = model(x, edge_index)
+                torch.nn.functional.cross_entropy(out, labels).backward()
+                optimizer.step()
+            return (out.detach(),)
+
+        step(1)  # Compiles Numba's kernels, or torch's.
+        return step
+
+    sides = {"safeops": functools.partial(build, patch), "PyG": build, "PyG, compiled": lambda: compiled(build)}
+    return Workload(sides, is_long=True)
+
+
 def river_encoder(hidden, nodes=256, steps=240, **options):
     return encoder(lambda: river(nodes), 1, steps, 24, hidden, **options)
 
@@ -224,6 +251,10 @@ if not QUICK:
         "gnn-traffic": encoder(metr_la, 64, 12, 2, 32),
         "gnn-river-64-steps-x10": river_encoder(64, steps=2400, peers=[]),
         "gnn-river-64-nodes-x10": river_encoder(64, nodes=2560, peers=[]),
+        # A GPU's graph has the size of ogbn-arxiv.
+        "program-pyg": node_classifier(
+            *(40, 400, 2) if SMOKE else (169_343, 2_315_598, 20) if CUDA else (50_000, 500_000, 4)
+        ),
         "gnn-changing": changing(20, 3, 10) if SMOKE else changing(1000, 120, 340),
     }
     for short, name in {"pyg": "GATv2Conv", "gat": "GATConv", "tconv": "TransformerConv"}.items():
