@@ -1,20 +1,27 @@
-"""One of two ranks under torchrun."""
+"""One of two ranks that have a launcher's environment, and no process group yet."""
 
+import functools
 import importlib.util
 import os
 import sys
 import tempfile
 
 import pytest
+import torch
 
 from safeops import InputError, SafeOpsError
 from tests.evaluation.models import build, watch_batches
 from tests.evaluation.test_folder import TEXTS, run
 
 if __name__ == "__main__":
-    rank, model = int(os.environ["RANK"]), build()
+    rank, count, store, run_folder = int(sys.argv[1]), *sys.argv[2:]
+    os.environ.update(RANK=str(rank), LOCAL_RANK=str(rank), WORLD_SIZE=count, MASTER_ADDR="127.0.0.1", MASTER_PORT="0")
+    # The default store would listen on every address.
+    meeting = {"init_method": f"file://{store}", "rank": rank, "world_size": int(count)}
+    torch.distributed.init_process_group = functools.partial(torch.distributed.init_process_group, **meeting)
+    model = build()
     sizes = watch_batches(model)
-    assert run(sys.argv[1], model) == run(None, distributed=False)
+    assert run(run_folder, model) == run(None, distributed=False)
     assert sum(sizes) == (6, 5)[rank]
     for texts in (TEXTS, TEXTS[:1]):
         together, apart = (run(None, texts=texts, metrics="loss,wer", distributed=flag) for flag in (True, False))

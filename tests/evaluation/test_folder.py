@@ -3,7 +3,6 @@ import json
 import os
 import re
 import signal
-import socket
 import subprocess
 import sys
 
@@ -15,7 +14,7 @@ from safeops.evaluation import evaluate
 from safeops.evaluation.data._rows import Row
 from safeops.evaluation.run import _describe, _folder, _identity
 from tests.evaluation.models import build, sentences, tokenizer, watch_batches
-from tests.support import ROOT, run_python
+from tests.support import ROOT, run_ranks
 
 TEXTS, REFERENCES = sentences(), sentences(seed=1)
 FORMAT_1 = {
@@ -285,15 +284,11 @@ def test_text_stays_one_line_of_text(tmp_path):
 
 @pytest.mark.cpu_only
 @pytest.mark.slow
-def test_two_ranks_under_torchrun_resume_one_ranks_run(tmp_path):
+def test_two_ranks_under_a_launcher_resume_one_ranks_run(tmp_path, tmp_path_factory):
     run(tmp_path)
     log = tmp_path / "predictions.jsonl"
     log.write_bytes(b"".join(log.read_bytes().splitlines(True)[:3]))
-    with socket.create_server(("127.0.0.1", 0)) as free:
-        port = free.getsockname()[1]
-    launcher = f"-m torch.distributed.run --nproc-per-node 2 --master-addr 127.0.0.1 --master-port {port} -m".split()
-    loopback = next(name for _, name in socket.if_nameindex() if name.startswith("lo"))
-    env = {"GLOO_SOCKET_IFNAME": loopback, "CUDA_VISIBLE_DEVICES": ""}
-    assert run_python(*launcher, "tests.evaluation.ranks_worker", tmp_path, timeout=240, **env).count("matched") == 2
+    outputs = run_ranks("tests.evaluation.ranks_worker", 2, tmp_path_factory.mktemp("ranks"), tmp_path)
+    assert all("matched" in output for output in outputs)
     assert sorted(row["index"] for row in stored(tmp_path)) == list(range(14))
     assert_resumes(tmp_path, 0)
