@@ -7,31 +7,45 @@ validation:
   anchors: warn
 nav:
   - index.md
-  - Which tool do I need: which-tool.md
-  - Errors and their fixes:
-      - Unpadding and the patch: llama.md
-      - Position ids: positions.md
-      - Graphs over time: graphs.md
-      - Evaluation: evaluation.md
-      - Large vocabularies: large-vocabulary.md
-  - Models that the patch supports: models.md
-  - Any device-side assert: guard.md
-  - Any out-of-memory error: out-of-memory.md
-  - Fitting a run into a GPU: fitting.md
-  - Metrics: metrics.md
-  - Commands:
-      - safeops eval: eval-command.md
-      - safeops memory: memory.md
-      - safeops doctor: doctor.md
-  - Moving over: moving.md
-  - Training stacks: stacks.md
-  - Padding and attention: operations.md
-  - API reference: api.md
-  - Benchmarks: benchmarks.md
-  - Supported versions: versions.md
-  - Architecture: architecture.md
-  - Development: development.md
-  - Simulated GPUs: simulator.md
+  - Fix an error:
+      - Out of memory in training: errors/out-of-memory.md
+      - Out of memory in evaluation: errors/evaluation-memory.md
+      - Out of memory with a large vocabulary: errors/large-vocabulary.md
+      - Out of memory in unpad_input: errors/unpad-input.md
+      - Device-side assert: errors/device-side-assert.md
+      - Device-side assert at position ids: errors/position-ids.md
+      - Illegal memory access: errors/illegal-memory-access.md
+      - Tensors on two devices: errors/same-device.md
+      - No kernel image, or no GPU: errors/no-kernel-image.md
+  - How-to:
+      - how-to/trainer.md
+      - how-to/trl.md
+      - how-to/distributed.md
+      - how-to/fit.md
+      - how-to/evaluate.md
+      - how-to/graphs.md
+  - Reference:
+      - reference/api.md
+      - reference/commands.md
+      - reference/patch.md
+      - reference/differences.md
+      - reference/models.md
+      - reference/operations.md
+      - reference/guard.md
+      - reference/memory.md
+      - reference/graphs.md
+      - reference/evaluation.md
+      - reference/metrics.md
+      - reference/files.md
+      - reference/versions.md
+  - Explanation:
+      - explanation/how-it-works.md
+      - explanation/which-tool.md
+      - explanation/benchmarks.md
+  - Contributing:
+      - contributing/development.md
+      - contributing/architecture.md
+      - contributing/simulator.md
 plugins:
   - search
   - mkdocstrings:

@@ -1,4 +1,4 @@
-"""Plot peak memory against rows: `python -m benchmarks.evaluation_memory docs/evaluation-memory.png`."""
+"""Plot peak memory against rows: `python -m benchmarks.evaluation_memory docs/explanation/evaluation-memory.png`."""
 
 import multiprocessing
 import resource

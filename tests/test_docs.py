@@ -1,64 +1,94 @@
-"""Every Python block in the README and the docs runs. A page's first is complete; later ones are given a model."""
+"""Every code block of the README and the manual runs. Those of a page run in order, and share their names and files."""
 
 import contextlib
+import json
 import re
+import shlex
+from pathlib import Path
 
 import pytest
 import torch
 
-from safeops import MaskError
+import safeops
 from safeops.llama import patch_flash_attn, patch_info, unpatch
-from tests.evaluation import models as generators
-from tests.llama.models import LEFT, Batch, build, gradients, modern
+from tests.llama.models import build, gradients, modern
 from tests.llama.test_shared_prefixes import grouped
-from tests.support import ROOT, assert_near
+from tests.support import ROOT, assert_near, command, run_python
+from tools.simcuda._build import why_unavailable
 
 pytestmark = [pytest.mark.cpu_only, modern]
-BLOCKS = {
-    f"{page.stem}-{number}": block
-    for page in (ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md")))
-    for number, block in enumerate(re.findall(r"```python\n(.*?)```", page.read_text(encoding="utf-8"), re.DOTALL))
+PAGES = {
+    page.relative_to(ROOT).as_posix(): re.findall(r"^```(\w*)\n(.*?)^```", page.read_text("utf-8"), re.DOTALL | re.M)
+    for page in (ROOT / "README.md", *sorted((ROOT / "docs").rglob("*.md")))
+}
+READERS_FILES = {
+    "train.py": "import torch\ntorch.nn.Embedding(3, 2)(torch.tensor([2])).sum().backward()\n",
+    "news.en": "The house is very old.\n",
+    "news.de": "Das Haus ist sehr alt.\n",
+    "old.de": "Das Haus ist alt.\n",
+    "squad.jsonl": json.dumps({"context": "The river rose.", "question": "What rose?", "answers": {"text": ["river"]}}),
 }
 
 
-def evaluation_names():
-    model = generators.build("t5", pad_token_id=0)
-    model.generation_config.max_new_tokens = 4
-    return {"model": model, "tokenizer": generators.tokenizer(pad=True)}
+def case(page):
+    code = "".join(block for language, block in PAGES[page] if language != "text")
+    is_slow = any(language == "bash" for language, _ in PAGES[page])
+    downloads = re.search("google-t5/|HuggingFaceTB/|finetune", code)
+    return pytest.param(page, marks=[pytest.mark.hub] * bool(downloads) + [pytest.mark.slow] * is_slow)
 
 
-def llama_names():
-    batch = Batch(LEFT).inputs()
-    return {"model": patch_flash_attn(build()), "patch_flash_attn": patch_flash_attn, **batch}
+def run_line(line):
+    match shlex.split(line.rpartition("&&")[2], comments=True):
+        case [] | [".venv/bin/pytest", *_]:
+            pass  # .ci/run runs the README's test command, with the install before it.
+        case [".venv/bin/python", example]:
+            run_python(ROOT / example, "--steps", 1, "--batch-size", 2)
+        case ["safeops", "run", *arguments]:
+            run_python("-m", "safeops", "run", *arguments)
+        case ["safeops", *arguments]:
+            result = command("", *arguments)
+            assert result.exit_code == 0, result.output
+        case ["python", "-m", "tools.simcuda", *arguments]:
+            if reason := why_unavailable():
+                pytest.skip(reason)
+            run_python("-m", "tools.simcuda", *arguments)
+        case _:
+            pytest.fail(f"no way to run {line!r}")
 
 
-@pytest.mark.parametrize(
-    "name", [pytest.param(name, marks=[pytest.mark.hub] * ("google-t5/" in block)) for name, block in BLOCKS.items()]
-)
-def test_it_runs(name, tmp_path, monkeypatch, request):
-    block = BLOCKS[name]
-    if "torch_geometric" in block:
-        pytest.importorskip("torch_geometric")
-    if "from trl" in block:
-        pytest.importorskip("trl")
+def expecting(output):
+    """A block that is followed by an error's text must raise that error."""
+    shown = re.match(r"(\w+Error): (.*)\n$", output, re.DOTALL)
+    return pytest.raises(getattr(safeops, shown[1]), match=re.escape(shown[2])) if shown else contextlib.nullcontext()
+
+
+@pytest.mark.parametrize("page", [case(page) for page, blocks in PAGES.items() if blocks])
+def test_its_code_runs(page, tmp_path, monkeypatch, request):
     monkeypatch.chdir(tmp_path)
+    for name, text in READERS_FILES.items():
+        Path(name).write_text(text)
     request.addfinalizer(unpatch)
-    names = {} if name.endswith("-0") else evaluation_names() if "safeops.evaluation" in block else llama_names()
-    shows_an_error = "[:, 1:]" in block
-    with pytest.raises(MaskError, match="cached tokens included") if shows_an_error else contextlib.nullcontext():
-        exec(block, names)
-    if "trainer" in names:
-        assert names["trainer"].evaluate()["eval_bleu"] == pytest.approx(100)
+    request.addfinalizer(torch.compiler.reset)
+    names, blocks = {}, PAGES[page]
+    for (language, block), (_, following) in zip(blocks, [*blocks[1:], ("", "")], strict=True):
+        assert language in ("python", "bash", "text")
+        if language == "bash":
+            for line in block.replace("\\\n", "").splitlines():
+                run_line(line)
+        elif language == "python":
+            for library in re.findall(r"^from (peft|trl|torch_geometric)\b", block, re.M):
+                pytest.importorskip(library)
+            with expecting(following):
+                exec(block, names)
     if "train_on_worker" in names:
         build().save_pretrained("saved")
         names["train_on_worker"]({"name": "saved"})
         assert patch_info(build()).patched
-    torch.compiler.reset()
 
 
 @pytest.mark.parametrize("prepare", [patch_flash_attn, lambda model: model], ids=["patched", "stock"])
 def test_the_recipe_for_log_probabilities_gives_those_of_the_logits(prepare):
-    (recipe,) = (block for block in BLOCKS.values() if "def token_log_probs" in block)
+    (recipe,) = (block for _, block in PAGES["docs/how-to/trl.md"] if "def token_log_probs" in block)
     exec(recipe, names := {})
     stock, model, batch = build(), prepare(build()), grouped()
     is_scored = batch.real & (batch.real.cumsum(1) > 4)
@@ -76,4 +106,4 @@ def test_the_recipe_for_log_probabilities_gives_those_of_the_logits(prepare):
 def test_links_from_the_readme_lead_somewhere():
     targets = re.findall(r"\]\(([^)#]+)", (ROOT / "README.md").read_text(encoding="utf-8"))
     assert [target for target in targets if not (ROOT / target).exists()] == []
-    assert {f"docs/{page.name}" for page in (ROOT / "docs").glob("*.md")} - set(targets) == {"docs/index.md"}
+    assert PAGES.keys() - set(targets) == {"README.md"}

@@ -65,7 +65,7 @@ def compiled(build, **options):
 
 def data_file(name):
     if "SAFEOPS_TEST_DATA" not in os.environ:
-        raise NotRun(f"needs {name} under SAFEOPS_TEST_DATA; see docs/development.md")
+        raise NotRun(f"needs {name} under SAFEOPS_TEST_DATA; see docs/contributing/development.md")
     return Path(os.environ["SAFEOPS_TEST_DATA"], name)
 
 

@@ -13,7 +13,7 @@ from safeops.errors import (
     UnsupportedError,
 )
 
-__version__ = "0.2.0"
+__version__ = "0.3.0"
 
 __all__ = [
     "GraphError",

@@ -138,7 +138,7 @@ def test_every_input_reaches_the_model(name, tmp_path):
     result = run(model, rows, REFERENCES, metrics="chrf")
     assert result.predictions == expected
     beams = {"max_new_tokens": 4, "num_beams": 2, "length_penalty": 0.0}
-    if (name, transformers_version()[:2]) != ("image", (4, 53)):  # docs/versions.md states both limits.
+    if (name, transformers_version()[:2]) != ("image", (4, 53)):  # docs/reference/versions.md states both limits.
         assert run(model, map(batch, rows), **beams).predictions == generated(model, rows, **beams)
     if name == "image" and (4, 53) <= transformers_version() < (5, 0):
         return

@@ -274,7 +274,12 @@ def test_every_rule_has_a_case():
     assert tried == {*RULES, *FUNCTION_RULES}
 
 
-CHECKED = (ROOT / "docs/guard.md").read_text(encoding="utf-8").partition("## What is checked")[2].partition("\n## ")[0]
+CHECKED = (
+    (ROOT / "docs/reference/guard.md")
+    .read_text(encoding="utf-8")
+    .partition("## What is checked")[2]
+    .partition("\n## ")[0]
+)
 DOCUMENTED = [name for cell in re.findall(r"^\| (.*?) \|", CHECKED, re.M) for name in re.findall("`(.*?)`", cell)]
 CASE_OF = {
     "x[index]": "index",

@@ -1,4 +1,4 @@
-"""Writes the table of docs/models.md from the types that the sweeps prove: python -m tests.llama.table"""
+"""Writes the table of docs/reference/models.md from the types that the sweeps prove: python -m tests.llama.table"""
 
 import re
 
@@ -32,5 +32,5 @@ def render():
 
 
 if __name__ == "__main__":
-    page = ROOT / "docs" / "models.md"
+    page = ROOT / "docs/reference/models.md"
     page.write_text(re.sub(r"(?s)\| kind \|.*?causal-LM types \|", render(), page.read_text()))

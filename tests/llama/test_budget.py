@@ -94,7 +94,7 @@ def test_every_choice_gives_the_rows_alone(grid, checkpointing):
 )
 def test_other_families_and_a_balancing_loss_give_the_undivided_call(name, options):
     if name not in served_types():
-        pytest.skip("docs/models.md gives its first release")
+        pytest.skip("docs/reference/models.md gives its first release")
     model, inputs = tiny_model(name), Batch(GRIDS["holes" if name == "gemma3_text" else "left"]).inputs() | options
     whole = patch_flash_attn(copy.deepcopy(model))
     loss = whole(**inputs, use_cache=False).loss
@@ -278,7 +278,7 @@ def test_a_bad_budget(budget):
         patch_flash_attn(build(), activation_budget=budget)
 
 
-@pytest.mark.skipif(VERSION >= (4, 53), reason="docs/fitting.md: only older releases are refused")
+@pytest.mark.skipif(VERSION >= (4, 53), reason="docs/reference/memory.md: only older releases are refused")
 def test_an_older_transformers_is_refused():
     with pytest.raises(UnsupportedError, match=r"4\.53"):
         patch_flash_attn(build(), activation_budget="1GiB")(**Batch(GRIDS["left"]).inputs())

@@ -19,7 +19,9 @@ from tests.llama.wrapped import AROUND_LLAMA, LANGUAGE_MODELS, WRAPPERS, found_w
 from tests.support import DEVICE, assert_near, randn, tensor
 from tests.versions import VERSION
 
-pytestmark = pytest.mark.skipif(VERSION < table.VERSION, reason="docs/models.md lists these for a later transformers")
+pytestmark = pytest.mark.skipif(
+    VERSION < table.VERSION, reason="docs/reference/models.md lists these for a later transformers"
+)
 
 SAMPLES = {"paligemma", "qwen2_audio", "smolvlm", "colpali"}
 RECURRENT = {"lfm2_vl", "minicpm_ocr", "minicpmv4_6", "minicpmv4_7"}

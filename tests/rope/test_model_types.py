@@ -37,7 +37,7 @@ sweep = pytest.mark.skipif(VERSION < (4, 57), reason="needs rotary modules that 
 def skip_if_changed_later(name):
     """`from_config` follows the newest code."""
     if VERSION < (5, 27) and name in ("gpt_neox_japanese", "hy_v4", "minimax_m2"):
-        pytest.skip("docs/positions.md: from_config rotates this type as transformers 5.27 does")
+        pytest.skip("docs/reference/operations.md: from_config rotates this type as transformers 5.27 does")
 
 
 def make_config(name, **settings):

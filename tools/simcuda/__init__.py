@@ -1,4 +1,4 @@
-"""Two simulated GPUs for a CPU-only torch. docs/simulator.md is the manual.
+"""Two simulated GPUs for a CPU-only torch. docs/contributing/simulator.md is the manual.
 
 `python -m tools.simcuda ...` runs Python with them. Importing this package changes nothing, and works anywhere.
 """

@@ -55,7 +55,7 @@ def require_served(model: nn.Module) -> dict[nn.Module, Family]:
     if not (found := bases(model)):
         raise UnsupportedError(
             f"{type(model).__name__} neither is nor holds a model of a family that the patch serves.\n"
-            "docs/models.md lists those. For any other, safeops.guard.guard_indices(model) checks its indices."
+            "docs/reference/models.md lists those. For others, safeops.guard.guard_indices(model) checks the indices."
         )
     for name in {type(module).__name__ for module in model.modules()}.intersection(REFUSED_HOLDERS):
         raise UnsupportedError(
