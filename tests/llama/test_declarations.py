@@ -60,10 +60,28 @@ def test_ids_are_checked_against_the_second_table_too():
 @pytest.mark.parametrize("reentrant", [False, True])
 def test_training_with_checkpointing(name, reentrant):
     (stock, patched), batch = models(name), Batch(LONG[:2])
-    if name == "gemma4_text" and reentrant:
-        pytest.skip("stock loses the gradient of shared keys under reentrant checkpointing")
     patched.train().gradient_checkpointing_enable({"use_reentrant": reentrant})
+    if name == "gemma4_text" and reentrant:  # Stock loses the gradient of its shared keys.
+        with pytest.raises(UnsupportedError, match='"use_reentrant": False'):
+            patched(**batch.inputs())
+        with torch.no_grad():
+            assert_near(patched(**batch.inputs()).loss, alone(stock, batch)[1], 1e-4)
+        patched.gradient_checkpointing_enable({"use_reentrant": False})
     assert_as_alone(stock, patched, batch, patched(**batch.inputs()))
+
+
+def test_a_gemma_that_shares_no_keys_takes_reentrant_checkpointing():
+    (stock, patched), batch = models("gemma4_unified_text"), Batch(LEFT)
+    patched.train().gradient_checkpointing_enable({"use_reentrant": True})
+    assert_as_alone(stock, patched, batch, patched(**batch.inputs()))
+
+
+def test_a_budget_recomputes_shared_keys_with_their_gradient():
+    (stock, patched), batch = models("gemma4_text"), Batch(LONG[:2])
+    patched.train().gradient_checkpointing_enable({"use_reentrant": True})
+    output = patch_flash_attn(patched, activation_budget="500KiB")(**batch.inputs(), use_cache=False)
+    assert patch_info(patched).recomputed_layers > 1
+    assert_as_alone(stock, patched, batch, output)
 
 
 @since(5, 27)

@@ -53,12 +53,14 @@ def _run_once(call: BaseCall, forward: Callable[..., Any], arguments: Arguments,
 
 @never_compiled
 def _switched(call: BaseCall) -> Any:
-    """The first layers are recomputed, whose activations would wait longest. Reentrant ones cannot run in parts."""
-    layers, fit = checkpointing.switchable(layers_of(call)), call.fit
+    """The first layers are recomputed, whose activations would wait longest."""
+    layers, fit, plan = checkpointing.switchable(layers_of(call)), call.fit, call.plan
     assert layers is not None
     assert fit is not None
+    assert plan is not None
+    may_be_reentrant = not (fit.parts or plan.needs_one_graph)  # As the user's own function may be.
     chosen = [
-        (not fit.parts and checkpointing.function_of(layer)) or functools.partial(_recompute, layer)
+        (may_be_reentrant and checkpointing.function_of(layer)) or functools.partial(_recompute, layer)
         for layer in layers[: fit.recomputed]
     ]
     return checkpointing.switched(layers, [*chosen, *[None] * (len(layers) - fit.recomputed)])

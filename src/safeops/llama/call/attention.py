@@ -85,6 +85,11 @@ def attention(
     options = LayerOptions(causal, scaling, dropout, window, softcap, patch.model_kernel if patch else None)
     backend = patch.settings.backend if patch else "auto"
     plan, stands_for_mask = ERA.received(attention_mask, kwargs)
+    if plan is not None and plan.needs_one_graph and not torch.is_grad_enabled():
+        raise UnsupportedError(
+            "A layer runs without gradients, as under reentrant checkpointing, so the keys that this model's layers "
+            'share would lose theirs.\nCall model.gradient_checkpointing_enable({"use_reentrant": False}).'
+        )
     if plan is None or not stands_for_mask:
         sizes = _Sizes(query.shape[0], query.shape[1], query.shape[2], key.shape[2], query.device)
         plan = _plan_from_arguments(patch, config, plan, sizes, attention_mask, kwargs)

@@ -26,6 +26,7 @@ def for_layers(
         is_unpadded=route.path == "whole_stack",
         needs_weights=batch.wanted.attentions,
     )
+    plan.needs_one_graph = batch.wanted.gradients and survey.family.shares_keys(call.module.config)
     if survey.has_stock_loop and "logits_to_keep" in arguments:
         arguments["logits_to_keep"] = 0  # A base model that heeds it would drop tokens between its layers.
     if survey.family.recurrent:  # Given offsets, its kernels would take the batch for a single row.

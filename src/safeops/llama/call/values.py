@@ -164,6 +164,8 @@ class ModelPlan(Plan):
     """The length of each of those tokens' documents, where the rotary scaling follows it."""
     shifts_positions = False
     """Whether left-padded rows count from their first token to share a prefix, which a cache could not tell."""
+    needs_one_graph = False
+    """Whether a gradient passes between the layers by another way than their inputs and outputs."""
     angles: dict[object, tuple[Tensor, Tensor]] | None = None
     """Shared by layers that each have a rotary module."""
 

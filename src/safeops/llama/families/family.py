@@ -86,6 +86,9 @@ class Family:
     rates: tuple[str, ...] = RATES
     """The attributes, of its modules or its config, by which it draws at random or limits an expert in training."""
 
+    shares_keys: Callable[[Any], bool] = lambda config: False
+    """Whether later layers attend to the keys of earlier ones, which they get apart from the hidden states."""
+
     per_token_inputs: tuple[str, ...] = ()
     """Arguments of shape [B, S, ...] beside the ids."""
     from_ids: Callable[[Any, Tensor], dict[str, Tensor]] | None = None
