@@ -12,7 +12,7 @@ import transformers
 from transformers import LlamaForCausalLM
 from transformers.modeling_outputs import CausalLMOutputWithPast
 
-from safeops import UnsupportedError
+from safeops import InputError, UnsupportedError
 from safeops.llama import patch_flash_attn, unpatch
 from tests.llama.models import LEFT, PACKED, RIGHT, Batch, alone, assert_as_alone, build, gradients, modern, pair
 from tests.support import assert_near, randn, tensor
@@ -101,12 +101,39 @@ class OwnConvention(LlamaForCausalLM):
         return loss(self.lm_head(self.model(input_ids, attention_mask)[0]), labels)
 
 
-@pytest.mark.parametrize("convention", ["a tag for each token", "the pad id on padding"])
-def test_labels_in_a_convention_of_the_heads_own_are_left_alone(convention):
-    batch, seen = Batch(LEFT), []
-    labels = (batch.ids % 2).masked_fill(~batch.real, -100) if "tag" in convention else batch.ids
-    pair(OwnConvention)[1](batch.ids, batch.mask, labels, lambda logits, given: seen.append(given))
-    assert torch.equal(seen[0], labels)
+def test_labels_in_a_convention_of_the_heads_own_are_left_alone():
+    batch = Batch(LEFT)
+    tags = (batch.ids % 2).masked_fill(~batch.real, -100)
+    assert torch.equal(pair(OwnConvention)[1](batch.ids, batch.mask, tags, lambda logits, given: given), tags)
+
+
+@pytest.mark.parametrize("cls", [OwnLoss, OwnNames])
+@pytest.mark.parametrize(("grid", "column"), [(LEFT, 1), (RIGHT, 4)])
+def test_labels_inside_the_padding_do_not_reach_a_loss_of_the_heads_own(cls, grid, column):
+    batch = Batch(grid)
+    with pytest.raises(InputError, match=rf"row 1, column {column}, which is inside[\s\S]*correct_labels=False"):
+        pair(cls)[1](batch.ids, batch.mask, labels=batch.ids)
+
+
+def test_a_head_that_skips_the_pad_id_by_itself_says_so():
+    patched, batch = patch_flash_attn(build(OwnConvention), correct_labels=False), Batch(RIGHT)
+    loss = patched(
+        batch.ids, batch.mask, batch.ids, lambda x, y: F.cross_entropy(x[:, :-1].mT, y[:, 1:], ignore_index=0)
+    )
+    assert_near(loss, alone(build(), batch)[1])
+
+
+class PadsOnTheRight(LlamaForCausalLM):
+    def forward(self, input_ids, attention_mask, labels):
+        order = attention_mask.argsort(dim=1, descending=True, stable=True)
+        embeds = self.model.embed_tokens(input_ids.gather(1, order))
+        logits = self.lm_head(self.model(inputs_embeds=embeds, attention_mask=attention_mask.gather(1, order))[0])
+        return F.cross_entropy(logits[:, :-1].mT, labels.gather(1, order)[:, 1:])
+
+
+def test_a_head_that_moves_its_rows_keeps_their_labels():
+    batch = Batch(LEFT)
+    assert_near(pair(PadsOnTheRight)[1](**batch.inputs()), alone(build(), batch)[1])
 
 
 class TakesParentsLogits(LlamaForCausalLM):

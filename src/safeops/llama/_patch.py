@@ -66,8 +66,8 @@ def patch_flash_attn(
         share_prefixes: Compute only once the tokens with which several sequences begin. The result is the same.
             "always" also shares across dropout modules, such as LoRA's, with one draw for all copies of a token.
         correct_labels: Give a head with a `forward` of your own its labels under the loss rule. Pass False if it
-            puts tokens before the text. Labels that it hands to its parent's `forward` or to `loss_function` still
-            get the rule.
+            puts tokens before the text, or skips labels on padding by itself. Labels that it hands to its parent's
+            `forward` or to `loss_function` still get the rule.
         activation_budget: What a training call may hold for its backward: bytes, a size such as "6GiB", or "auto" for
             what is free on the GPU. The patch then recomputes only the layers that it must, and past that runs the
             rows in parts. None leaves checkpointing to you.

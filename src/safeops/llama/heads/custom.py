@@ -32,16 +32,20 @@ def _corrected(patch: Patch, name: str, labels: Array, batch: Batch, ignore: int
     if not is_known:
         if name == "labels" and not rule.are_tokens(labels, batch, kept, ignore):
             return labels
-        if count := np.count_nonzero(
-            (rule.shifted(name, labels, kept.shape, ignore) != ignore) & rule.inside_padding(batch)
-        ):
-            patch.report.warn_once(
-                "left to the head",
-                f"{count} of this batch's labels lie inside the padding, and are left to the model's own forward. The "
-                f"patched model's logits are 0 there, so unless it skips them, set them to {ignore}.",
-            )
-            return labels
+        rule.refuse(
+            name,
+            labels,
+            _strays(name, labels, batch, ignore),
+            "which is inside the padding. The patched model's logits are 0 there, and your own code may take a loss "
+            f"from them.\nSet those labels to {ignore}: labels.masked_fill(attention_mask == 0, {ignore}). If your "
+            "code skips them or leaves the loss to transformers, pass correct_labels=False to patch_flash_attn().",
+        )
     return rule.as_labels(name, labels, rule.targets(name, labels, kept.shape, (batch, kept), ignore, patch.report))
+
+
+def _strays(name: str, labels: Array, batch: Batch, ignore: int) -> Array:
+    strays: Array = (rule.shifted(name, labels, batch.real.shape, ignore) != ignore) & rule.inside_padding(batch)
+    return strays
 
 
 def correct_early(patch: Patch, head: Any, arguments: Mapping[str, Any], is_known: bool) -> LentLabels | None:
@@ -120,7 +124,10 @@ def _check_lent(call: HeadCall, lent: LentLabels, batch: Batch) -> None:
         return
     ignore, is_known = rule.ignore_index_of(call.arguments), origin.predicts_next_token(call.module)
     for name, labels in fetch(fitting).items():
-        fitting[name].copy_(upload(_corrected(call.patch, name, labels, batch, ignore, is_known), fitting[name].device))
+        # Labels that fitted the head's own mask, and not this one, are those of rows that it has moved since.
+        if is_known or expected is None or not _strays(name, labels, batch, ignore).any():
+            new = _corrected(call.patch, name, labels, batch, ignore, is_known)
+            fitting[name].copy_(upload(new, fitting[name].device))
 
 
 def _may_follow_new_tokens(expected: Batch, batch: Batch, row: int) -> bool:

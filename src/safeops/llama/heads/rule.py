@@ -57,7 +57,7 @@ def _fit(name: str, shape: tuple[int, ...], positions: tuple[int, ...]) -> bool:
     return shape == positions or (name != "labels" and math.prod(shape) == math.prod(positions))
 
 
-def _refuse(name: str, labels: Array, bad: Array, problem: str) -> None:
+def refuse(name: str, labels: Array, bad: Array, problem: str) -> None:
     """`bad` has an entry for each row of logits."""
     if bad.any():
         *rows, column = first(bad)
@@ -106,7 +106,7 @@ def targets(
         is_pad_id = False
     else:
         is_pad_id = len(np.unique(found[strays])) <= 1
-    _refuse(
+    refuse(
         name,
         labels.reshape(shape),
         strays & (not is_pad_id),
@@ -126,7 +126,7 @@ def targets(
 
 
 def in_range(name: str, labels: Array, found: Array, vocabulary: int, ignore: int) -> Array:
-    _refuse(
+    refuse(
         name,
         labels.reshape(found.shape),
         (found != ignore) & ((found < 0) | (found >= vocabulary)),
