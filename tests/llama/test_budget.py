@@ -190,8 +190,20 @@ def test_a_hook_that_needs_the_batchs_shape_does_not_end_an_auto_run():
     model.model.embed_tokens.register_forward_hook(lambda *a: a[2] * batch.mask[..., None])
     with pytest.warns(UserWarning, match="cannot be measured"):
         patch_flash_attn(model, activation_budget="auto")(**batch.inputs()).loss.backward()
-    with pytest.raises(UnsupportedError, match="cannot be measured"):
+    with pytest.raises(UnsupportedError, match=r"cannot be measured.*RuntimeError: .*must match"):
         patch_flash_attn(model, activation_budget="1GiB")(**batch.inputs())
+
+
+@newer
+def test_running_out_of_memory_while_measuring_is_not_blamed_on_the_model():
+    def fail(*unused):
+        raise torch.cuda.OutOfMemoryError("no room")
+
+    model, inputs = patch_flash_attn(build(), activation_budget="1GiB"), Batch(GRIDS["left"]).inputs()
+    with model.model.norm.register_forward_hook(fail), pytest.raises(torch.cuda.OutOfMemoryError):
+        model(**inputs)
+    model(**inputs)
+    assert chosen(model) == (0, 1)
 
 
 @newer

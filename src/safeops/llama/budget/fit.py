@@ -15,6 +15,7 @@ from safeops.errors import InsufficientMemoryError, UnsupportedError
 from safeops.llama.budget.choose import Fit, Needs, choose
 from safeops.llama.budget.measure import layer_costs
 from safeops.llama.call.values import Batch, Call, ModelPlan, Route, Survey, layers_of
+from safeops.loss.internal import STRIP_ROWS
 
 _MARGIN = 0.1
 """The share of the free memory that "auto" leaves for fragmentation and kernels' workspaces."""
@@ -39,25 +40,24 @@ def for_call(
     """None if the user's own checkpointing stands. "auto" refuses nothing, since the call may fit all the same."""
     wanted, report = call.patch.settings.activation_budget, call.patch.report
     layers = checkpointing.switchable(layers_of(call))
-    why_not, costs = _why_not(survey, batch, layers, plan.device if wanted == "auto" else None), []
-    if layers is not None and not why_not:
-        try:
-            costs = layer_costs(call, survey, layers, forward)
-        except Exception as error:  # A hook may hold tensors of this batch's shape.
-            why_not = f"its layers cannot be measured on a few tokens ({type(error).__name__})"
-    if why_not:
-        if wanted != "auto":
-            raise UnsupportedError(f'activation_budget cannot be kept: {why_not}.\nPass None or "auto".')
-        report.recomputed, report.parts, report.why_recomputed = None, 1, f"your own checkpointing stands: {why_not}"
-        report.warn_once(why_not, f'activation_budget="auto" has no effect on this call: {why_not}.')
+    if why_not := _why_not(survey, batch, layers, plan.device if wanted == "auto" else None):
+        _go_without(call, why_not)
         return None
     assert layers is not None
+    weights = list((call.outer or call).module.parameters())  # Nothing tells us when one is frozen or gets a gradient.
+    try:
+        costs = layer_costs(call, survey, layers, weights, forward)
+    except (MemoryError, torch.cuda.OutOfMemoryError):
+        raise
+    except Exception as error:  # A hook may hold tensors of this batch's shape.
+        _go_without(call, "its layers cannot be measured on a few tokens", error)
+        return None
     needs = _needs(call, batch, route, plan, costs)
     groups, why_whole = _sharding_groups(layers[0]), _why_whole(call, route)
     if isinstance(wanted, int):
         fit = choose(needs, wanted, why_whole)
     else:
-        fit = _within_free_memory(call, layers, needs, why_whole, plan.device, bool(groups))
+        fit = _within_free_memory(call, layers, weights, needs, why_whole, _room(layers, plan.device, bool(groups)))
     fit = _agreed(fit, len(needs.lengths), why_whole, groups, plan.device) if groups else fit
     report.recomputed, report.parts, report.why_recomputed = fit.recomputed, len(fit.parts) or 1, fit.reason
     report.has_trained = True
@@ -69,6 +69,14 @@ def for_call(
             raise InsufficientMemoryError(f"This batch does not fit: {fit.reason}.\n{advice}")
         report.warn_once("over", f"This batch may not fit: {fit.reason}. {advice}")
     return fit
+
+
+def _go_without(call: Call, reason: str, error: Exception | None = None) -> None:
+    report, why_not = call.patch.report, reason if error is None else f"{reason} ({type(error).__name__}: {error})"
+    if call.patch.settings.activation_budget != "auto":
+        raise UnsupportedError(f'activation_budget cannot be kept: {why_not}.\nPass None or "auto".') from error
+    report.recomputed, report.parts, report.why_recomputed = None, 1, f"your own checkpointing stands: {why_not}"
+    report.warn_once(reason, f'activation_budget="auto" has no effect on this call: {why_not}.')
 
 
 def _why_not(
@@ -102,7 +110,7 @@ def _needs(call: Call, batch: Batch, route: Route, plan: ModelPlan, costs: Seque
     size = compute_dtype(plan.device, base.dtype).itemsize
     vocabulary = base.config.vocab_size if call.patch.head_classes else 0
     if route.strategy == "fused":
-        logits = min(real, 4096) * size
+        logits = min(real, STRIP_ROWS) * size
     elif call.outer and (tile := trainer.logits_tile(call.outer.arguments)):
         logits, vocabulary = min(batch.real.size, tile[0]) * (size + 12), min(vocabulary, tile[1])
     elif route.checks_labels_early:  # Padded for the caller; for the loss, and their gradient.
@@ -124,20 +132,22 @@ def _local(weight: Any) -> Tensor:
     return part
 
 
+def _room(layers: Sequence[nn.Module], device: torch.device, is_sharded: bool) -> float:
+    firsts = (next(layer.parameters(), None) for layer in layers)
+    # Offloaded weights are not where they will be used.
+    devices = {device, *(_local(weight).device for weight in firsts if weight is not None)}
+    room = (1 - _MARGIN) * min(free_on_gpu(each) for each in devices if each.type == "cuda")
+    if is_sharded:  # A layer is gathered whole, with the next one and its gradients.
+        room -= 3 * sum(getattr(w, "ds_numel", w.numel()) * w.element_size() for w in layers[0].parameters())
+    return room
+
+
 def _within_free_memory(
-    call: Call, layers: Sequence[nn.Module], needs: Needs, why_whole: str | None, device: torch.device, is_sharded: bool
+    call: Call, layers: Sequence[nn.Module], weights: Sequence[Tensor], needs: Needs, why_whole: str | None, room: float
 ) -> Fit:
     """What earlier forwards hold is in use already. What is still to come is taken off first."""
-    model = call.outer.module if call.outer else call.module
-    trained = [weight for weight in model.parameters() if weight.requires_grad]
-    gradients = sum(_local(weight).nbytes for weight in trained)
-    # Offloaded weights are not where they will be used.
-    devices = {device, *(weight.device for weight in map(_local, _first_weights(layers)))}
-    room = (1 - _MARGIN) * min(free_on_gpu(each) for each in devices if each.type == "cuda")
-    # A sharded layer is gathered whole, with the next one and its gradients.
-    whole = sum(getattr(w, "ds_numel", w.numel()) * w.element_size() for w in layers[0].parameters())
-    room -= 3 * whole * is_sharded
-    missing = sum(_local(weight).nbytes for weight in trained if weight.grad is None)
+    trained = [(_local(weight).nbytes, weight.grad is None) for weight in weights if weight.requires_grad]
+    gradients, missing = sum(size for size, _ in trained), sum(size for size, is_missing in trained if is_missing)
     checkpointed = sum(checkpointing.function_of(layer) is not None for layer in layers)
     if checkpointed:
         # Half at most goes to speed, since another forward may come before this one's backward.
@@ -152,10 +162,6 @@ def _within_free_memory(
             return parted
         return choose(needs, max(int(room - missing), 0), "their gradients would take more than that saves")
     return replace(fit, recomputed=max(fit.recomputed, checkpointed))
-
-
-def _first_weights(layers: Sequence[nn.Module]) -> list[Tensor]:
-    return [weight for layer in layers if (weight := next(layer.parameters(), None)) is not None]
 
 
 def _sharding_groups(layer: nn.Module) -> list[Any]:

@@ -19,21 +19,20 @@ from safeops.llama.call.values import CURRENT, BaseCall, Batch, Call, Survey, Wa
 
 
 def layer_costs(
-    call: Call, survey: Survey, layers: Sequence[nn.Module], forward: Callable[..., Any]
+    call: Call, survey: Survey, layers: Sequence[nn.Module], weights: Sequence[Tensor], forward: Callable[..., Any]
 ) -> list[tuple[int, int]]:
     """For each layer, the bytes for a token, and those that do not grow with the tokens."""
-    given, weights = tokens_of(call.arguments), [(w.dtype, w.requires_grad) for w in call.module.parameters()]
-    modes = [layer.training for layer in layers]
-    key = compute_dtype(given.device, call.module.dtype), given.requires_grad, *weights, *modes
-    known = call.patch.report.layer_costs
-    if key not in known:
+    given, known = tokens_of(call.arguments), call.patch.report.layer_costs
+    kinds, modes = [(w.dtype, w.requires_grad) for w in weights], [layer.training for layer in layers]
+    key = compute_dtype(given.device, call.module.dtype), given.requires_grad, *kinds, *modes
+    if (costs := known.get(key)) is None:
         few, more = (256, 512) if survey.family.recurrent else (16, 48)  # Recurrent layers pad to whole chunks.
         gpus = [device for device in devices_of(call.module) if device.type == "cuda"]
         with torch.random.fork_rng(gpus):
             low, high = (_saved(call, survey, layers, forward, tokens) for tokens in (few, more))
         each = [max(b - a, 0) // (more - few) for a, b in zip(low, high, strict=True)]
-        known[key] = [(slope, max(b - slope * more, 0)) for slope, b in zip(each, high, strict=True)]
-    return known[key]
+        costs = known[key] = [(slope, max(b - slope * more, 0)) for slope, b in zip(each, high, strict=True)]
+    return costs
 
 
 def _saved(
