@@ -137,6 +137,11 @@ def without_the_adapter(model, inputs):
     return loss * model(**inputs).loss
 
 
+def with_a_weaker_adapter(model, inputs):
+    with pytest.importorskip("peft.helpers").rescale_adapter_scale(model, 0.5):
+        return model(**inputs).loss
+
+
 def before_evaluation(model, inputs):
     loss = model.train()(**inputs).loss
     model.eval()
@@ -149,6 +154,7 @@ def before_evaluation(model, inputs):
     [
         (with_a_passing_hook, "300KiB", False),
         (without_the_adapter, "120KiB", True),
+        (with_a_weaker_adapter, "120KiB", True),
         (before_evaluation, "120KiB", True),
     ],
 )

@@ -12,6 +12,7 @@ from safeops._core.torch_private import HOOK_TABLES, compile_only_callees
 _FLAG, _FUNCTION = "gradient_checkpointing", "_gradient_checkpointing_func"
 _LAYER: Any = getattr(transformers, "GradientCheckpointingLayer", ())
 _SWITCHES = ("training", "_disable_adapters", "_active_adapter")  # The last two are PEFT's.
+_TABLES = (*HOOK_TABLES, "scaling")  # PEFT keeps each adapter's strength in the last.
 
 Function = Callable[..., Any]
 
@@ -49,7 +50,7 @@ def as_now(module: nn.Module, function: Function) -> Function:
         for attributes in map(vars, module.modules())
     ]
     for attributes, values in saved:
-        values.update({name: attributes[name].copy() for name in HOOK_TABLES if name in attributes})
+        values.update({name: attributes[name].copy() for name in _TABLES if isinstance(attributes.get(name), dict)})
     trained = [weight for weight in module.parameters() if weight.requires_grad]
 
     @compile_only_callees
