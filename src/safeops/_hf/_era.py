@@ -42,7 +42,7 @@ class Era:
     """The loops of `generate()` whose keyword arguments reach the model."""
     takes_mask_for_each_kind = transformers_version() >= (5, 13)
     """Whether a model with recurrent layers takes a dict with a mask for each kind of layer."""
-    checkpoints_inside_layer_call = transformers_version() >= (4, 53)
+    checkpoints_inside_layer_call = True
     pads_caches = True
     """Whether the keys of unpadded layers can be given to the caller in a padded cache."""
     pools_at_token_count = False

@@ -29,7 +29,7 @@ class PlanAsMask:
 
 
 class MaskMethod(Era):
-    builds_masks_for_generate = False
+    builds_masks_for_generate = checkpoints_inside_layer_call = False
 
     def install(self, modeling: ModuleType, prefix: str, callbacks: Callbacks) -> None:
         functions = _attention_functions()

@@ -144,18 +144,12 @@ def _tables(family: Family, base: nn.Module) -> list[Any]:
     return [table for table in found if table is not None]
 
 
-def _unknown_part(module: nn.Module) -> str | None:
-    if not parts.part_of(module).is_tokenwise:
-        return f"a forward of its own ({type(module).__name__})"
-    return origin.unknown_hook(module)
-
-
 def _examine_parts(family: Family, base: nn.Module) -> tuple[str | None, str | None, str | None]:
     """What after the embedding may rely on the padded layout; else what tells a prefix's copies apart, and dropout."""
     if hook := origin.unknown_hook(None):
         return f"every module has {hook}", None, None
     tables, dropout = _tables(family, base), None
-    differs = _why_tables_differ(tables) or _random_rate(family, base, base, family.rates)
+    differs = _why_tables_differ(tables) or _random_rate(base, base, family.rates)
     home = family.module_name
     waiting = [module for module in children(base).values() if module not in tables]
     while waiting:
@@ -164,13 +158,13 @@ def _examine_parts(family: Family, base: nn.Module) -> tuple[str | None, str | N
         waiting += running_children(module)
         part = parts.part_of(module)
         if not part.is_tokenwise or origin.unknown_hook(module):
-            return f"{_name(base, module)} has {_unknown_part(module)}", None, None
+            return f"{_name(base, module)} has {parts.why_unknown(module)}", None, None
         if differs is None and part.home == home:
-            differs = _random_rate(family, base, module, family.rates)
+            differs = _random_rate(base, module, family.rates)
         elif differs is None and not part.is_steady:
             differs = f"{_name(base, module)}, a {type(module).__name__}, is not known to treat copies alike"
         elif dropout is None and part.rates:
-            dropout = _random_rate(family, base, module, part.rates)
+            dropout = _random_rate(base, module, part.rates)
     return None, differs, dropout
 
 
@@ -178,7 +172,7 @@ def _name(base: nn.Module, module: nn.Module) -> str:
     return next(name for name, other in base.named_modules() if other is module) or "the model"
 
 
-def _random_rate(family: Family, base: Any, module: nn.Module, rates: Iterable[str]) -> str | None:
+def _random_rate(base: Any, module: nn.Module, rates: Iterable[str]) -> str | None:
     """The base model stands for its config, from which some modules read their rates."""
     for rate in rates if module.training else ():
         if value := vars(module).get(rate) or (module is base and getattr(base.config, rate, None)):
@@ -190,12 +184,9 @@ def _why_tables_differ(tables: list[Any]) -> str | None:
     """Even a known package's hook may add noise, as NEFTune's does."""
     for module in (module for table in tables for module in table.modules()):
         hooks = (hook for kind in torch_private.hooks(module) for hook in kind)
-        noisy = next((hook for hook in hooks if not origin.comes_from(hook, *_HOOKS_THAT_KEEP_VALUES)), None)
-        part = parts.part_of(module)
-        is_random = module.training and any(getattr(module, rate) for rate in part.rates)
-        if noisy is not None:
-            return f"the embedding has the hook {origin.name_of(noisy)}"
-        if is_random or not (part.is_steady or (part.is_tokenwise and origin.is_plain_table(module))):
+        if noisy := [hook for hook in hooks if not origin.comes_from(hook, *_HOOKS_THAT_KEEP_VALUES)]:
+            return f"the embedding has the hook {origin.name_of(noisy[0])}"
+        if not parts.treats_copies_alike(module):
             return f"the embedding has a {type(module).__name__}"
     return None
 
@@ -228,17 +219,12 @@ def _survey_head(head: HeadCall, base: nn.Module) -> HeadSurvey:
     unknown = origin.unknown_hook(None) or origin.unknown_hook(base)
     projection = list(projection_of(head.module).modules())
     for module in (*between, *projection):
-        unknown = unknown or _unknown_part(module)
+        unknown = unknown or parts.why_unknown(module)
     return HeadSurvey(
         needs_padding=unknown and f"the head or the base model has {unknown}",
         cannot_fuse=fused.why_not(head) if head.patch.settings.fused_loss else None,
-        tells_copies_apart=next((type(m).__name__ for m in projection if not _is_steady(m)), None),
+        tells_copies_apart=next((type(m).__name__ for m in projection if not parts.treats_copies_alike(m)), None),
     )
-
-
-def _is_steady(module: nn.Module) -> bool:
-    part = parts.part_of(module)
-    return part.is_steady and not (module.training and any(getattr(module, rate) for rate in part.rates))
 
 
 def likely_request(patch: Patch, base: Any, embeds: Tensor | None = None) -> Request:

@@ -63,9 +63,7 @@ def _parts(mixers: list[nn.Module]) -> Iterator[nn.Module]:
 
 def _may_rely_on_rows(module: nn.Module) -> str | None:
     is_mixers_part = isinstance(module, nn.Conv1d) or origin.comes_from(type(module).forward, "fla")
-    if not (is_mixers_part or parts.part_of(module).is_tokenwise):
-        return f"a forward of its own ({type(module).__name__})"
-    return origin.unknown_hook(module)
+    return origin.unknown_hook(module) if is_mixers_part else parts.why_unknown(module)
 
 
 def require_separable(call: Call, batch: Batch, route: Route) -> None:

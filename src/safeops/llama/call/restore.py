@@ -20,6 +20,7 @@ HIDDEN_AT_PADDING = 2**-10
 """Not 0, which retrievers would divide by. Every dtype holds it exactly."""
 
 _NOT_A_TENSOR = object()
+_PER_TOKEN = ("last_hidden_state", "hidden_states", "router_logits")
 
 
 def _items(output: Any) -> list[tuple[Any, Any]]:
@@ -138,7 +139,7 @@ def _restored(call: BaseCall, value: Any) -> Any:
             call.watched[id(value)] = value, _restored_tensor(call, value)
         return call.watched[id(value)][1]
     if isinstance(value, dict):
-        for name in value.keys() & call.patch.family.per_token_outputs:
+        for name in value.keys() & _PER_TOKEN:
             value[name] = _restored(call, value[name])
     return type(value)(_restored(call, x) for x in value) if type(value) in (tuple, list) else value
 

@@ -36,7 +36,7 @@ _COHERE = Head(scale=lambda head: head.logit_scale)
 _GRANITE = Head(scale=lambda head: 1 / head.config.logits_scaling)
 _GEMMA: dict[str, Any] = {"base": "TextModel", "head": _CAPPED, "merger": "Model"}
 _GEMMA4: dict[str, Any] = {**_GEMMA, "image_types": _gemma4_image_types}
-_GEMMA4["shares_keys"] = lambda config: bool(config.num_kv_shared_layers)
+_GEMMA4["shares_keys"] = lambda config: bool(getattr(config, "num_kv_shared_layers", 0))
 _GEMMA4["padded_arguments"] = ("shared_kv_states", "return_shared_kv_states")
 _QWEN_VL: dict[str, Any] = {"base": "TextModel", "position_axes": 3, "merger": "Model"}
 

@@ -97,7 +97,6 @@ class Family:
     """The table of that lookup."""
     padded_arguments: tuple[str, ...] = ()
     """Arguments that need the padded layout."""
-    per_token_outputs: tuple[str, ...] = ("last_hidden_state", "hidden_states", "router_logits")
 
     head: Head = Head()
     """Its `ForCausalLM`."""

@@ -80,3 +80,17 @@ def part_of(module: nn.Module) -> Part:
     if variants and any(type(variant).__name__ not in _LORA_VARIANTS for variant in variants.values()):
         return _UNKNOWN
     return _declared(cls, cls.forward)
+
+
+def why_unknown(module: nn.Module) -> str | None:
+    """What a module has that may rely on the shape (batch, length, ...)."""
+    if not part_of(module).is_tokenwise:
+        return f"a forward of its own ({type(module).__name__})"
+    return origin.unknown_hook(module)
+
+
+def treats_copies_alike(module: nn.Module) -> bool:
+    part = part_of(module)
+    if module.training and any(getattr(module, rate) for rate in part.rates):
+        return False
+    return part.is_steady or (part.is_tokenwise and origin.is_plain_table(module))

@@ -9,7 +9,7 @@ from safeops._core.torch_private import never_compiled
 from safeops._core.torch_private_fakes import Fake
 from safeops._hf import origin
 from safeops.errors import UnsupportedError
-from safeops.llama.call.values import HeadCall, current_causal_head
+from safeops.llama.call.values import HeadCall, Route, current_causal_head
 from safeops.llama.families.declared import projection_of
 from safeops.llama.heads import projection, rule
 from safeops.loss.internal import tiled_loss
@@ -18,7 +18,7 @@ from safeops.loss.internal import tiled_loss
 def why_not(call: HeadCall) -> str | None:
     head, module = call.module, projection_of(call.module)
     if call.outer is not None or not origin.has_stock_forward(head):
-        return "the call did not go through the stock causal-LM forward"
+        return Route.why_unfused
     if not (head.training and call.held_back):
         return "it needs labels, in training mode"
     if projection.linear_map(module) is None:

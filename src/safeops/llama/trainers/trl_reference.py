@@ -1,11 +1,12 @@
 """The reference model that a trainer of TRL loads is patched like its policy, before it is wrapped or used."""
 
 import importlib
+from dataclasses import replace
 from typing import Any
 
 from safeops._hf.installer import Function
 from safeops.errors import UnsupportedError
-from safeops.llama._state import Settings, mark_of
+from safeops.llama._state import mark_of
 from safeops.llama.trainers.trl import Policy, assist
 
 
@@ -15,15 +16,9 @@ def install() -> None:
 
 
 def _load_patched(policy: Policy, stock: Function, /, *args: Any, **kwargs: Any) -> Any:
-    reference, given = stock(*args, **kwargs), policy.patch.settings
+    reference = stock(*args, **kwargs)
     # It is never trained, so it gets none of the options that serve a backward.
-    settings = Settings(
-        backend=given.backend,
-        on_invalid_position=given.on_invalid_position,
-        fused_loss=False,
-        share_prefixes=given.share_prefixes,
-        correct_labels=given.correct_labels,
-    )
+    settings = replace(policy.patch.settings, fused_loss=False, activation_budget=None)
     try:
         importlib.import_module("safeops.llama.attach.model").attach(reference, settings)  # That imports this.
     except UnsupportedError as error:
