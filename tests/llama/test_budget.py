@@ -84,6 +84,7 @@ def test_every_choice_gives_the_rows_alone(grid, checkpointing):
     assert seen[0] == (0, 1)
     assert seen[-1][1] > 1
     assert model.model.layers[0].gradient_checkpointing == (checkpointing is not None)
+    assert chosen(patch_flash_attn(model)) == (None, 1)
 
 
 @newer
@@ -99,6 +100,8 @@ def test_other_families_and_a_balancing_loss_give_the_undivided_call(name, optio
     whole = patch_flash_attn(copy.deepcopy(model))
     loss = whole(**inputs, use_cache=False).loss
     expected, seen = gradients(whole, loss), []
+    if options:  # It would lose the gradient of the balancing loss.
+        model.gradient_checkpointing_enable({"use_reentrant": True})
     for output in least_budgets(model, inputs):
         seen.append(chosen(model))
         assert_near(output.loss, loss)

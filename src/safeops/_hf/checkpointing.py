@@ -28,6 +28,11 @@ def function_of(layer: nn.Module) -> Function | None:
     return vars(layer).get(_FUNCTION) if getattr(layer, _FLAG) else None
 
 
+def may_be_reentrant(function: Function) -> bool:
+    """Such a function passes gradients only through a layer's inputs and outputs."""
+    return getattr(function, "keywords", {}).get("use_reentrant") is not False
+
+
 @contextlib.contextmanager
 def switched(layers: Sequence[nn.Module], functions: Sequence[Function | None]) -> Iterator[None]:
     """Each layer runs through its function, or plainly if that is None."""

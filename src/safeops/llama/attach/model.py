@@ -87,6 +87,7 @@ def _mark(module: nn.Module, patch: Patch, role: Role) -> None:
 def _attach_base(base: nn.Module, family: Family, settings: Settings) -> Patch:
     patch = mark.patch if (mark := mark_of(base)) else Patch(family, settings)
     patch.settings, patch.positions.on_invalid = settings, settings.on_invalid_position
+    patch.report.recomputed, patch.report.parts, patch.report.why_recomputed = None, 1, None  # Another budget's.
     _mark(base, patch, "base")
     rotary.attach(patch, base)
     for module in survey.attach_attention(patch, base).attentions:

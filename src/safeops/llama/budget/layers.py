@@ -15,6 +15,7 @@ from safeops._core.checks import upload
 from safeops._core.torch_private import compile_only_callees, never_compiled
 from safeops._hf import ERA, checkpointing
 from safeops.llama._state import Arguments
+from safeops.llama.budget.choose import Fit
 from safeops.llama.call.values import CURRENT, BaseCall, ModelPlan, layers_of
 
 
@@ -54,16 +55,21 @@ def _run_once(call: BaseCall, forward: Callable[..., Any], arguments: Arguments,
 @never_compiled
 def _switched(call: BaseCall) -> Any:
     """The first layers are recomputed, whose activations would wait longest."""
-    layers, fit, plan = checkpointing.switchable(layers_of(call)), call.fit, call.plan
+    layers, fit = checkpointing.switchable(layers_of(call)), call.fit
     assert layers is not None
     assert fit is not None
-    assert plan is not None
-    may_be_reentrant = not (fit.parts or plan.needs_one_graph)  # As the user's own function may be.
-    chosen = [
-        (may_be_reentrant and checkpointing.function_of(layer)) or functools.partial(_recompute, layer)
-        for layer in layers[: fit.recomputed]
-    ]
+    chosen = [_users_function(call, fit, x) or functools.partial(_recompute, x) for x in layers[: fit.recomputed]]
     return checkpointing.switched(layers, [*chosen, *[None] * (len(layers) - fit.recomputed)])
+
+
+def _users_function(call: BaseCall, fit: Fit, layer: nn.Module) -> Callable[..., Any] | None:
+    """The layer's own checkpointing, unless that may not run in a part, or may lose a gradient."""
+    assert call.plan is not None
+    assert call.batch is not None
+    if fit.parts or (function := checkpointing.function_of(layer)) is None:
+        return None
+    has_other_outputs = call.plan.needs_one_graph or call.batch.wanted.router_logits
+    return None if has_other_outputs and checkpointing.may_be_reentrant(function) else function
 
 
 @never_compiled
