@@ -84,6 +84,7 @@ def test_every_choice_gives_the_rows_alone(grid, checkpointing):
     assert seen[0] == (0, 1)
     assert seen[-1][1] > 1
     assert model.model.layers[0].gradient_checkpointing == (checkpointing is not None)
+    assert chosen(patch_flash_attn(model)) == (None, 1)
 
 
 @newer
@@ -99,6 +100,8 @@ def test_other_families_and_a_balancing_loss_give_the_undivided_call(name, optio
     whole = patch_flash_attn(copy.deepcopy(model))
     loss = whole(**inputs, use_cache=False).loss
     expected, seen = gradients(whole, loss), []
+    if options:  # It would lose the gradient of the balancing loss.
+        model.gradient_checkpointing_enable({"use_reentrant": True})
     for output in least_budgets(model, inputs):
         seen.append(chosen(model))
         assert_near(output.loss, loss)
@@ -137,6 +140,11 @@ def without_the_adapter(model, inputs):
     return loss * model(**inputs).loss
 
 
+def with_a_weaker_adapter(model, inputs):
+    with pytest.importorskip("peft.helpers").rescale_adapter_scale(model, 0.5):
+        return model(**inputs).loss
+
+
 def before_evaluation(model, inputs):
     loss = model.train()(**inputs).loss
     model.eval()
@@ -149,6 +157,7 @@ def before_evaluation(model, inputs):
     [
         (with_a_passing_hook, "300KiB", False),
         (without_the_adapter, "120KiB", True),
+        (with_a_weaker_adapter, "120KiB", True),
         (before_evaluation, "120KiB", True),
     ],
 )
@@ -190,8 +199,20 @@ def test_a_hook_that_needs_the_batchs_shape_does_not_end_an_auto_run():
     model.model.embed_tokens.register_forward_hook(lambda *a: a[2] * batch.mask[..., None])
     with pytest.warns(UserWarning, match="cannot be measured"):
         patch_flash_attn(model, activation_budget="auto")(**batch.inputs()).loss.backward()
-    with pytest.raises(UnsupportedError, match="cannot be measured"):
+    with pytest.raises(UnsupportedError, match=r"cannot be measured.*RuntimeError: .*must match"):
         patch_flash_attn(model, activation_budget="1GiB")(**batch.inputs())
+
+
+@newer
+def test_running_out_of_memory_while_measuring_is_not_blamed_on_the_model():
+    def fail(*unused):
+        raise torch.cuda.OutOfMemoryError("no room")
+
+    model, inputs = patch_flash_attn(build(), activation_budget="1GiB"), Batch(GRIDS["left"]).inputs()
+    with model.model.norm.register_forward_hook(fail), pytest.raises(torch.cuda.OutOfMemoryError):
+        model(**inputs)
+    model(**inputs)
+    assert chosen(model) == (0, 1)
 
 
 @newer

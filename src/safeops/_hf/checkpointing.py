@@ -12,6 +12,7 @@ from safeops._core.torch_private import HOOK_TABLES, compile_only_callees
 _FLAG, _FUNCTION = "gradient_checkpointing", "_gradient_checkpointing_func"
 _LAYER: Any = getattr(transformers, "GradientCheckpointingLayer", ())
 _SWITCHES = ("training", "_disable_adapters", "_active_adapter")  # The last two are PEFT's.
+_TABLES = (*HOOK_TABLES, "scaling")  # PEFT keeps each adapter's strength in the last.
 
 Function = Callable[..., Any]
 
@@ -25,6 +26,11 @@ def switchable(layers: Iterable[nn.Module]) -> list[nn.Module] | None:
 def function_of(layer: nn.Module) -> Function | None:
     """What the user has this layer checkpointed with."""
     return vars(layer).get(_FUNCTION) if getattr(layer, _FLAG) else None
+
+
+def may_be_reentrant(function: Function) -> bool:
+    """Such a function passes gradients only through a layer's inputs and outputs."""
+    return getattr(function, "keywords", {}).get("use_reentrant") is not False
 
 
 @contextlib.contextmanager
@@ -49,7 +55,7 @@ def as_now(module: nn.Module, function: Function) -> Function:
         for attributes in map(vars, module.modules())
     ]
     for attributes, values in saved:
-        values.update({name: attributes[name].copy() for name in HOOK_TABLES if name in attributes})
+        values.update({name: attributes[name].copy() for name in _TABLES if isinstance(attributes.get(name), dict)})
     trained = [weight for weight in module.parameters() if weight.requires_grad]
 
     @compile_only_callees
