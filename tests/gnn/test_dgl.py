@@ -139,18 +139,17 @@ def test_a_hook_that_would_never_run_is_refused(kind):
 
 
 @kinds
-def test_wrapping_a_dgl_graph_adds_no_loops(dgl, kind):
+def test_a_graph_adds_loops_only_if_it_was_told_to(dgl, kind):
     graph, x = dgl.graph(([0, 1, 2, 3, 0], [1, 2, 3, 0, 2])), randn(4, 4)
     ours, theirs = twins(dgl, 4, 3, 2, kind=kind)
     expected, looped = theirs(graph, x.cpu()), theirs(dgl.add_self_loop(graph), x.cpu())
-    for wrapped in (Graph(graph), copy.deepcopy(Graph(Graph(graph)))):
+    for wrapped in (Graph(graph), Graph(graph.edges()), copy.deepcopy(Graph(Graph(graph)))):
         assert_near(ours(wrapped, x).cpu(), expected)
-    assert_near(ours(Graph(graph, self_loops="ensure"), x).cpu(), looped)
-    with pytest.warns(UserWarning, match="self_loops="):
-        assert_near(ours(Graph(graph.edges()), x).cpu(), looped)
-    if kind is GATv2Conv:
-        for wrapped in (Graph(graph), Graph(graph.edges())):
+        if kind is GATv2Conv:
             assert_near(GATv2.from_dgl(theirs).to(DEVICE)(x, wrapped).cpu(), expected.flatten(1))
+    assert_near(ours(Graph(graph, self_loops="ensure"), x).cpu(), looped)
+    with pytest.raises(GraphError, match='self_loops="ensure"'):
+        ours(Graph([[0, 1, 2], [1, 2, 3]]), x)
 
 
 def test_a_relation_between_types_of_different_widths(dgl, backend):

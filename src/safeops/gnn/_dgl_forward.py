@@ -77,7 +77,7 @@ class Forward:
     ) -> tuple[Graph, Tensor, Tensor]:
         """The checked graph, and the sources' and targets' features after dropout. Their first axis has the nodes."""
         rows = (src.shape[0], dst.shape[0]) if is_pair else src.shape[0]
-        graph = source._for_dgl() if isinstance(source, Graph) else _checked(source, rows, src.device)
+        graph = source._under("keep") if isinstance(source, Graph) else _checked(source, rows, src.device)
         sources, targets = as_pair(graph.num_nodes)
         takes_first = not is_pair and getattr(source, "is_block", False) and targets < sources
         if (src.shape[0], targets if takes_first else dst.shape[0]) != (sources, targets):
@@ -88,7 +88,8 @@ class Forward:
         if graph._has_unreached_nodes and not self._slope_and_leniency()[1]:
             raise GraphError(
                 "The graph has nodes with no incoming edge, which would get no message.\n"
-                "Pass allow_zero_in_degree=True, or add self loops to the graph, before any sampling."
+                "Pass allow_zero_in_degree=True, or add self loops before any sampling: with dgl.add_self_loop, or "
+                'Graph(edges, self_loops="ensure").'
             )
         src = self.feat_drop(src)
         return graph, src, self.feat_drop(dst) if is_pair else src[:targets] if takes_first else src

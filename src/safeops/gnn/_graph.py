@@ -1,7 +1,6 @@
 """The checked graph."""
 
 import itertools
-import warnings
 import weakref
 from typing import Any
 
@@ -18,7 +17,7 @@ from safeops_kernels.graph_attention.problem import Topology
 
 _GRAPHS: "weakref.WeakValueDictionary[str, Graph]" = weakref.WeakValueDictionary()
 _NUMBERS = itertools.count()
-_REMARKS = "_edge_values", "_has_rule", "_is_dgls"
+_REMARKS = "_edge_values", "_has_rule"
 """What a graph knows of how it was made. Older pickles lack them."""
 
 
@@ -56,7 +55,7 @@ class Graph:
             and the targets of a bipartite graph.
         self_loops: "ensure" leaves exactly one a node: its first, or a new one. "keep" changes nothing.
             "replace" drops the given loops, with their features, for new ones, as PyG does. By default "ensure",
-            unless the layer has another rule.
+            unless the layer has another rule, as DGL's have "keep".
         edges_only: Leave out what the source has on its edges, such as weights. Otherwise a call that is not given
             edge features refuses a graph whose source has some.
 
@@ -67,7 +66,7 @@ class Graph:
     """
 
     _edge_values: tuple[str, ...] = ()
-    _has_rule, _is_dgls = True, False
+    _has_rule = True
 
     def __init__(
         self,
@@ -87,7 +86,6 @@ class Graph:
             count = wanted
         self._build(edges, _sources.check_ids(edges, None) if count is None else count, rule)
         self._edge_values, self._has_rule = () if edges_only else edge_values(source), self_loops is not None
-        self._is_dgls = source._is_dgls if isinstance(source, Graph) else "dgl" in _sources.libraries(source)
 
     @staticmethod
     def _for_call(edges: Tensor, count: NodeCount, self_loops: SelfLoops) -> "Graph":
@@ -167,13 +165,6 @@ class Graph:
         _vary(self._key, self_loops)
         return self._variants[self_loops]
 
-    def _for_dgl(self) -> "Graph":
-        """For DGL's layers, which have no rule of their own. A DGL graph has settled its loops."""
-        if not (self._has_rule or self._is_dgls):
-            _warn_of_loops()
-            return self
-        return self._under("keep")
-
 
 @never_compiled
 def build_graph(source: object, rows: NodeCount, self_loops: SelfLoops, device: torch.device) -> Graph:
@@ -186,15 +177,6 @@ def build_graph(source: object, rows: NodeCount, self_loops: SelfLoops, device: 
     graph = Graph._for_call(edges, rows if count is None else count, self_loops)
     graph._edge_values = () if isinstance(source, Tensor) else edge_values(source)
     return graph
-
-
-@backends.while_tracing
-def _warn_of_loops() -> None:
-    warnings.warn(
-        "This Graph gives every node one self loop, which DGL's layer would not. To settle it, build the Graph with "
-        'self_loops="keep" or self_loops="ensure".',
-        stacklevel=2,
-    )
 
 
 # These fill caches. torch.compile runs them while it traces, so that its graph only reads the result.

@@ -47,13 +47,13 @@ def _from_dgl(graph: Any) -> tuple[Tensor, NodeCount]:
     return edges, counts if graph.is_block or source_type != target_type else counts[0]
 
 
-def libraries(source: object) -> set[str]:
+def _libraries(source: object) -> set[str]:
     return {cls.__module__.partition(".")[0] for cls in type(source).__mro__}
 
 
 def edge_values(source: Any) -> tuple[str, ...]:
     """The names of what `source` holds for its edges besides their ends, ids, labels and weights of 1."""
-    library = libraries(source)
+    library = _libraries(source)
     if "dgl" in library:
         return tuple(f"edata[{key!r}]" for key in source.edata if not key.startswith("_"))
     if "torch_geometric" in library and not isinstance(source, Tensor):
@@ -69,7 +69,7 @@ def edge_values(source: Any) -> tuple[str, ...]:
 
 def _from_library(source: Any) -> tuple[Any, NodeCount | None]:
     """The [2, E] edges, and the node count if the source has one."""
-    library = libraries(source)
+    library = _libraries(source)
     if "torch_sparse" in library or (isinstance(source, Tensor) and source.layout != torch.strided):
         raise GraphError(
             f"The graph is a sparse tensor, which does not say which way its edges point.\n{_FROM_ADJ_T} "
