@@ -4,6 +4,7 @@ from transformers.models.gptj.modeling_gptj import rotate_every_two
 from transformers.models.llama.modeling_llama import rotate_half
 
 from safeops import InputError, PositionError
+from safeops._core import backends
 from safeops.rope import RotaryEmbedding, apply_rotary_pos_emb
 from tests.support import DEVICE, assert_near, randn, tensor
 
@@ -44,8 +45,28 @@ def test_a_whole_head_is_refused_where_a_separate_part_rotates():
     angles = rope(q, tensor([[0, 1, 2]]))
     with pytest.raises(InputError, match="q has 24 channels, but this model rotates a separate part of 8"):
         apply_rotary_pos_emb(q, q, *angles, interleaved=rope.interleaved)
+    with pytest.raises(InputError, match="q has 24 channels"):
+        torch.compile(lambda: apply_rotary_pos_emb(q, q, *angles, interleaved=rope.interleaved), backend="eager")()
     rotated, _ = apply_rotary_pos_emb(q[..., 16:], q[..., 16:], *angles, interleaved=rope.interleaved)
     assert_near(rotated.norm(dim=-1), q[..., 16:].norm(dim=-1))
+
+
+@pytest.mark.parametrize("interleaved", [False, True])
+@pytest.mark.parametrize("angles", ["given", "made", "cast"])
+def test_a_compiled_call_refuses_the_other_pairing(interleaved, angles):
+    rope, q, ids = RotaryEmbedding(8, interleaved=interleaved), randn(1, 2, 3, 8), tensor([[0, 1, 2]])
+    given = rope(q, ids)
+
+    def rotate(pairing):
+        cos, sin = given if angles == "given" else rope(q, ids)
+        cos, sin = (cos.double(), sin.double()) if angles == "cast" else (cos, sin)
+        return apply_rotary_pos_emb(q, q, cos, sin, interleaved=pairing)[0]
+
+    torch.compiler.reset()
+    out = torch.compile(rotate, fullgraph=backends.HAS_CUSTOM_OPS, backend="aot_eager")(interleaved)
+    assert_near(out, rotate(interleaved))
+    with pytest.raises(InputError, match=f"interleaved={interleaved}, but this call has"):
+        torch.compile(rotate, backend="aot_eager")(not interleaved)
 
 
 @pytest.fixture

@@ -12,7 +12,7 @@ from safeops.errors import InputError
 from safeops.padding.internal import require_position_ids
 from safeops.rope._config import read_config, rotates_a_separate_part
 from safeops.rope._positions import OnInvalid, PositionCheck, require_id_rows
-from safeops.rope._rotation import note_channels
+from safeops.rope._rotation import PAIRINGS_IN_USE, note_channels
 from safeops.rope._scaling import Frequencies
 
 
@@ -57,6 +57,11 @@ class RotaryEmbedding(nn.Module):
         self.interleaved = interleaved
         self._check = PositionCheck(on_invalid_position)
         self._frequencies = Frequencies(dim, base, scaling)
+        PAIRINGS_IN_USE.add(interleaved)
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__(state)
+        PAIRINGS_IN_USE.add(self.interleaved)
 
     @classmethod
     def from_config(cls, config: object, *, layer_type: str | None = None, **overrides: Any) -> "RotaryEmbedding":

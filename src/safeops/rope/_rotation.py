@@ -13,8 +13,10 @@ from safeops.rope._positions import OnInvalid, PositionCheck
 
 _KERNEL_DTYPES = (torch.float16, torch.bfloat16, torch.float32)
 _NOTE = "_safeops_channels"
-_PAIRINGS_MADE: set[bool] = set()
-"""The values of `interleaved` for which this process has made angles."""
+_COMPILER_KEEPS_NOTES = torch.__version__ >= "2.8"
+"""Before that, setting an attribute of a tensor breaks the graph."""
+PAIRINGS_IN_USE: set[bool] = set()
+"""The values of `interleaved` among this process's rotary modules."""
 
 
 def apply_rotary_pos_emb(
@@ -50,7 +52,7 @@ def apply_rotary_pos_emb(
         unsqueeze_dim = position_ids
         position_ids = None
     _check_tensors(q, k, cos, sin, unsqueeze_dim)
-    _check_channels(q, cos, sin, interleaved)
+    sin = _check_channels(q, cos, sin, interleaved)
     packed = q.ndim == 3
     heads_first = not packed and unsqueeze_dim in (1, -3)
     q_rows, k_rows = (x[None] if packed else x.transpose(1, 2) if heads_first else x for x in (q, k))
@@ -83,45 +85,68 @@ def apply_rotary_pos_emb(
     return (q_rows.transpose(1, 2), k_rows.transpose(1, 2)) if heads_first else (q_rows, k_rows)
 
 
+def _keeps_notes() -> bool:
+    return _COMPILER_KEEPS_NOTES or not backends.is_compiling()
+
+
 def note_channels(cos: Tensor, interleaved: bool, is_for_separate_part: bool) -> None:
     """Record which channels these angles are for, which saves reading their values."""
-    if not backends.is_compiling():
+    if _keeps_notes():
         setattr(cos, _NOTE, (interleaved, is_for_separate_part))
-        _PAIRINGS_MADE.add(interleaved)
 
 
-def _pairing(sample: dict[str, Tensor]) -> list[bool]:
-    """Whether the angles repeat in halves, and whether in neighbouring channels."""
+def _read_pairing(sample: dict[str, Tensor]) -> bool | None:
+    """Whether the angles repeat in neighbouring channels and not in halves. None if they do both, or neither."""
     sin = sample["sin"]
-    fits: list[bool] = torch.stack(
-        [torch.eq(*pair).all() for pair in (sin.chunk(2, -1), (sin[..., ::2], sin[..., 1::2]))]
-    ).tolist()
-    return fits
+    pairs = sin.chunk(2, -1), (sin[..., ::2], sin[..., 1::2])
+    in_halves, in_neighbours = torch.stack([torch.eq(*pair).all() for pair in pairs]).tolist()
+    return None if in_halves == in_neighbours else in_neighbours
 
 
-def _check_channels(q: Tensor, cos: Tensor, sin: Tensor, interleaved: bool) -> None:
-    """A cast or a slice drops the note. The values then tell, at a host sync that only interleaved angles bring."""
-    if backends.is_compiling():
-        return
-    if not hasattr(cos, _NOTE):
-        is_in_doubt = interleaved or True in _PAIRINGS_MADE
-        if not is_in_doubt or sin.is_meta or (sin.is_cuda and torch.cuda.is_current_stream_capturing()):
-            return
-        fits = for_each_sample(_pairing, {"sin": sin})[0]
-        if fits[0] == fits[1]:
-            return
-        note_channels(cos, fits[1], False)
-    made_interleaved, is_for_separate_part = getattr(cos, _NOTE)
-    if made_interleaved != interleaved:
+def _require_pairing(made_interleaved: bool | None, interleaved: bool) -> None:
+    if made_interleaved is not None and made_interleaved != interleaved:
         raise InputError(
             f"cos was made for interleaved={made_interleaved}, but this call has "
             f"interleaved={interleaved}, so it would pair the wrong channels.\nPass interleaved=rope.interleaved."
         )
-    if is_for_separate_part and q.shape[-1] != cos.shape[-1]:
-        raise InputError(
-            f"q has {q.shape[-1]} channels, but this model rotates a separate part of {cos.shape[-1]}.\n"
-            "Split that part (qk_rope_head_dim) off q and k, and pass only it."
-        )
+
+
+if backends.HAS_CUSTOM_OPS:
+
+    @torch.library.custom_op("safeops::check_pairing", mutates_args=(), **backends.READS_ON_HOST)
+    def _check_pairing(sin: Tensor, interleaved: bool) -> Tensor:
+        """A factor of 1, for later steps to use: the compiler drops an operator whose result is unused."""
+        if not _is_capturing(sin):
+            _require_pairing(_read_pairing({"sin": sin}), interleaved)
+        return sin.new_ones(())
+
+    _check_pairing.register_fake(lambda sin, interleaved: sin.new_empty(()))
+
+
+def _is_capturing(x: Tensor) -> bool:
+    return x.is_cuda and torch.cuda.is_current_stream_capturing()
+
+
+def _check_channels(q: Tensor, cos: Tensor, sin: Tensor, interleaved: bool) -> Tensor:
+    """Returns the `sin` to go on with.
+
+    A cast or a slice drops the note. The values then tell, at a host sync that only interleaved angles bring.
+    """
+    if _keeps_notes() and hasattr(cos, _NOTE):
+        made_interleaved, is_for_separate_part = getattr(cos, _NOTE)
+        _require_pairing(made_interleaved, interleaved)
+        if is_for_separate_part and q.shape[-1] != cos.shape[-1]:
+            raise InputError(
+                f"q has {q.shape[-1]} channels, but this model rotates a separate part of {cos.shape[-1]}.\n"
+                "Split that part (qk_rope_head_dim) off q and k, and pass only it."
+            )
+    elif (interleaved or True in PAIRINGS_IN_USE) and not sin.is_meta:
+        if backends.is_compiling():  # ONNX has no operator that raises.
+            return sin if torch.onnx.is_in_onnx_export() else sin * _check_pairing(sin.detach(), interleaved)
+        if not _is_capturing(sin) and (found := for_each_sample(_read_pairing, {"sin": sin})[0]) is not None:
+            note_channels(cos, found, False)
+            _require_pairing(found, interleaved)
+    return sin
 
 
 def _check_tensors(q: Tensor, k: Tensor, cos: Tensor, sin: Tensor, unsqueeze_dim: int) -> None:
