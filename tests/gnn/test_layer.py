@@ -228,7 +228,12 @@ def test_a_projection_of_another_width_is_refused(backend, part):
 
 def test_layers_that_cannot_be_copied():
     nn = pytest.importorskip("torch_geometric.nn")
-    for layer in (nn.GATv2Conv(2, 4, aggr="max"), nn.GATv2Conv(2, 4, edge_dim=1, fill_value=0.0)):
+
+    class Doubled(nn.GATv2Conv):
+        def forward(self, x, edge_index):
+            return 2 * super().forward(x, edge_index)
+
+    for layer in (nn.GATv2Conv(2, 4, aggr="max"), nn.GATv2Conv(2, 4, edge_dim=1, fill_value=0.0), Doubled(2, 4)):
         with pytest.raises(UnsupportedError):
             GATv2.from_pyg(layer)
     for copier, layer in ((GATv2.from_pyg, nn.GATv2Conv(-1, 4)), (GATv2.from_dgl, nn.GATv2Conv(2, 4))):

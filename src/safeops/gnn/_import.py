@@ -31,13 +31,19 @@ def _shared_options(weights: dict[str, Tensor]) -> dict[str, Any]:
     }
 
 
-def _require(layer: object, library: str, *attributes: str) -> None:
-    if not all(hasattr(layer, name) for name in attributes):
+def _require(layer: object, library: str, package: str, *attributes: str) -> None:
+    stock = [cls for cls in type(layer).__mro__ if cls.__module__.partition(".")[0] in (package, "safeops")]
+    if not (stock and all(hasattr(layer, name) for name in attributes)):
         raise InputError(f"layer is a {type(layer).__module__}.{type(layer).__name__}. Pass {library}'s GATv2Conv.")
+    for name in ("forward", "edge_update", "message", "aggregate", "update"):
+        if name in vars(layer) or getattr(type(layer), name, None) is not getattr(stock[0], name, None):
+            raise UnsupportedError(
+                f"The layer has its own {name}, which a copy would not run.\nPass a plain GATv2Conv with its weights."
+            )
 
 
 def read_dgl(layer: Any) -> _Layer:
-    _require(layer, "DGL", "fc_src", "attn", "leaky_relu")
+    _require(layer, "DGL", "dgl", "fc_src", "attn", "leaky_relu")
     weights = layer.state_dict(keep_vars=True)
     if layer.share_weights and layer.fc_dst is not layer.fc_src:
         raise UnsupportedError(
@@ -55,7 +61,7 @@ def read_dgl(layer: Any) -> _Layer:
 
 
 def read_pyg(layer: Any) -> _Layer:
-    _require(layer, "PyG", "lin_l", "att", "add_self_loops")
+    _require(layer, "PyG", "torch_geometric", "lin_l", "att", "add_self_loops")
     fills_loops = layer.add_self_loops and layer.edge_dim is not None
     if (
         layer.flow != "source_to_target"
