@@ -150,7 +150,7 @@ def tile_rows(size: int) -> int:
 def _run(
     kernel: Any, tiled: Tensor, tables: list[Tensor], tensors: tuple[Tensor, ...], *numbers: float, **options: object
 ) -> None:
-    """One program for each head and tile of `own`, whose two `tables` these are. `tensors` begin with q and k."""
+    """One program for each head and tile of `tiled`, whose two `tables` these are. `tensors` begin with q and k."""
     q, k = tensors[:2]
     programs = (len(tables[0]) - 1) * tiled.shape[1]
     heads, size = q.shape[1:]

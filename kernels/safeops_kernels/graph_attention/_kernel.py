@@ -2,6 +2,7 @@
 
 import functools
 import importlib
+import math
 from typing import Any
 
 import torch
@@ -33,9 +34,7 @@ def choose(x: Tensor) -> tuple[Any, torch.dtype, torch.dtype]:
 def results(targets: Tensor, width: int, problem: Problem) -> tuple[Tensor, Saved]:
     """Room for the output and for what is saved, given [..., N, any] features of the targets and C."""
     *leading, nodes, _ = targets.shape
-    snapshots, heads, wide = 1, problem.heads, _widened(targets.dtype)
-    for size in leading:
-        snapshots *= size
+    snapshots, heads, wide = math.prod(leading), problem.heads, _widened(targets.dtype)
     return _launch.allocate(targets, *leading, nodes, width // heads if problem.mean else width), Saved(
         _launch.allocate(targets, snapshots, problem.graph.ends.shape[1], heads, dtype=wide),
         _launch.allocate(targets, snapshots, nodes if uses_triton(targets.device) else 0, heads, 2, dtype=wide),

@@ -1,7 +1,6 @@
 """The way to the kernel for soft caps, which SDPA lacks. Without it, long rows take many blocks of explicit scores."""
 
 import numpy as np
-import torch
 from torch import Tensor
 
 from safeops._core import backends
@@ -15,8 +14,8 @@ def serves(request: Request) -> bool:
     """Only with tensor cores, which Triton uses from Ampere on. Elsewhere cuBLAS makes the scores faster."""
     if not request.softcap or request.dropout or request.head_size > 256:
         return False
-    capability = _fused.gpu_capability(request.device) or (0, 0)
-    if request.dtype not in (torch.float16, torch.bfloat16) or capability < (8, 0):
+    capability = backends.capability_of(request.device) or (0, 0)
+    if request.dtype not in _fused.DTYPES or capability < (8, 0):
         return False
     return backends.use_kernel("auto", request.device, request.dtype)
 

@@ -14,6 +14,7 @@ import torch
 from torch import Tensor
 from torch.torch_version import TorchVersion
 
+from safeops._core.backends import capability_of
 from safeops.attention import _fused
 from safeops.attention._request import Job, Request
 
@@ -123,7 +124,7 @@ def _options(kernel: _Kernel, request: Request) -> dict[str, object]:
 
 
 def _why_not_kernel(kernel: _Kernel, request: Request) -> str | None:
-    version, (major, _) = kernel.version, _fused.gpu_capability(request.device) or (0, 0)
+    version, (major, _) = kernel.version, capability_of(request.device) or (0, 0)
     if kernel.why_unusable:
         return kernel.why_unusable
     if version == 3 and major not in (8, 9):

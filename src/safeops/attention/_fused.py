@@ -20,12 +20,8 @@ Gives the output, or a tuple that starts with it. For sinks the [H, T] log-sum-e
 """
 
 
-def gpu_capability(device: torch.device) -> tuple[int, int] | None:
-    return capability_of(device)
-
-
 def why_not(request: Request) -> str | None:
-    capability = gpu_capability(request.device)
+    capability = capability_of(request.device)
     if capability is None:
         return f"it needs a CUDA device, and the input is on {request.device}"
     if capability < (8, 0):

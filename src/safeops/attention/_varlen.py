@@ -32,8 +32,7 @@ def why_not(request: Request) -> str | None:
     return None
 
 
-def why_slower(request: Request) -> str | None:
-    return _fused.why_slower(request)
+why_slower = _fused.why_slower
 
 
 def attend(job: Job) -> Tensor:

@@ -20,7 +20,6 @@ State = tuple[Tensor, Tensor]
 
 
 def _run(lstm: nn.LSTM, x: Tensor, state: State | None) -> Any:
-    state = state and (state[0].contiguous(), state[1].contiguous())  # cuDNN takes no other.
     if x.is_cpu and not backends.HAS_CUSTOM_OPS and torch.is_autocast_cpu_enabled():
         # Before 2.4 torch hands a bfloat16 LSTM to oneDNN even on a processor that cannot run one.
         with torch.autocast("cpu", enabled=False):
@@ -221,6 +220,7 @@ class TemporalGATEncoder(nn.Module):
             features = F.relu(self.pre_fc(readings))
             if seen is not None:
                 features = torch.where(seen[..., None], features, 0)
+            # cuDNN takes only a contiguous state.
             start = None if state is None else (hidden.to(features).contiguous(), cell.to(features).contiguous())
             sequence, end = _run(self.lstm, features, start)
             results.append((sequence if recent.start in (None, -steps) else sequence[recent], *end))
