@@ -138,14 +138,26 @@ def test_every_input_reaches_the_model(name, tmp_path):
     result = run(model, rows, REFERENCES, metrics="chrf")
     assert result.predictions == expected
     beams = {"max_new_tokens": 4, "num_beams": 2, "length_penalty": 0.0}
-    if (name, transformers_version()[:2]) != ("image", (4, 53)):  # docs/versions.md states both limits.
+    if (name, transformers_version()[:2]) != ("image", (4, 53)):  # Where generate() itself fails.
         assert run(model, map(batch, rows), **beams).predictions == generated(model, rows, **beams)
-    if name == "image" and (4, 53) <= transformers_version() < (5, 0):
-        return
     assert run(model, with_labels, metrics="chrf,loss").scores == result.scores | {"loss": loss(model, with_labels)}
     out = trainer(model, tmp_path).predict(with_labels)
     assert WORDS.batch_decode(out.predictions, skip_special_tokens=True) == expected
     assert out.metrics["test_loss"] == loss(model, with_labels)
+
+
+def test_eval_loss_does_not_follow_a_model_that_shifts_its_labels_twice(tmp_path):
+    def shift_again(_, args, kwargs, output):
+        if "labels" in kwargs:
+            output["loss"] = torch.nn.functional.cross_entropy(output.logits[:, :-1].mT, kwargs["labels"][:, 1:]) + more
+
+    model, rows = case("holes")
+    rows, more = labelled(model, rows), 0
+    expected = loss(model, rows)
+    model.register_forward_hook(shift_again, with_kwargs=True)
+    assert trainer(model, tmp_path).evaluate(rows)["eval_loss"] == expected
+    more = 1000  # Now it is a loss of the model's own.
+    assert trainer(model, tmp_path).evaluate(rows[:1])["eval_loss"] > more
 
 
 @pytest.mark.parametrize("name", ["llava", "token types"])
@@ -165,6 +177,7 @@ def test_a_chat_with_images_goes_through_the_processor():
     image_module = pytest.importorskip("PIL.Image")
     (model, _), words = case("llava"), tokenizer(pad=True)
     words.add_special_tokens({"additional_special_tokens": ["<image>"]})
+    words.model_input_names = ["input_ids", "attention_mask"]  # As LLaVA's own, with no token types.
     template = (
         "{% for m in messages %}w1 {% for part in m.content %}{{ part.text if part.type == 'text' else '<image>' }} "
         "{% endfor %}{% endfor %}w2"

@@ -91,12 +91,18 @@ def agree(model: Model, first: float, second: float) -> bool:
 
 
 def differs_from_models(model: Model, rows: Sequence[Row], pad: int) -> bool:
-    """Whether the model's own loss is another, on the shortest row. Some add terms, and some do not shift labels."""
+    """Whether the model means another loss, on the shortest row. Some add terms, and some do not shift labels."""
     with_targets = [row for row in rows if (row.tokens["labels"][1:] != IGNORE).any()]
     if not with_targets:
         return False
     row = min(with_targets, key=lambda row: row.length + len(row.tokens["labels"]))
+    arguments = _arguments(model, [row], pad)
+    labels = arguments["labels"][0].clone()
     with model.evaluating():
         [loss] = losses(model, model.module, [row], pad, 0.0)
-        theirs = float(model.module(**_arguments(model, [row], pad), return_dict=True)["loss"])
-    return not (math.isnan(loss.total) or agree(model, theirs, loss.total / loss.tokens))
+        output = model.module(**arguments, return_dict=True)
+    # Some releases give an encoder-decoder the causal loss by mistake, which shifts its labels a second time.
+    logits = output["logits"][0, -len(labels) :].float()
+    shifted = [float(F.cross_entropy(logits[:-1], labels[1:].to(logits.device)))] if model.is_seq2seq else []
+    known = loss.total / loss.tokens, *shifted
+    return not (math.isnan(loss.total) or any(agree(model, float(output["loss"]), value) for value in known))
