@@ -15,7 +15,7 @@ if __name__ == "__main__":
     rank, model = int(os.environ["RANK"]), build()
     sizes = watch_batches(model)
     assert run(sys.argv[1], model) == run(None, distributed=False)
-    assert sum(sizes) == (6, 5)[rank]
+    assert sum(sizes) == (1 + 6, 5)[rank]  # The first rank also tries the hook.
     for texts in (TEXTS, TEXTS[:1]):
         together, apart = (run(None, texts=texts, metrics="loss,wer", distributed=flag) for flag in (True, False))
         assert (together.predictions, together.scores) == (apart.predictions, pytest.approx(apart.scores, rel=1e-5))

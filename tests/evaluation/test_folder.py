@@ -45,7 +45,7 @@ def assert_resumes(folder, missing):
     model = build()
     sizes = watch_batches(model)
     assert run(folder, model, token_budget=None) == run(None)
-    assert sum(sizes) == missing
+    assert sum(sizes) == 1 + missing  # One call shows that the hook only watches.
 
 
 def test_what_a_run_stores(tmp_path):
@@ -200,7 +200,7 @@ def test_a_full_disk(tmp_path, monkeypatch):
 def test_a_killed_process(tmp_path):
     program = (
         "import os, sys; from tests.evaluation.test_folder import *; model = build();"
-        "sizes = watch_batches(model, lambda *_: len(sizes) == 2 and os.kill(os.getpid(), 9)); run(sys.argv[1], model)"
+        "sizes = watch_batches(model, lambda *_: len(sizes) == 3 and os.kill(os.getpid(), 9)); run(sys.argv[1], model)"
     )
     env = {**os.environ, "PYTHONPATH": os.pathsep.join(sys.path)}
     assert subprocess.run([sys.executable, "-c", program, tmp_path], env=env, cwd=ROOT).returncode == -signal.SIGKILL
@@ -215,7 +215,7 @@ def test_metrics_and_references_may_change(tmp_path):
         sizes.clear()
         result = run(tmp_path, model, references=references, metrics="loss,bleu")
         assert result.scores == pytest.approx(run(None, references=references, metrics="loss,bleu").scores)
-        assert sum(sizes) == 14 * passes
+        assert sum(sizes) == 1 + 14 * passes
 
 
 def allow(token):

@@ -109,7 +109,7 @@ def test_perplexity_alone_generates_nothing_where_there_is_no_prompt(tmp_path):
         result = evaluate(model, tokenizer(), inputs, metrics="loss,perplexity", output_dir=folder)
         assert result.scores == pytest.approx({"loss": mean, "perplexity": math.exp(mean)}, rel=1e-4)
         assert (result.row_scores["loss"], result.predictions) == (pytest.approx(losses, rel=1e-4), [])
-    assert len(widths) == 2
+    assert len(widths) == 2 + 2 * 2  # Each use of the folder tries the hook on the row and on one token.
     for text, message in (("w1", "none to predict"), ("w1 " * 41, "at most 40")):
         with pytest.raises(InputError, match=message):
             run([text], metrics="perplexity")

@@ -112,9 +112,13 @@ def closure_of(function: types.FunctionType) -> list[Any]:
     return values
 
 
-def describe(value: Any) -> Any:
-    """A JSON value that differs when `value` does. A function counts with all that it reads."""
-    seen: dict[int, tuple[Any, Any]] = {}  # Holding each value keeps its id from being used again.
+def describe(value: Any, names: Iterable[tuple[Any, str]] = ()) -> Any:
+    """A JSON value that differs when `value` does. A function counts with all that it reads.
+
+    `names` pairs some parts with what to write in their place.
+    """
+    # Holding each value keeps its id from being used again.
+    seen: dict[int, tuple[Any, Any]] = {id(part): (part, name) for part, name in names}
 
     def inner(part: Any) -> Any:
         if part is None or isinstance(part, bool | int | str):
@@ -158,7 +162,8 @@ def _parts(value: Any) -> Any:
         held = value.__defaults__, value.__kwdefaults__, closure_of(value)
         names = set(names_in(value.__code__))
         read = {name: value.__globals__[name] for name in names if name in value.__globals__}
-        if is_installed(value):  # Its data, and not the whole library behind it.
+        # Of a library's function only its data counts. A user's wrapper may have copied the library's `__module__`.
+        if is_installed(value) and is_installed(sys.modules.get(value.__globals__.get("__name__", ""))):
             read = {name: item for name, item in read.items() if isinstance(item, _DATA)}
         modules = [m for m in (*read.values(), *held[2]) if isinstance(m, types.ModuleType) and not is_installed(m)]
         settings = {m.__name__: {name: vars(m)[name] for name in names & vars(m).keys()} for m in modules}

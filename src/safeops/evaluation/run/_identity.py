@@ -22,7 +22,7 @@ _NO_EFFECT = {"transformers_version", "architectures", "auto_map", "dtype", "tor
 _NO_EFFECT |= {"id2label", "label2id", "task_specific_params", "output_attentions", "output_hidden_states"}
 _DIGESTS = {"weights": "weights", "inputs": "inputs", "generation_options": "generation options"}
 _DIGESTS["tokenizer"] = "tokenizer settings (its vocabulary or special tokens)"
-_LATER_DIGESTS = {"other_weights": "weights outside parameters()", "hooks": "hooks"}
+_LATER_DIGESTS = {"other_weights": "weights outside parameters()", "hooks": "hooks", "forwards": "forward methods"}
 ROPE = ("rope_parameters", "rope_scaling", "rope_theta")
 
 
@@ -83,6 +83,7 @@ class Run:
             "other_weights": _state.of_other_weights(self.options.model),
             "attributes": _state.of_attributes(self.options.model),
             "hooks": _state.of_hooks(self.options, self.prompts[0]),
+            "forwards": _state.of_forwards(self.options.model),
             "precision": _state.of_precision(self.options),
             "noise": _noise.default(self.options.model.device),
         }
