@@ -115,6 +115,7 @@ def test_evaluation_during_training_loads_the_best_model(family, tmp_path):
         lambda p: torch.tensor(p.predictions)[:, :-1, :],
         lambda p: torch.from_numpy(p.predictions[:2, 1:]).topk(2),
         lambda p: torch.as_tensor(p.predictions).flatten().topk(1),
+        lambda p: {"found": (torch.from_numpy(np.array(p.predictions)).argmax(-1) == 29).sum()},
     ],
 )
 def test_a_function_written_for_logits(on_logits, tmp_path):
@@ -323,9 +324,27 @@ def confidence(output):
     return {"first": (odds / odds.sum(-1, keepdims=True))[..., 3].mean()}
 
 
-@pytest.mark.parametrize(
-    "function", [Found(), Found(REFERENCES), confidence], ids=["method", "held references", "softmax"]
-)
+def on_real_rows(function):
+    def metric(output):
+        assert output.label_ids.shape[1] > 5
+        return {"value": function(output.predictions)}
+
+    return metric
+
+
+FOR_LOGITS = {
+    "method": Found(),
+    "held references": Found(REFERENCES),
+    "softmax": confidence,
+    "one result": lambda output: {"rare": (np.asarray(output.predictions).argmax(-1) == 29).mean()},
+    "one result for ids": lambda output: {"top": np.argsort(np.asarray(output.predictions))[..., -1].max()},
+    "fails, argmax": on_real_rows(lambda logits: np.asarray(logits).argmax(-1).mean()),
+    "fails, floats": on_real_rows(lambda logits: np.asarray(logits, np.float32).argmax(-1).mean()),
+    "fails, exp": on_real_rows(lambda logits: np.exp(np.asarray(logits)).sum(-1).mean()),
+}
+
+
+@pytest.mark.parametrize("function", FOR_LOGITS.values(), ids=FOR_LOGITS)
 def test_a_function_for_logits_is_found_by_calling_it_before_any_work(function, tmp_path):
     runner = trainer("gpt2", tmp_path, function)
     runner.model.register_forward_pre_hook(lambda *_: pytest.fail("The model ran."))
@@ -340,6 +359,8 @@ def test_a_function_for_logits_is_found_by_calling_it_before_any_work(function, 
         lambda ids: np.asarray(ids == 1).argmax(1).mean(),
         lambda ids: np.count_nonzero(np.array(ids), 1).mean(),
         lambda ids: len(np.unique(ids)),
+        lambda ids: (np.asarray(ids) > 28).sum(),
+        lambda ids: np.asarray(ids).max(),
         lambda ids: (ids.argmax(-1) if ids.ndim == 3 else ids).mean(),
     ],
 )
@@ -347,6 +368,15 @@ def test_a_function_for_ids_that_also_runs_on_logits(on_ids, tmp_path):
     runner = trainer("gpt2", tmp_path, lambda output: {"value": on_ids(output.predictions)})
     out = runner.predict(rows("gpt2"))
     assert out.metrics["test_value"] == on_ids(out.predictions)
+
+
+def test_a_function_for_ids_that_fails_on_made_up_rows(tmp_path):
+    def words(ids):
+        ids = np.asarray(ids)
+        return len(" ".join(WORDS.batch_decode(np.where(ids >= 0, ids, 0), skip_special_tokens=True)).split())
+
+    out = trainer("gpt2", tmp_path, on_real_rows(words)).predict(rows("gpt2"))
+    assert out.metrics["test_value"] == words(out.predictions) > 0
 
 
 @pytest.mark.parametrize("allow_argmax", [False, True])

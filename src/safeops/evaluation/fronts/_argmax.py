@@ -106,11 +106,12 @@ class _Torch(TorchFunctionMode):
         self.watch = watch
 
     def _has_ids(self, x: Any) -> bool:
-        if isinstance(x, Tensor):  # torch.from_numpy is not seen, but shares the memory.
-            start = self.watch.ids.ctypes.data
-            is_plain = type(x) is Tensor and x.is_cpu and x.layout == torch.strided
-            return hasattr(x, "has_ids") or (is_plain and start <= x.data_ptr() < start + self.watch.ids.nbytes)
-        return isinstance(x, np.ndarray) and (getattr(x, "has_ids", False) or np.may_share_memory(x, self.watch.ids))
+        if getattr(x, "has_ids", False):
+            return True
+        if type(x) is Tensor and x.is_cpu and x.layout == torch.strided and x.dtype == torch.int64:
+            x = x.numpy()  # torch.from_numpy is not seen.
+        ids = self.watch.ids
+        return isinstance(x, np.ndarray) and (np.may_share_memory(x, ids) or np.array_equal(x, ids))
 
     def __torch_function__(self, func: Any, types: Any, args: tuple[Any, ...] = (), kwargs: Any = None) -> Any:
         kwargs, name = kwargs or {}, getattr(func, "__name__", "")

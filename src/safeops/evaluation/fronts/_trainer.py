@@ -230,8 +230,10 @@ class GenerationTrainer(Trainer):
             asked = {"inputs": labels.copy(), "losses": np.ones(len(labels))}
             return self._compute(predictions, labels, {name: asked[name] for name in self._included()})
 
-        if _probe.reads_logits(call, tokens, max(vocabulary or 0, max(tokens) + 1), len(data.labels)):
-            _argmax.refuse("compute_metrics was written for logits, as a call on made-up ones shows")
+        answers, labels = self._tables([row[row != IGNORE] for row in data.labels], data.labels, options)
+        assert labels is not None
+        if _probe.reads_logits(call, tokens, max(vocabulary or 0, max(tokens) + 1), answers, labels):
+            _argmax.refuse("compute_metrics was written for logits, as a trial call shows")
         self._probed = self.compute_metrics
 
     def evaluation_loop(
