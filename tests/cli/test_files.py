@@ -69,10 +69,19 @@ def test_a_named_encoding(tmp_path, name):
         "text,fixed text,note\na,b,x\nc,d,,\ne,f,\n",
     ],
 )
-def test_a_stray_delimiter(tmp_path, content):
-    for name, mark in (("a.csv", ","), ("a.tsv", "\t")):
-        assert read(tmp_path, name, content.replace(",", mark)) == [["a", "b"], ["c", "d"], ["e", "f"]]
-        assert read(tmp_path, name, content.replace(",", mark), limit=1) == [["a", "b"]]
+def test_a_stray_tab_is_no_text_but_another_delimiter_may_be(tmp_path, content):
+    assert read(tmp_path, "a.tsv", content.replace(",", "\t")) == [["a", "b"], ["c", "d"], ["e", "f"]]
+    assert read(tmp_path, "a.tsv", content.replace(",", "\t"), limit=1) == [["a", "b"]]
+    for mark in ",;|":
+        with pytest.raises(InputError, match=r"line [23] has \d cells .* Put quotes"):
+            read(tmp_path, "a.csv", content.replace(",", mark))
+
+
+def test_a_delimiter_ends_every_row_or_none(tmp_path):
+    content = "text,fixed text\n" + "a,b,\n" * 60
+    assert read(tmp_path, "a.csv", content) == [["a", "b"]] * 60
+    with pytest.raises(InputError, match="line 62 has 2 cells but other rows have 3"):
+        read(tmp_path, "a.csv", content + "c,d\n")
 
 
 def test_short_rows_are_refused_however_many_since_any_cell_may_be_the_lost_one(tmp_path):
@@ -173,7 +182,7 @@ def test_cells_stay_text(tmp_path):
         ("a.csv", "id,text,fixed text,source\n1,teh,the,web\nhelo,hello,web\n", "line 3 has 3 cells"),
         ("a.csv", "text,fixed text,note\nhello, wrld,Hello world,\nteh,the,\n", "line 2 has 4 cells"),
         ("a.csv", "text,fixed text\na,b\nc,d,e\nf,g,h\ni,j,k\n", "line 3 has 3 cells"),
-        ("a.csv", "id,text,fixed text,source\n1,a,b,,\n2,c,d,,\ne,f,web,\n3,g,h,,\n", "4 cells but other rows have 5"),
+        ("a.csv", "id,text,fixed text,source\n1,a,b,,\n2,c,d,,\ne,f,web,\n3,g,h,,\n", "line 2 has 5 cells"),
         ("a.csv", "id,text,fixed text,note\n1,a,b,\n2,c,d\nhelo,hello,rare\n", "line 3 has 3 cells"),
         ("a.csv", "text,fixed text,source\nteh,the,web\nhelo,web\n", "line 3 has 2 cells"),
         ("a.csv", ("\ufeff" + CLEAN) * 2, "line 6 repeats the header"),

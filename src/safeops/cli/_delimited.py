@@ -42,32 +42,27 @@ def read(file: TextFile, columns: Sequence[str], limit: int | None) -> Rows:
         return
     places, names = find_columns(file, header.cells, columns), set(header.names)
     quoting = _quoting(file, header, limit)
-    width, named = _row_width(header, head, quoting), _filled(header.cells)
+    width = _row_width(header, head, quoting)
     for number, cells in _records(file, header, quoting):
         if {key(cell) for cell in cells} - {""} == names:
             raise InputError(f"{file}, line {number} repeats the header. Remove it.")
-        if _filled(cells) > len(header.cells) or _may_have_moved(cells, places, width, named):
+        if _filled(cells) > len(header.cells) or not _is_whole(cells, header, width, max(places) + 1):
             raise InputError(f"{file}, line {number} has {_ragged(len(cells), header, width)}")
         yield f"line {number}", [cells[place] for place in places]
 
 
-def _may_have_moved(cells: list[str], places: list[int], width: int, named: int) -> bool:
-    """Whether a row of an odd length could as well have a cell split or lost among the wanted `places`.
-
-    The header's names take `named` cells.
-    """
-    filled, wanted = _filled(cells), max(places) + 1
-    if len(cells) == width or len(cells) == filled == named:
-        return False
-    # A short row may have lost any cell. A split one pushes text past the wanted columns, unless there is only one.
-    return len(cells) < width or filled > wanted or named == 1
+def _is_whole(cells: list[str], header: _Header, width: int, wanted: int) -> bool:
+    """Whether the first `wanted` cells are surely all of their columns' text. A short row may have lost any cell."""
+    if len(cells) > width:  # A tab at the end is no text, but a comma may be, as in "Dear Sir,".
+        return header.delimiter == "\t" and _filled(cells) <= wanted
+    return len(cells) == width or (len(cells) == _filled(cells) == _filled(header.cells) and width <= len(header.cells))
 
 
 def _ragged(count: int, header: _Header, width: int) -> str:
     others = f"other rows have {width}" if count == len(header.cells) else f"the header has {len(header.cells)}"
     if count < width:
         return f"{count} cells but {others}. Put a {header.delimiter!r} between all cells, empty ones too."
-    return f"{count} cells but {others}. Put quotes around a cell that holds {header.delimiter!r}."
+    return f"{count} cells but {others}. Put quotes around a cell that holds {header.delimiter!r}, or remove that."
 
 
 def _filled(cells: list[str]) -> int:
@@ -114,7 +109,9 @@ def _row_width(header: _Header, head: list[str], quoting: Any) -> int:
     with contextlib.suppress(csv.Error):  # The head may end inside a quoted cell.
         for cells in header.reader(head, quoting):
             votes[len(cells)] += len(cells) >= named and 0 < _filled(cells) <= len(header.cells)
-    return max(votes, key=lambda width: (votes[width], -width))
+    width = max(votes, key=lambda width: (votes[width], -width))
+    # Where only some rows end so, the delimiter may be their text.
+    return min(width, len(header.cells)) if votes[len(header.cells)] > 1 else width
 
 
 def _quoting(file: TextFile, header: _Header, limit: int | None) -> Any:
