@@ -23,7 +23,8 @@ _Value = TypeVar("_Value")
 @functools.lru_cache(maxsize=1)
 def _host_group(world: object) -> Any:
     """Results are small Python objects, which NCCL would send through a GPU that may be full."""
-    return world if dist.get_backend() == "gloo" else dist.new_group(backend="gloo")
+    atexit.register(_host_group.cache_clear)  # A group whose threads outlive the interpreter aborts the process.
+    return dist.new_group(backend="gloo")
 
 
 class Ranks:
@@ -35,7 +36,7 @@ class Ranks:
             atexit.register(lambda: dist.is_initialized() and dist.destroy_process_group())
         joined = distributed and dist.is_initialized()
         self.rank, self.count = (dist.get_rank(), dist.get_world_size()) if joined else (0, 1)
-        self._group = _host_group(dist.group.WORLD) if self.count > 1 else None
+        self._group = _host_group(dist.group.WORLD) if self.count > 1 and dist.get_backend() != "gloo" else None
         self._lockstep: Lockstep | None = None
 
     @contextlib.contextmanager
