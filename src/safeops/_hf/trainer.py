@@ -24,8 +24,7 @@ def correct_label_count(labels_that_count: LabelsThatCount) -> None:
                 drawn.append(batch)
                 yield labels_that_count(trainer, batch)
 
-        batches = counted()
-        return drawn, stock(trainer, batches, *args, **kwargs)[1]
+        return drawn, stock(trainer, counted(), *args, **kwargs)[1]
 
     def install(module: ModuleType) -> None:
         if hasattr(module.Trainer, "_get_num_items_in_batch"):

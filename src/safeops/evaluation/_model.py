@@ -14,7 +14,7 @@ from torch import nn
 from safeops._core import torch_private
 from safeops._core.backends import WithoutCudnnAttention
 from safeops._core.checks import Array, check_token_ids
-from safeops._hf import generation
+from safeops._hf import generation, origin
 from safeops.errors import InputError, UnsupportedError
 from safeops.evaluation import _threads
 
@@ -89,7 +89,7 @@ class Model:
         """Whether a prompt's token sees none that follow it."""
         self.parameters = _parameters(type(self.core))
         self.cache_name = "cache" if "cache" in self.parameters else "past_key_values"
-        self.is_stock = is_stock(next(cls for cls in type(self.core).__mro__ if "forward" in vars(cls)))
+        self.is_stock = is_stock(origin.forward_owner(type(self.core)))
         """Whether the `forward` is transformers' own."""
         self.is_compiled = any(map(torch_private.is_compiled, model.modules()))
         around = itertools.takewhile(lambda module: module is not self.core, model.modules())

@@ -48,7 +48,7 @@ def _custom_entries(config: Any) -> dict[str, Any]:
 
 class Options:
     def __init__(self, model: Model, given: dict[str, Any]) -> None:
-        given = {name: value for name, value in given.items() if (name, value is None) != ("num_beams", True)}
+        given = {name: value for name, value in given.items() if name != "num_beams" or value is not None}
         config, stored = given.pop("generation_config", None), model.module.generation_config
         if not isinstance(config, transformers.GenerationConfig | None):
             raise InputError(f"generation_config is a {type(config).__name__}. Pass a transformers.GenerationConfig.")

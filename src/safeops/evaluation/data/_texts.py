@@ -118,9 +118,8 @@ class Encoder:
             if self.chat.is_undecided and getattr(self.processor, "chat_template", None):
                 self._require_templated(number, text)
             return self._tokenise(number, text, add_special_tokens=True)
-        return self._messages(number, lambda: [_template.message("user", text, self.processor is not self.tokenizer)])[
-            0
-        ]
+        turn = _template.message("user", text, self.processor is not self.tokenizer)
+        return self._messages(number, lambda: [turn])[0]
 
     @functools.cached_property
     def _signs(self) -> list[str]:

@@ -63,7 +63,7 @@ class Folder:
             self._run = stored if stored and self._format > 1 else run.record | {"has_format_1_rows": bool(stored)}
             if stored:
                 self._run["noise"] = stored.get("noise", _noise.GENERATORS)
-            if not stored:
+            else:
                 self.write(RUN, self._run)
             yield
         finally:
