@@ -90,7 +90,7 @@ def of_forwards(model: Model) -> dict[str, Any]:
     for path, module in _modules(model):
         forward = inspect.unwrap(module.forward, stop=lambda link: origin.package_of(link) not in _ONLY_WRAP)
         if getattr(forward, "__self__", None) is module:
-            forward = forward.__func__  # type: ignore[attr-defined]
+            forward = forward.__func__
         owner, package = origin.forward_owner(type(module)), origin.package_of(forward)
         is_classes = inspect.unwrap(forward) is inspect.unwrap(vars(owner)["forward"])
         if package != "safeops" and not (is_classes and is_installed(owner) and package == _package(owner)):
