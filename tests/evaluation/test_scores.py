@@ -57,6 +57,8 @@ def test_normalize_follows_postprocess_and_leaves_the_loss_and_the_predictions()
         ({"normalize": "upper"}, "whisper_english"),
         ({"normalize": len}, "normalize returned"),
         ({"normalize": "lower", "metrics": "loss"}, "metrics of text"),
+        ({"postprocess": str.lower, "metrics": "loss"}, "postprocess is for metrics of text"),
+        ({"bootstrap": 10, "metrics": []}, "bootstrap is for scores"),
         ({"loss_only": True, "metrics": "loss,chrf"}, "no text to score"),
     ],
 )

@@ -136,8 +136,11 @@ def evaluate(
             raise InputError(f"{', '.join(named)} cannot be scored without references. Pass them, or no metrics.")
         if metrics is None and data.references:
             named = _metrics.resolve(_metrics.DEFAULT_METRICS)
-        if normalizer and not _metrics.needs_text(named):
-            raise InputError("normalize is for metrics of text, and there are none. Pass some, or leave it out.")
+        if (normalizer or postprocess) and not _metrics.needs_text(named):
+            name = "normalize" if normalizer else "postprocess"
+            raise InputError(f"{name} is for metrics of text, and there are none. Pass some, or leave it out.")
+        if bootstrap and not named:
+            raise InputError("bootstrap is for scores, and there are no metrics. Pass some, or leave it out.")
         folder = None if output_dir is None else Folder(output_dir, data.texts)
         prepared.extend((encoder, data, generates, named, normalizer, folder))
         return _identity.of_rows(data.prompts)
