@@ -61,11 +61,18 @@ def kind_of(device: torch.device) -> str:
 def capability_of(device: torch.device) -> tuple[int, int] | None:
     if device.type == "cuda":
         return torch.cuda.get_device_capability(device)
-    return cast(Gpu, PLANNED_GPU.get()).capability if is_planned() else None
+    return gpu_of(device).capability if is_planned() else None
+
+
+def gpu_of(device: torch.device) -> Gpu:
+    if planned := PLANNED_GPU.get():
+        return planned
+    card = torch.cuda.get_device_properties(device)
+    return Gpu((card.major, card.minor), card.total_memory, card.multi_processor_count)
 
 
 def total_memory(device: torch.device) -> int:
-    return int((PLANNED_GPU.get() or torch.cuda.get_device_properties(device)).total_memory)
+    return gpu_of(device).total_memory
 
 
 @functools.cache
@@ -122,16 +129,11 @@ HOST_SECONDS = 2.5e-3
 """What the host takes to launch one decoder layer, forward and backward. Measured beside an H100."""
 
 
-def gpu_of(device: torch.device) -> Gpu:
-    card = torch.cuda.get_device_properties(device)
-    return Gpu((card.major, card.minor), card.total_memory, card.multi_processor_count)
-
-
 def waits_for_host(device: torch.device, dtype: torch.dtype, tokens: int, hidden_size: int) -> bool:
     """Whether a GPU would finish a decoder layer before the host has launched it, so that only host time counts."""
     if kind_of(device) != "cuda":
         return False
-    gpu, is_half = PLANNED_GPU.get() or gpu_of(device), compute_dtype(device, dtype) in (torch.float16, torch.bfloat16)
+    gpu, is_half = gpu_of(device), compute_dtype(device, dtype) in (torch.float16, torch.bfloat16)
     speed = gpu.processors * {9: 4e12, 10: 8e12}.get(gpu.capability[0], 1.5e12) / (1 if is_half else 8)
     operations = 72 * tokens * hidden_size * (hidden_size + 750)  # The second term stands for its memory traffic.
     return operations / speed < HOST_SECONDS

@@ -2,6 +2,8 @@
 
 import torch
 
+from safeops._core.backends import total_memory
+
 
 def readable(size: int) -> str:
     """Bytes in the largest binary unit that keeps them at 1 or more."""
@@ -12,7 +14,7 @@ def readable(size: int) -> str:
 def total_on_gpu(device: torch.device) -> int:
     """The card's memory, or the share of it to which this process has limited itself."""
     share = getattr(torch.cuda, "get_per_process_memory_fraction", lambda _: 1)(device)
-    return int(share * torch.cuda.mem_get_info(device)[1])
+    return int(share * total_memory(device))
 
 
 def free_on_gpu(device: torch.device) -> int:
