@@ -4,7 +4,6 @@ import atexit
 import contextlib
 import dataclasses
 import os
-import time
 from typing import Any
 
 import torch
@@ -193,6 +192,19 @@ def _install_storages() -> None:
     )
 
 
+def _wait_for_backward_threads() -> None:
+    """A device's thread can outlast `backward()`, and is then the one to free the Python context of that call. It needs
+    the interpreter's lock for that, and aborts the process if Python has begun to end.
+
+    Each thread takes its tasks in turn, so it is done once it has run another. This one carries no Python context.
+    """
+    with torch.inference_mode(False):
+        leaves = tuple(torch.empty(0, device=index, requires_grad=True) for index in range(_native.DEVICES))
+        gradients = tuple(map(torch.empty_like, leaves))
+        engine = torch.autograd.Variable._execution_engine
+        engine.run_backward(leaves, gradients, False, False, (), allow_unreachable=True, accumulate_grad=True)
+
+
 def install() -> None:
     for name, function in _REPLACEMENTS.items():
         for module in (torch.cuda, torch.cuda.memory, torch.cuda.random):
@@ -202,8 +214,7 @@ def install() -> None:
         for module in (torch.accelerator, torch.accelerator.memory):
             setattr(module, function.__name__, function)
     torch.cuda._initialized = True
-    # A backward's thread may still be freeing Python objects, and aborts the process if Python ends under it.
-    atexit.register(time.sleep, 0.2)
+    atexit.register(_wait_for_backward_threads)
     torch._C._cuda_getCurrentRawStream = lambda index: 0  # bitsandbytes looks it up as PEFT imports it.
     torch.cuda.default_generators = (torch.default_generator,) * _native.DEVICES
     Tensor.pin_memory = lambda self, device=None: self.clone()
