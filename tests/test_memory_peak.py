@@ -1,6 +1,7 @@
 """The peak that `estimate_memory` traces for a batch, against the allocator's."""
 
 import functools
+import gc
 import json
 import random
 import sys
@@ -139,6 +140,35 @@ def test_a_machine_with_no_gpu_predicts_a_gpus_peak(case, monkeypatch):
         real = real_peak(build, batch, DEVICE)
     monkeypatch.setattr(_devices, "gpus", list)
     assert estimate_memory(on_meta(build), batch=batch).peak_bytes == pytest.approx(real, rel=0.05)
+
+
+def budgeted(budget):
+    """Its layers hold most of the peak."""
+    config = transformers.LlamaConfig(**SIZES | {"vocab_size": 8}, intermediate_size=176, use_cache=False)
+    return patch_flash_attn(transformers.LlamaForCausalLM(config), activation_budget=budget)
+
+
+def short_rows():
+    ids = torch.randint(8, (4, 64))
+    return {"input_ids": ids, "labels": ids}
+
+
+@since(4, 53)
+@pytest.mark.parametrize("budget", ["2.3MiB", "1MiB"], ids=["recomputed", "parts"])
+def test_the_peak_under_an_activation_budget(budget):
+    assert_predicted(functools.partial(budgeted, budget), short_rows())
+
+
+@since(4, 53)
+@pytest.mark.simulated
+def test_an_automatic_budget_follows_the_planned_gpu():
+    build, batch, room = functools.partial(budgeted, "auto"), short_rows(), 3 * 2**20
+    gc.collect()
+    with simcuda.memory_limit(torch.cuda.memory_allocated() + room):
+        real = real_peak(build, batch, DEVICE)
+    tight, roomy = (estimate_memory(on_meta(build), batch=batch, gpu_memory=size).peak_bytes for size in (room, None))
+    assert tight == pytest.approx(real, rel=0.05)
+    assert tight < room < roomy
 
 
 def test_a_meta_model_is_traced_for_cuda_and_a_real_one_for_its_device():

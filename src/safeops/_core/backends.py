@@ -42,6 +42,8 @@ class Gpu(NamedTuple):
     capability: tuple[int, int]
     total_memory: int
     processors: int
+    traced_bytes: Callable[[], int] = lambda: 0
+    """What the memory planner's tensors would hold on it now."""
 
 
 PLANNED_GPU: ContextVar[Gpu | None] = ContextVar("safeops_planned_gpu", default=None)

@@ -2,7 +2,7 @@
 
 import torch
 
-from safeops._core.backends import total_memory
+from safeops._core.backends import PLANNED_GPU, total_memory
 
 
 def readable(size: int) -> str:
@@ -19,5 +19,7 @@ def total_on_gpu(device: torch.device) -> int:
 
 def free_on_gpu(device: torch.device) -> int:
     """What this process could still allocate, torch's unused cache included."""
+    if planned := PLANNED_GPU.get():
+        return max(planned.total_memory - planned.traced_bytes(), 0)
     in_reach = torch.cuda.mem_get_info(device)[0] + torch.cuda.memory_reserved(device)
     return int(min(in_reach, total_on_gpu(device)) - torch.cuda.memory_allocated(device))

@@ -6,12 +6,13 @@ has no values for the masks and ids that models read. These keep every small val
 
 import functools
 import types
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Hashable, Iterator
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
+from torch.multiprocessing.reductions import StorageWeakRef
 from torch.utils._mode_utils import no_dispatch
 from torch.utils._python_dispatch import TorchDispatchMode
 
@@ -139,6 +140,13 @@ def _values(x: Tensor) -> Tensor:
 
 def lacks_values(x: Tensor) -> bool:
     return x.is_meta or (isinstance(x, Fake) and x._memory.values is None)
+
+
+def memory_of(x: Tensor) -> tuple[Hashable, int]:
+    """A key that a plain or a traced tensor shares with its views, and their bytes. Nothing for any other subclass."""
+    if isinstance(x, Fake):
+        return x.allocation, x.allocation.size
+    return (StorageWeakRef(x.untyped_storage()), x.untyped_storage().nbytes()) if type(x) is Tensor else (None, 0)
 
 
 def _is_small(size: int, dtype: torch.dtype) -> bool:

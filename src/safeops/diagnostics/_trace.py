@@ -61,7 +61,7 @@ def trace(
     if autocast is None and torch.is_autocast_enabled(device.type):
         autocast = torch.get_autocast_dtype(device.type)
     counter = Trace()
-    with _planning(model, gpu):
+    with _planning(model, gpu and gpu._replace(traced_bytes=lambda: counter.held)):
         twin = _fake_copy(_with_lora(model, training), counter).train()
         counter.label = _FORWARD
         batch = _fake_batch(batch, counter)

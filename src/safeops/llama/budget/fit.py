@@ -8,7 +8,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 
-from safeops._core.backends import compute_dtype, is_transformed
+from safeops._core.backends import compute_dtype, is_transformed, kind_of
 from safeops._core.memory import free_on_gpu, readable
 from safeops._hf import checkpointing, trainer
 from safeops.errors import InsufficientMemoryError, UnsupportedError
@@ -74,7 +74,7 @@ def for_call(
 def _why_not(
     survey: Survey, batch: Batch, layers: Sequence[nn.Module] | None, auto_on: torch.device | None
 ) -> str | None:
-    if auto_on is not None and auto_on.type != "cuda":
+    if auto_on is not None and kind_of(auto_on) != "cuda":
         return f"the free memory of {auto_on} is not known"
     if layers is None:
         return "its layers cannot be checkpointed one by one, as they can from transformers 4.53"
@@ -133,7 +133,7 @@ def _within_free_memory(
     gradients = sum(_local(weight).nbytes for weight in trained)
     # Offloaded weights are not where they will be used.
     devices = {device, *(weight.device for weight in map(_local, _first_weights(layers)))}
-    room = (1 - _MARGIN) * min(free_on_gpu(each) for each in devices if each.type == "cuda")
+    room = (1 - _MARGIN) * min(free_on_gpu(each) for each in devices if kind_of(each) == "cuda")
     # A sharded layer is gathered whole, with the next one and its gradients.
     whole = sum(getattr(w, "ds_numel", w.numel()) * w.element_size() for w in layers[0].parameters())
     room -= 3 * whole * is_sharded

@@ -7,10 +7,10 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.multiprocessing.reductions import StorageWeakRef
 
 from safeops._core.backends import compute_dtype
 from safeops._core.checks import devices_of
+from safeops._core.torch_private_fakes import memory_of
 from safeops._hf import checkpointing
 from safeops.llama.call import rewrite
 from safeops.llama.call.check import tokens_of
@@ -43,10 +43,10 @@ def _saved(
 
     def counting(number: int, layer_forward: Callable[..., Any], *args: Any) -> Any:
         def count(x: Tensor) -> None:
-            is_activation = type(x) is Tensor and not isinstance(x._base, nn.Parameter)
-            if is_activation and (storage := StorageWeakRef(x.untyped_storage())) not in seen:
+            storage, size = memory_of(x)
+            if storage not in seen and not isinstance(x if x._base is None else x._base, nn.Parameter):
                 seen.add(storage)
-                sizes[number] += x.untyped_storage().nbytes()
+                sizes[number] += size
 
         with torch.autograd.graph.saved_tensors_hooks(count, lambda _: torch.empty(0)):
             return layer_forward(*args)
