@@ -11,6 +11,7 @@ from typing import Any, TypeVar, cast
 
 import torch
 from torch import Tensor, nn
+from torch._functorch.pyfunctorch import temporarily_pop_interpreter_stack
 from torch.nn.modules import module as all_modules
 
 _Function = TypeVar("_Function", bound=Callable[..., Any])
@@ -83,9 +84,16 @@ def is_whole_backward() -> bool:
 
 def needs_plain_operators(q: Tensor) -> bool:
     """Whether SDPA's fused kernels would fail the transform in progress. A GPU's serve vmap and one backward."""
-    levels = [level.key() for level in torch._C._functorch.get_interpreter_stack() or ()]
-    is_nested = levels.count(torch._C._functorch.TransformType.Grad) > 1
-    return not q.is_cuda or is_nested or torch.autograd.forward_ad._current_level >= 0
+    return not q.is_cuda or _gradient_levels() > 1 or torch.autograd.forward_ad._current_level >= 0
+
+
+def _gradient_levels() -> int:
+    """How many transforms in progress take a gradient. torch 2.1 shows only the innermost."""
+    if (level := torch._C._functorch.peek_interpreter_stack()) is None:
+        return 0
+    is_gradient = level.key() == torch._C._functorch.TransformType.Grad
+    with temporarily_pop_interpreter_stack():
+        return is_gradient + _gradient_levels()
 
 
 def plain_sdpa(*args: Any, **options: Any) -> Tensor:
