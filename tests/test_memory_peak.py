@@ -177,6 +177,7 @@ def test_a_meta_model_is_traced_for_cuda_and_a_real_one_for_its_device():
     assert cuda.parts["optimizer temporaries"] == cuda.parts["weights"] > cpu.parts["optimizer temporaries"]
     assert estimate_memory(meta, batch=batch).parts == cuda.parts
     assert estimate_memory(real, batch=batch).parts == cpu.parts
+    assert estimate_memory(real, batch=batch, gpu_memory="24GiB").parts == cuda.parts
 
 
 def test_the_parts_of_the_peak():
@@ -306,6 +307,8 @@ def test_a_model_that_cannot_be_traced_is_refused_by_name(build, reason):
         ({"tokens": 4}, InputError, "only one of them"),
         ({"device": "gpu"}, InputError, "device is 'gpu'"),
         ({"gpu_memory": "24"}, InputError, "with its unit"),
+        ({"gpu_memory": "24GiB", "device": "cpu"}, InputError, "gpu_memory is given"),
+        ({"pretrained": False}, InputError, "for the floor's advice"),
         ({"device": "mps"}, UnsupportedError, "mps"),
         ({"shards": 2}, UnsupportedError, "sharding"),
         ({"master_weights": True}, UnsupportedError, "master weights"),
@@ -370,6 +373,7 @@ def test_what_the_command_says_would_fit_does_and_no_more(memory, monkeypatch):
         ("--gpu-memory 24GiB", 2, "--gpu-memory is for the traced peak"),
         ("--checkpointing", 2, "--checkpointing is for the traced peak"),
         ("--batch-size 2 --length 8 --gpu-memory lots", 1, "--gpu-memory is 'lots'"),
+        ("--batch-size 2 --length 8 --from-scratch", 1, "for the floor's advice"),
         ("--batch-size 2 --length 8 --shards 2", 1, "sharding"),
         ("--batch-size 2000000000 --length 2000000000", 1, "tokens"),
     ],

@@ -87,10 +87,12 @@ def memory(
         module = model_from_config(str(model), getattr(torch, dtype) if dtype else None)
     training["lora_targets"] = tuple(lora_targets.replace(",", " ").split())
     training["quantize"] = None if quantize == "none" else quantize or stored_quantization(module)
+    training["pretrained"] = False if from_scratch else None
     fitting = None
     if step["batch_size"]:
         autocast = step["autocast"] and getattr(torch, step["autocast"])
-        training |= {"device": device, "autocast": autocast, "accumulation": step["accumulation"], "gpu_memory": room}
+        training |= {"device": device, "autocast": autocast, "accumulation": step["accumulation"]}
+        training["gpu_memory"] = None if device == "cpu" else room
         plan = Plan(
             model=str(model),
             dtype=next(module.parameters()).dtype,
@@ -101,7 +103,7 @@ def memory(
         )
         report, fitting = plan.report(), fit(plan, room) if room else None
     else:
-        report = estimate_memory(module, pretrained=False if from_scratch else None, **training)
+        report = estimate_memory(module, **training)
     if as_json:
         fields = ("total_bytes", "peak_bytes", "parameters", "parts", "largest", "savings")
         found = {name: getattr(report, name) for name in fields}

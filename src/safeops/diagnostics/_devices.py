@@ -40,6 +40,8 @@ def parse(device: torch.device | str | int) -> torch.device:
 def gpu_to_plan_for(device: torch.device, total_memory: int | None) -> Gpu | None:
     """That GPU if this machine has it, and else one like an 80 GiB A100. None for the CPU."""
     if device.type == "cpu":
+        if total_memory is not None:
+            raise InputError('gpu_memory is given, but device is "cpu". Pass device="cuda", or leave gpu_memory out.')
         return None
     if device.type != "cuda":
         raise UnsupportedError(f'The kernels of {device} are not known. Pass device="cuda" or device="cpu".')

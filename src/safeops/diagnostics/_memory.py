@@ -106,11 +106,12 @@ def estimate_memory(
     Args:
         model: A real model, or one built on the meta device. Its adapters and quantized weights are counted.
         batch: What the model is called with: a mapping of keyword arguments, a tuple of positional ones, or a tensor.
-        device: Whose kernels to trace: by default the model's device, and CUDA for a model on the meta device.
+        device: Whose kernels to trace: by default the model's device, and CUDA for a meta model or with `gpu_memory`.
         autocast: The dtype under which the forward runs. By default, that of an enclosing `torch.autocast`.
         accumulation: Whether gradients are accumulated over batches, and so are held during a forward.
         loss: Makes a scalar from the model's output. By default its `loss`, or the sum of an output that is a tensor.
-        gpu_memory: The size of the GPU to plan for, such as "24GiB", by which the fused loss sizes its strips.
+        gpu_memory: The size of the GPU to plan for, such as "24GiB". The fused loss sizes its strips by it, and
+            `activation_budget="auto"` takes all of it for free but what the trace holds.
         optimizer: torch's "sgd", "sgd_momentum", "adam", "adamw", "adamw_fused" or "adafactor"; bitsandbytes'
             "adam8bit" or "adamw8bit"; or the Trainer's "adamw_8bit", which keeps float32 state for embeddings.
         ema: Whether a moving average of the trainable weights is kept.
@@ -120,8 +121,8 @@ def estimate_memory(
         lora_rank: Count the model as if it were frozen and given LoRA adapters of this rank.
         lora_targets: The layers that get them, as PEFT's `target_modules`. By default, all linear ones but the head.
         quantize: Count its frozen linear layers as if bitsandbytes held them: "4bit", "4bit_double" or "8bit".
-        pretrained: Whether the weights have to be kept, which decides the advice. By default, true of a
-            transformers model and of one with adapters or quantized weights.
+        pretrained: Without `batch`: whether the weights have to be kept, which decides the advice. By default, true
+            of a transformers model and of one with adapters or quantized weights.
 
     Examples:
         >>> estimate_memory(nn.Linear(1024, 1024, bias=False, device="meta")).total_bytes // 2**20
@@ -157,7 +158,7 @@ def estimate_memory(
         parts, savings = job.parts(), _savings(job, _is_pretrained(model, job) if pretrained is None else pretrained)
         title = "Memory floor for each device ({:,} parameters); activations come on top"
     else:
-        _require_traceable(job, tokens)
+        _require_traceable(job, tokens, pretrained)
         training = Training(
             optimizer=job.optimizer,
             ema=job.ema,
@@ -191,9 +192,11 @@ def _savings(job: Job, pretrained: bool) -> dict[str, int]:
     return {name: size for name, size in sorted(savings.items(), key=lambda item: -item[1]) if 100 * size >= floor > 0}
 
 
-def _require_traceable(job: Job, tokens: int) -> None:
+def _require_traceable(job: Job, tokens: int, pretrained: bool | None) -> None:
     if tokens:
         raise InputError("tokens is for the floor, and a batch has its own. Pass only one of them.")
+    if pretrained is not None:
+        raise InputError("pretrained (--from-scratch) is for the floor's advice. Leave it out, or leave the batch out.")
     obstacles = {
         "sharding": job.shards > 1,
         "master weights": job.master_weights,

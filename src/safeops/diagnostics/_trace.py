@@ -55,7 +55,7 @@ def trace(
     model: nn.Module, batch: Any, training: Training, device: torch.device | str | int | None, gpu_memory: int | None
 ) -> Peak:
     _require_traceable(model, batch, training)
-    device = _home(model) if device is None else _devices.parse(device)
+    device = _home(model, gpu_memory) if device is None else _devices.parse(device)
     gpu = _devices.gpu_to_plan_for(device, gpu_memory)
     autocast = training.autocast
     if autocast is None and torch.is_autocast_enabled(device.type):
@@ -101,8 +101,10 @@ def _require_traceable(model: nn.Module, batch: Any, training: Training) -> None
             raise _refusal(model, f"{name} is sharded, sparse or a tensor subclass")
 
 
-def _home(model: nn.Module) -> torch.device:
+def _home(model: nn.Module, gpu_memory: int | None) -> torch.device:
     devices = {parameter.device for parameter in model.parameters() if not parameter.is_meta}
+    if gpu_memory is not None:
+        devices.discard(torch.device("cpu"))
     if len(devices) > 1:
         raise InputError(
             f"The model is split over {' and '.join(sorted(map(str, devices)))}.\n"
