@@ -185,3 +185,10 @@ def test_the_command_on_a_pretrained_config(tmp_path):
     config.save_pretrained(tmp_path)
     assert "quantized with gptq" in command("memory --lora-rank 8 --model", tmp_path).stderr
     assert command("memory --quantize none --model", tmp_path).exit_code == 0
+
+
+def test_a_layer_is_linear_by_its_type_and_not_by_its_name():
+    namesake = type("Conv1D", (torch.nn.Conv1d,), {})(4, 4, 3)
+    derived = type("Projection", (transformers.pytorch_utils.Conv1D,), {})(8, 4)
+    report = estimate_memory(torch.nn.Sequential(namesake, derived), lora_rank=2)
+    assert report.parts["gradients"] == 4 * 2 * (8 + 4)

@@ -1,6 +1,7 @@
 """A model's parameters as shapes and sizes, read without allocating anything."""
 
 import math
+import sys
 from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Any
@@ -120,16 +121,21 @@ def buffer_bytes(buffers: Iterable[Tensor]) -> int:
     return sum(sizes.values())
 
 
+def _is_a(value: object, package: str, name: str) -> bool:
+    """A package that has not been imported has made no objects."""
+    return issubclass(type(value), getattr(sys.modules.get(package), name, ()))
+
+
 def _is_linear(module: nn.Module) -> bool:
-    return isinstance(module, nn.Linear) or type(module).__name__ == "Conv1D"  # GPT-2's linear layer.
+    return isinstance(module, nn.Linear) or _is_a(module, "transformers.pytorch_utils", "Conv1D")  # GPT-2's.
 
 
 def _quantization(parameter: Any) -> Quantization | None:
     """bitsandbytes packs a weight only when it moves to its device, so one that is still whole counts as packed."""
-    kind = type(parameter).__name__
-    if kind == "Params4bit":
+    if _is_a(parameter, "bitsandbytes.nn", "Params4bit"):
         return Quantization(bits=4, block=parameter.blocksize, is_double=parameter.compress_statistics)
-    return QUANTIZATIONS["8bit"] if kind == "Int8Params" and not parameter.has_fp16_weights else None
+    is_int8 = _is_a(parameter, "bitsandbytes.nn", "Int8Params") and not parameter.has_fp16_weights
+    return QUANTIZATIONS["8bit"] if is_int8 else None
 
 
 def _held(tensor: Any) -> int:
