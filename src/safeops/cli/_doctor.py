@@ -30,9 +30,7 @@ def doctor(model: str | None, device: str | None, dtype: str, as_json: bool) -> 
         from safeops.cli._model_check import check_model
 
         model_checks = check_model(model, device, dtype)
-    findings = examine(machine)
-    findings["checks"] += model_checks
-    findings["ok"] = all(check["status"] != "failed" for check in findings["checks"])
+    findings = examine(machine, model_checks)
     click.echo(json.dumps(findings, indent=2) if as_json else printable("\n".join(_describe(findings))))
     if not findings["ok"]:
         raise SystemExit(1)

@@ -1,4 +1,4 @@
-"""A memory floor to check before training, and the checks behind `safeops doctor`."""
+"""The memory that training takes, the causes of an out-of-memory error, and the checks behind `safeops doctor`."""
 
 from safeops.diagnostics._memory import MemoryReport, estimate_memory
 

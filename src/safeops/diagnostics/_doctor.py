@@ -44,7 +44,7 @@ _REAL = np.arange(9) < np.array([[9], [4]])
 _Operation = Callable[..., Sequence[Tensor]]
 
 
-def examine(machine: Machine) -> dict[str, Any]:
+def examine(machine: Machine, model_checks: list[dict[str, str]]) -> dict[str, Any]:
     """The findings, as JSON values. A check's status is "passed", "failed" or "skipped"."""
     gpus, devices, results = machine.gpus, machine.usable or [torch.device("cpu")], list(machine.checks)
     results += [check for device in devices for check in _kernel_checks(device)]
@@ -56,6 +56,7 @@ def examine(machine: Machine) -> dict[str, Any]:
     for device in gpus:
         # A GPU that is full or lost cannot even be asked.
         results.append(_attempt(f"memory of {device}", functools.partial(_note_memory, memory, device)))
+    results += model_checks
     return {
         "ok": all(check["status"] != "failed" for check in results),
         "versions": _versions(),
