@@ -43,7 +43,7 @@ def check_model(name: str, device: str | None, dtype: str) -> list[dict[str, str
 def _causal_class(config: Any) -> Any:
     """The checkpoint's own class if it generates text, and otherwise its type's causal LM."""
     cls = getattr(transformers, (config.architectures or [""])[0], None)
-    if cls is not None and cls.__name__.endswith(("ForCausalLM", "ForConditionalGeneration")):
+    if cls is not None and cls.can_generate():
         return cls
     if type(config) not in transformers.MODEL_FOR_CAUSAL_LM_MAPPING:
         raise UnsupportedError(f"{config.model_type} is not a causal language model.")
