@@ -14,7 +14,7 @@ from safeops.rope import RotaryEmbedding, apply_rotary_pos_emb
 from tests.llama.models import LEFT, PACKED, RIGHT, VOCABULARY, Batch, build, modern
 from tests.support import assert_near, randn, tensor
 
-pytestmark = pytest.mark.cpu_only  # The simulator's tensors cannot be wrapped.
+pytestmark = pytest.mark.cpu_only
 
 
 def assert_transforms(function, x):

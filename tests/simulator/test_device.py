@@ -190,3 +190,8 @@ def test_compile_keeps_fused_attention(backend):
         actual = torch.autograd.grad(torch.compile(attend, backend=backend, fullgraph=True)(*qkv), qkv)
     torch.testing.assert_close(actual, torch.autograd.grad(attend(*qkv), qkv))
     assert (counts.events["sdpa cudnn"], counts.events["op sdpa backward"], counts.syncs) == (1, 1, 0)
+
+
+def test_a_forward_derivative_may_meet_a_tensor_that_has_no_tangent():
+    matrix = ones(2, 2)
+    assert torch.func.jvp(lambda x: x @ matrix, (ones(1, 2),), (ones(1, 2),))[1].tolist() == [[2, 2]]

@@ -25,7 +25,14 @@ _VIEWS = {
     "view_as_complex",
     "view_as_real",
 }
-_WRITTEN_FOR_CUDA = {"_fused_sdp_choice", "empty.memory_format", "empty_strided", "histc", "set_"}
+_WRITTEN_FOR_CUDA = {
+    "_efficientzerotensor",
+    "_fused_sdp_choice",
+    "empty.memory_format",
+    "empty_strided",
+    "histc",
+    "set_",
+}
 
 aten = torch.library.Library("aten", "IMPL")
 
@@ -80,6 +87,7 @@ def install() -> None:
         if has_cpu_kernel and name not in _WRITTEN_FOR_CUDA:
             _native.library().simcuda_use_cpu_kernel(name.encode(), name in _VIEWS)
     aten.impl("set_", _empty_storage, "CUDA")
+    aten.impl("_efficientzerotensor", torch.zeros, "CUDA")  # For forward derivatives. The CPU's has no memory to copy.
     aten.impl("record_stream", lambda tensor, stream: None, "CUDA")
     for name in ("convolution", "convolution_backward"):
         register(name, functools.partial(_on_cpu, getattr(torch.ops.aten, name)))
