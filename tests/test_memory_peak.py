@@ -14,7 +14,7 @@ from torch import nn
 
 from benchmarks.real_peak import allocator_peak, real_peak
 from safeops import InputError, UnsupportedError
-from safeops.cli._memory_plan import _largest
+from safeops.cli._memory_plan import Plan, _largest, _peaks_with_changes
 from safeops.diagnostics import _devices, estimate_memory
 from safeops.llama import patch_flash_attn, patch_info
 from tests.support import DEVICE, GIB, command
@@ -382,6 +382,18 @@ def test_bad_flags(memory, flags, code, words):
     result = memory(flags)
     assert result.exit_code == code
     assert words in result.stderr
+
+
+def test_a_change_that_raises_the_peak_hides_no_combination_that_fits(monkeypatch):
+    def peak(plan):
+        return 100 - 30 * plan.fused_loss - 30 * plan.checkpointing + 20 * (plan.dtype == torch.bfloat16)
+
+    monkeypatch.setattr(Plan, "peak", peak)
+    switches = {"checkpointing": False, "patch": False, "fused_loss": False}
+    plan = Plan(
+        model="", batch_size=1, length=1, dtype=torch.float32, optimizer="sgd", lora_rank=4, others=(), **switches
+    )
+    assert _peaks_with_changes(plan, 50)["--fused-loss --checkpointing"] == 40
 
 
 def test_the_search_for_the_largest_count():

@@ -145,10 +145,9 @@ def _peaks_with_changes(plan: Plan, room: int) -> dict[str, int]:
         with contextlib.suppress(InputError, UnsupportedError):  # A change that is not open to this model.
             peaks[name] = peak([name])
     chosen = list(peaks)
-    if peak(chosen) <= room:
-        for name in reversed(peaks):
-            if peak(fewer := [each for each in chosen if each != name]) <= room:
-                chosen = fewer
+    for name in reversed(peaks):  # A change may raise the peak beside others, so fewer can fit where all do not.
+        if peak(fewer := [each for each in chosen if each != name]) <= max(room, peak(chosen)):
+            chosen = fewer
     helpful = {name: size for name, size in peaks.items() if size <= max(room, 0.99 * plan.peak())}
     return helpful | ({" ".join(chosen): peak(chosen)} if chosen else {})
 
