@@ -1,6 +1,7 @@
 """The peak that `estimate_memory` traces for a batch, against the allocator's."""
 
 import functools
+import gc
 import json
 import random
 import sys
@@ -13,7 +14,7 @@ from torch import nn
 
 from benchmarks.real_peak import allocator_peak, real_peak
 from safeops import InputError, UnsupportedError
-from safeops.cli._memory_plan import _largest
+from safeops.cli._memory_plan import Plan, _largest, _peaks_with_changes
 from safeops.diagnostics import _devices, estimate_memory
 from safeops.llama import patch_flash_attn, patch_info
 from tests.support import DEVICE, GIB, command
@@ -141,12 +142,42 @@ def test_a_machine_with_no_gpu_predicts_a_gpus_peak(case, monkeypatch):
     assert estimate_memory(on_meta(build), batch=batch).peak_bytes == pytest.approx(real, rel=0.05)
 
 
+def budgeted(budget):
+    """Its layers hold most of the peak."""
+    config = transformers.LlamaConfig(**SIZES | {"vocab_size": 8}, intermediate_size=176, use_cache=False)
+    return patch_flash_attn(transformers.LlamaForCausalLM(config), activation_budget=budget)
+
+
+def short_rows():
+    ids = torch.randint(8, (4, 64))
+    return {"input_ids": ids, "labels": ids}
+
+
+@since(4, 53)
+@pytest.mark.parametrize("budget", ["2.3MiB", "1MiB"], ids=["recomputed", "parts"])
+def test_the_peak_under_an_activation_budget(budget):
+    assert_predicted(functools.partial(budgeted, budget), short_rows())
+
+
+@since(4, 53)
+@pytest.mark.simulated
+def test_an_automatic_budget_follows_the_planned_gpu():
+    build, batch, room = functools.partial(budgeted, "auto"), short_rows(), 3 * 2**20
+    gc.collect()
+    with simcuda.memory_limit(torch.cuda.memory_allocated() + room):
+        real = real_peak(build, batch, DEVICE)
+    tight, roomy = (estimate_memory(on_meta(build), batch=batch, gpu_memory=size).peak_bytes for size in (room, None))
+    assert tight == pytest.approx(real, rel=0.05)
+    assert tight < room < roomy
+
+
 def test_a_meta_model_is_traced_for_cuda_and_a_real_one_for_its_device():
     batch, real, meta = text(4, 4), llama(), on_meta(llama)
     cpu, cuda = (estimate_memory(meta, batch=batch, device=device) for device in ("cpu", "cuda"))
     assert cuda.parts["optimizer temporaries"] == cuda.parts["weights"] > cpu.parts["optimizer temporaries"]
     assert estimate_memory(meta, batch=batch).parts == cuda.parts
     assert estimate_memory(real, batch=batch).parts == cpu.parts
+    assert estimate_memory(real, batch=batch, gpu_memory="24GiB").parts == cuda.parts
 
 
 def test_the_parts_of_the_peak():
@@ -276,6 +307,8 @@ def test_a_model_that_cannot_be_traced_is_refused_by_name(build, reason):
         ({"tokens": 4}, InputError, "only one of them"),
         ({"device": "gpu"}, InputError, "device is 'gpu'"),
         ({"gpu_memory": "24"}, InputError, "with its unit"),
+        ({"gpu_memory": "24GiB", "device": "cpu"}, InputError, "gpu_memory is given"),
+        ({"pretrained": False}, InputError, "for the floor's advice"),
         ({"device": "mps"}, UnsupportedError, "mps"),
         ({"shards": 2}, UnsupportedError, "sharding"),
         ({"master_weights": True}, UnsupportedError, "master weights"),
@@ -340,6 +373,7 @@ def test_what_the_command_says_would_fit_does_and_no_more(memory, monkeypatch):
         ("--gpu-memory 24GiB", 2, "--gpu-memory is for the traced peak"),
         ("--checkpointing", 2, "--checkpointing is for the traced peak"),
         ("--batch-size 2 --length 8 --gpu-memory lots", 1, "--gpu-memory is 'lots'"),
+        ("--batch-size 2 --length 8 --from-scratch", 1, "for the floor's advice"),
         ("--batch-size 2 --length 8 --shards 2", 1, "sharding"),
         ("--batch-size 2000000000 --length 2000000000", 1, "tokens"),
     ],
@@ -348,6 +382,18 @@ def test_bad_flags(memory, flags, code, words):
     result = memory(flags)
     assert result.exit_code == code
     assert words in result.stderr
+
+
+def test_a_change_that_raises_the_peak_hides_no_combination_that_fits(monkeypatch):
+    def peak(plan):
+        return 100 - 30 * plan.fused_loss - 30 * plan.checkpointing + 20 * (plan.dtype == torch.bfloat16)
+
+    monkeypatch.setattr(Plan, "peak", peak)
+    switches = {"checkpointing": False, "patch": False, "fused_loss": False}
+    plan = Plan(
+        model="", batch_size=1, length=1, dtype=torch.float32, optimizer="sgd", lora_rank=4, others=(), **switches
+    )
+    assert _peaks_with_changes(plan, 50)["--fused-loss --checkpointing"] == 40
 
 
 def test_the_search_for_the_largest_count():

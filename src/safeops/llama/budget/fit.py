@@ -8,7 +8,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 
-from safeops._core.backends import compute_dtype, is_transformed
+from safeops._core.backends import compute_dtype, is_transformed, kind_of
 from safeops._core.memory import free_on_gpu, readable
 from safeops._hf import checkpointing, trainer
 from safeops.errors import InsufficientMemoryError, UnsupportedError
@@ -82,7 +82,7 @@ def _go_without(call: Call, reason: str, error: Exception | None = None) -> None
 def _why_not(
     survey: Survey, batch: Batch, layers: Sequence[nn.Module] | None, auto_on: torch.device | None
 ) -> str | None:
-    if auto_on is not None and auto_on.type != "cuda":
+    if auto_on is not None and kind_of(auto_on) != "cuda":
         return f"the free memory of {auto_on} is not known"
     if layers is None:
         return "its layers cannot be checkpointed one by one, as they can from transformers 4.53"
@@ -136,7 +136,7 @@ def _room(layers: Sequence[nn.Module], device: torch.device, is_sharded: bool) -
     firsts = (next(layer.parameters(), None) for layer in layers)
     # Offloaded weights are not where they will be used.
     devices = {device, *(_local(weight).device for weight in firsts if weight is not None)}
-    room = (1 - _MARGIN) * min(free_on_gpu(each) for each in devices if each.type == "cuda")
+    room = (1 - _MARGIN) * min(free_on_gpu(each) for each in devices if kind_of(each) == "cuda")
     if is_sharded:  # A layer is gathered whole, with the next one and its gradients.
         room -= 3 * sum(getattr(w, "ds_numel", w.numel()) * w.element_size() for w in layers[0].parameters())
     return room
