@@ -6,6 +6,7 @@ import pytest
 import torch
 
 from safeops import InputError, UnsupportedError
+from safeops._hf import ERA
 from safeops.llama import patch_flash_attn, patch_info
 from tests.llama.models import LEFT, PATHS, RIGHT, VOCABULARY, Batch, alone, assert_as_alone
 from tests.llama.tiny import served_types, tiny_model
@@ -112,6 +113,15 @@ def test_phimoe_switches_its_scaling_for_each_row_as_it_generates():
     actual = patched.generate(batch.ids, attention_mask=batch.mask, **options)
     expected = stock.generate(batch.ids[1:, 4:], use_cache=False, **options)
     assert_near(torch.stack(actual.scores)[:, 1:], torch.stack(expected.scores))
+
+
+def test_one_left_padded_row_behind_a_bias_is_right_or_refused():
+    (stock, patched), batch = models("qwen3_next", attention_bias=True), Batch([[0] * 3 + [1] * 9])
+    if ERA.masks_a_single_row:
+        assert_as_alone(stock, patched, batch, patched(**batch.inputs(), use_cache=False))
+    else:
+        with pytest.raises(UnsupportedError, match=r"bias of .*self_attn"):
+            patched(**batch.inputs())
 
 
 @pytest.mark.parametrize(("name", "bias"), [("jamba", "mamba_proj_bias"), ("lfm2", "conv_bias")])

@@ -42,6 +42,8 @@ class Era:
     """The loops of `generate()` whose keyword arguments reach the model."""
     takes_mask_for_each_kind = transformers_version() >= (5, 13)
     """Whether a model with recurrent layers takes a dict with a mask for each kind of layer."""
+    masks_a_single_row = transformers_version() >= (5, 17)
+    """Whether recurrent layers are known to heed the mask of a batch of one."""
     checkpoints_inside_layer_call = True
     pads_caches = True
     """Whether the keys of unpadded layers can be given to the caller in a padded cache."""

@@ -63,7 +63,7 @@ def for_call(
     report.has_trained = True
     if fit.is_over:
         advice = "Shorten the longest sequence, or use a smaller batch."
-        if needs.logits > fit.peak / 4:
+        if needs.logits > fit.peak / 4 and route.strategy != "fused":
             advice = f"Up to {readable(needs.logits)} of that is for logits, which fused_loss=True does not hold."
         if wanted != "auto":
             raise InsufficientMemoryError(f"This batch does not fit: {fit.reason}.\n{advice}")

@@ -370,10 +370,12 @@ def _refuse_right_padding(keys: Array, continued: Array | bool = True) -> None:
 def _require_whole_rows(base: Any, family: Family, real: Array, splits: Array) -> None:
     if splits.any() or not (real[:, 1:] & ~real[:, :-1]).any():  # Packed documents reach them without padding.
         return
-    # Those layers hide padding by zeroing their input.
-    inputs = (module for name, module in base.named_modules() if f".{family.recurrent}.in_proj" in name)
-    if any(getattr(module, "bias", None) is not None for module in inputs):
-        raise UnsupportedError(
-            f"The recurrent layers of {type(base).__name__} have a bias on their input, which would carry the padding "
-            "into the tokens after it.\nPad on the right, or generate for one row at a time."
-        )
+    # Those layers hide padding by zeroing their input. Where they do not, we zero it before the first layer.
+    inside, must_stay_zero = f".{family.recurrent}.", len(real) == 1 and not ERA.masks_a_single_row
+    for name, module in base.named_modules():
+        is_on_the_way = f"{inside}in_proj" in name or (must_stay_zero and inside not in f"{name}.")
+        if is_on_the_way and getattr(module, "bias", None) is not None:
+            raise UnsupportedError(
+                f"The bias of {name} would carry the padding through the recurrent layers of {type(base).__name__}, "
+                "into the tokens after it.\nPad on the right, or pass one row at a time without padding."
+            )

@@ -32,11 +32,11 @@ def for_layers(
     if survey.family.recurrent:  # Given offsets, its kernels would take the batch for a single row.
         arguments.update(dict.fromkeys(arguments.keys() & {"cu_seq_lens_q", "cu_seq_lens_k"}))
     if survey.has_stock_loop and not batch.has_embeddings:
-        arguments.update(
-            _embed(call, survey, batch)
-        )  # Before unpadding, so that hooks such as NEFTune's see the batch.
-    elif batch.has_embeddings and not plan.is_unpadded and not batch.real.all():
-        # NaN there would reach the weights' gradients.
+        # Before unpadding, so that hooks such as NEFTune's see the batch.
+        arguments.update(_embed(call, survey, batch))
+    # The caller's NaN would reach the weights' gradients. Some releases' recurrent layers do not mask a batch of one.
+    needs_zeros = batch.has_embeddings or (survey.family.recurrent and survey.has_stock_loop)
+    if needs_zeros and not plan.is_unpadded and not batch.real.all():
         arguments["inputs_embeds"] = restore.fill_padding(arguments["inputs_embeds"], batch.real, 0)
 
     if route.keeps_mask:
