@@ -45,10 +45,12 @@ def test_one_left_padded_row_with_every_output_and_a_stray_window(name):
     """Some layers name a window that their mask ignores, and some releases skip the mask of a batch of one."""
     stock, batch = tiny_model(name, **stray_window(name)).eval(), Batch([[0] * 3 + [1] * 12])
     ids, options = batch.ids.clamp(max=50), {"output_hidden_states": True, "use_cache": False}
-    actual = patch_flash_attn(copy.deepcopy(stock))(input_ids=ids, attention_mask=batch.mask, **options)
+    patched = patch_flash_attn(copy.deepcopy(stock))
+    actual = patched(input_ids=ids, attention_mask=batch.mask, **options)
     expected = stock(input_ids=ids[:, 3:], attention_mask=batch.mask[:, 3:], **options)
     for ours, theirs in zip(*((out.logits, *(out.hidden_states or ())) for out in (actual, expected)), strict=True):
         assert_near(ours[:, 3:], theirs)
+    assert_near(patched(input_ids=ids, attention_mask=batch.mask, use_cache=False).logits[:, 3:], expected.logits)
 
 
 @each_of(SERVED)

@@ -113,7 +113,8 @@ def _watched(call: BaseCall, x: Any) -> Any:
     if call.plan is None or not (isinstance(x, Tensor) and x.ndim == 3 and x.requires_grad) or id(x) in call.watched:
         return x
     padded = _for_caller(call.plan, x)
-    again = unpad(call.plan, padded) if call.plan.is_unpadded else padded
+    # The layers get zeros at padding, which leave a recurrent state empty.
+    again = unpad(call.plan, padded) if call.plan.is_unpadded else _for_caller(call.plan, padded, 0)
     call.watched.update({id(x): (x, padded), id(again): (again, padded)})
     return again
 
