@@ -54,6 +54,8 @@ def machine():
 def workload(name, seconds, bandwidth):
     """The figures of each side that agrees with safeops."""
     own = WORKLOADS[name]
+    gc.collect()  # Cycles hold the models of the workload before.
+    torch.cuda.empty_cache()
     with contextlib.redirect_stdout(sys.stderr):
         steps, not_run = compare.build(name)
         if not steps:
