@@ -88,13 +88,13 @@ def workload(name, seconds, bandwidth):
 def _timed_once(steps, not_run):
     """The figures of the sides that agree, from the run that shows it.
 
-    A GPU's first run compiles kernels and has cuDNN plan each shape. It is given as the slowest, and a second is timed.
+    A run before that, given as the slowest, pays for imports, fresh memory, compiling and cuDNN's plans.
     """
     figures = {}
 
     def run(side, step):
         times, peak = [], None
-        for _ in range(2 if CUDA else 1):
+        for _ in range(1 if SMOKE else 2):
             gc.collect()  # A trainer's cycles hold its model.
             if CUDA:
                 torch.cuda.reset_peak_memory_stats()

@@ -221,7 +221,7 @@ def node_classifier(nodes, edges, epochs):
         edge_index, labels = torch.randint(nodes, (2, edges)).to(DEVICE), torch.randint(40, (nodes,)).to(DEVICE)
         x = torch.randn(nodes, 128).to(DEVICE)
 
-        def step(epochs=epochs):
+        def step():
             torch.manual_seed(0)
             model = wrap(models.GAT(128, 128, 3, 40, v2=True, heads=4).to(DEVICE))
             optimizer = torch.optim.Adam(model.parameters())
@@ -232,7 +232,6 @@ def node_classifier(nodes, edges, epochs):
                 optimizer.step()
             return (out.detach(),)
 
-        step(1)  # Compiles Numba's kernels, or torch's.
         return step
 
     sides = {"safeops": functools.partial(build, patch), "PyG": build, "PyG, compiled": lambda: compiled(build)}

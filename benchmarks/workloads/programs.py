@@ -75,8 +75,6 @@ def program(run, patch=None, attention="sdpa", compare_in_float32=False):
 
     if attention == "flash" and (SIMULATED or not CUDA):
         raise NotRun("needs a real GPU")
-    if patch is not None and not (SMOKE or CUDA):  # The first side would pay for lazy imports, which serve all.
-        step(random_checkpoint(**TINY).name)
     if not (CUDA and compare_in_float32):
         return functools.partial(step, checkpoint())
     # In bfloat16, rounding changes sampled text, and swamps the difference of two log-probabilities.
