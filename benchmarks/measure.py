@@ -61,7 +61,7 @@ def workload(name, seconds, bandwidth):
         if not steps:
             return {"sides": {}, "not_run": not_run, "sweep": None}
         if own.is_long and seconds is None:
-            return {"sides": _timed_once(steps, not_run), "not_run": not_run, "sweep": own.sweep}
+            return {"sides": _best_of_two(steps, not_run), "not_run": not_run, "sweep": own.sweep}
         round_ms = timed(lambda: compare.drop_those_that_disagree(steps, not_run))  # Also the warm-up.
 
         # Short steps are repeated, so that neither the clock nor a launch is what is measured.
@@ -85,10 +85,10 @@ def workload(name, seconds, bandwidth):
     return {"sides": sides, "not_run": not_run, "sweep": own.sweep}
 
 
-def _timed_once(steps, not_run):
-    """The figures of the sides that agree, from the run that shows it.
+def _best_of_two(steps, not_run):
+    """The figures of the sides that agree, from the faster of two runs.
 
-    A run before that, given as the slowest, pays for imports, fresh memory, compiling and cuDNN's plans.
+    The first pays for imports, fresh memory, compiling and cuDNN's plans.
     """
     figures = {}
 
@@ -104,7 +104,7 @@ def _timed_once(steps, not_run):
         if CUDA:
             peak = torch.cuda.max_memory_allocated() / 2**20
         figures[side] = {
-            "median_ms": times[-1],
+            "median_ms": min(times),
             "min_ms": min(times),
             "max_ms": max(times),
             "rounds": 1,

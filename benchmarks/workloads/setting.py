@@ -27,7 +27,7 @@ class Workload:
     bytes_moved: int | None = None
     """What a step must read and write at the least."""
     is_long: bool = False
-    """Whether a step is a whole program. Unless --seconds is given, its second run is timed."""
+    """Whether a step is a whole program. Unless --seconds is given, the faster of two runs counts."""
 
 
 class NotRun(Exception):
