@@ -99,5 +99,5 @@ def test_a_wrong_declaration_is_noticed(name, mistake, monkeypatch):
 @pytest.mark.cpu_only
 @pytest.mark.skipif(VERSION != table.VERSION, reason="the table is that of another transformers")
 def test_the_table_in_the_manual_is_that_of_this_sweep():
-    assert table.render() in (ROOT / "docs" / "models.md").read_text(), "run python -m tests.llama.table"
+    assert table.render() in (ROOT / "docs/reference/models.md").read_text(), "run python -m tests.llama.table"
     assert len({SERVED[name] for name in SERVED.keys() & CAUSAL_LM_TYPES.keys()} - set(declared._WITH_IMAGES)) >= 70
