@@ -1,11 +1,12 @@
 """The way to the kernel for soft caps, which SDPA lacks. Without it, long rows take many blocks of explicit scores."""
 
 import numpy as np
+import torch
 from torch import Tensor
 
 from safeops._core import backends
 from safeops._core.checks import Array, upload
-from safeops.attention import _dense, _fused, _memo
+from safeops.attention import _dense, _memo
 from safeops.attention._request import Job, Request
 from safeops.padding import SequenceLayout
 
@@ -15,7 +16,7 @@ def serves(request: Request) -> bool:
     if not request.softcap or request.dropout or request.head_size > 256:
         return False
     capability = backends.capability_of(request.device) or (0, 0)
-    if request.dtype not in _fused.DTYPES or capability < (8, 0):
+    if request.dtype not in (torch.float16, torch.bfloat16) or capability < (8, 0):
         return False
     return backends.use_kernel("auto", request.device, request.dtype)
 
