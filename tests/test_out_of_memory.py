@@ -117,6 +117,17 @@ class TestCauses:
         assert re.search(r"graphs of earlier passes +1[2-5]\.\d MiB", note)
         assert re.search(rf"came .*at {re.escape(__file__)}:\d+", note)
 
+    def test_graphs_that_are_kept_beside_one_of_another_model(self):
+        other = mlp(8, 20).cuda()(rows(2))
+
+        def program():
+            model, total = mlp().cuda(), 0
+            for _ in range(100):
+                total += model(rows()).mean()
+
+        note_of(program, 16, "graphs")
+        assert other.grad_fn is not None
+
     def test_graphs_on_a_torch_that_hides_what_they_saved(self, monkeypatch):
         monkeypatch.setattr(torch_private, "_CAN_READ_SAVED", False)
 

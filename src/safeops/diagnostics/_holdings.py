@@ -1,7 +1,7 @@
 """What holds a GPU's memory now, found by walking the process's objects and their autograd graphs."""
 
 from collections import Counter, defaultdict
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
@@ -49,8 +49,10 @@ def measure(device: torch.device, vocabulary: int | None) -> Holdings:
     count(STATE, (x for state in states for each in state.values() for x in each))
 
     results = [x for x in tensors if x.device == device and x.grad_fn is not None]
-    nodes = _nodes([x.grad_fn for x in results])
-    passes, newest_start = _passes(nodes)
+    nodes = _reached([x.grad_fn for x in results], _sources)
+    # Another model's graph says nothing of how often this one ran.
+    graphs = [(_saved_values(graph), _passes(graph)) for graph in _separate_graphs(nodes)]
+    _, (passes, newest_start) = max(graphs, default=(0, (0, 0)))
     in_graphs = [(x.grad_fn, x) for x in results] + [(node, x) for node in nodes for x in torch_private.saved_by(node)]
     newest = [x for node, x in in_graphs if torch_private.sequence_number(node) >= newest_start]
     logits = count(LOGITS, (x for x in newest if x.ndim > 1 and x.shape[-1] == vocabulary))
@@ -70,13 +72,32 @@ def _buffers(module: nn.Module) -> list[Tensor]:
     return list(module.buffers(recurse=False)) if "training" in vars(module) else []
 
 
-def _nodes(roots: list[Any]) -> set[Any]:
+def _sources(node: Any) -> set[Any]:
+    return {source for source, _ in node.next_functions if source is not None}
+
+
+def _reached(roots: list[Any], neighbours: Callable[[Any], set[Any]]) -> set[Any]:
     nodes = set(roots)
     while roots:
-        earlier = {node for node, _ in roots.pop().next_functions if node is not None} - nodes
-        nodes |= earlier
-        roots += earlier
+        new = neighbours(roots.pop()) - nodes
+        nodes |= new
+        roots += new
     return nodes
+
+
+def _separate_graphs(nodes: set[Any]) -> Iterator[set[Any]]:
+    """The passes of one model are joined by its weights."""
+    users, left = defaultdict(set), set(nodes)
+    for node in nodes:
+        for source in _sources(node):
+            users[source].add(node)
+    while left:
+        yield (graph := _reached([left.pop()], lambda node: _sources(node) | users[node]))
+        left -= graph
+
+
+def _saved_values(graph: set[Any]) -> int:
+    return sum(x.numel() for node in graph for x in torch_private.saved_by(node))
 
 
 def _passes(nodes: set[Any]) -> tuple[int, int]:
