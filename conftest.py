@@ -1,5 +1,6 @@
 """How tests are chosen and shared among processes. Their fixtures are in tests/conftest.py."""
 
+import gc
 import os
 
 import pytest
@@ -23,3 +24,17 @@ def pytest_collection_modifyitems(config, items):
     if (count := config.getoption("first")) is not None:
         config.hook.pytest_deselected(items=items[count:])
         del items[count:]
+
+
+def pytest_sessionstart():
+    gc.disable()  # Importing the libraries makes millions of objects, and next to no garbage.
+
+
+def pytest_collection_finish():
+    gc.freeze()  # Or every later collection would walk them again.
+    gc.enable()
+
+
+def pytest_unconfigure():
+    gc.unfreeze()
+    gc.enable()
