@@ -130,10 +130,19 @@ def test_a_shared_prefix_is_computed_once(family, options, monkeypatch):
         assert sum(rows * length for rows, length in shapes if length > 1) < len(" ".join(texts).split()) / 3
 
 
+def sees_whole_prompt(attention, args, kwargs):
+    mask = kwargs["attention_mask"]
+    return args, kwargs | {"attention_mask": None if mask is None else mask[:, :, -1:]}
+
+
 @rows_join
-def test_a_prefix_in_a_decoder_that_keeps_an_empty_cache_for_cross_attention():
+@pytest.mark.parametrize("looks_ahead", [False, True])
+def test_a_prefix_in_a_decoder_that_keeps_an_empty_cache_for_cross_attention(looks_ahead):
     config = transformers.MegatronBertConfig(**TOKENS, **SMALL, intermediate_size=8, is_decoder=True)
     model, texts = transformers.MegatronBertForCausalLM(config).to(DEVICE).eval(), ["w1 " * 60 + t for t in TEXTS]
+    if looks_ahead:  # As it does by itself on transformers 5.17.
+        layer = model.bert.encoder.layer[0].attention.self
+        layer.register_forward_pre_hook(sees_whole_prompt, with_kwargs=True)
     assert run(model, texts, max_new_tokens=3).predictions == alone(model, texts, max_new_tokens=3)
 
 

@@ -50,6 +50,8 @@ class Loop:
         if prompts[0].shapes or not (model.is_causal and _cache.all_layers_join(model)):
             return rows
         found = sorted(_prefixes.find(prompts, model.device), key=lambda prefix: len(prefix.ids))
+        if found and _prefixes.looks_ahead(self.options, found[0]):
+            return rows
         self._prefixes = {row: prefix for prefix in found for row in prefix.rows}
         return [*(row for row in rows if row not in self._prefixes), *self._prefixes]
 

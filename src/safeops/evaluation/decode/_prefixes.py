@@ -6,8 +6,10 @@ from dataclasses import dataclass
 import numpy as np
 import torch
 
+from safeops._core.backends import compute_dtype
 from safeops._core.checks import Array
-from safeops.evaluation.data._rows import Row
+from safeops.evaluation._options import Options
+from safeops.evaluation.data._rows import Row, collate
 from safeops.padding import SequenceLayout
 from safeops.padding.internal import SharedPrefixes
 
@@ -39,3 +41,12 @@ def find(rows: Sequence[Row], device: torch.device) -> list[Prefix]:
     choices = (runs(2**power) for power in range(3, int(with_last.max()).bit_length()))
     best = max(choices, key=lambda groups: sum(length * (len(run) - 1) for length, run in groups), default=[])
     return [Prefix(rows[run[0]].ids[:length], [rows[n].number for n in sorted(run)]) for length, run in best]
+
+
+def looks_ahead(options: Options, prefix: Prefix) -> bool:
+    """Whether a token's logits follow the next token, as those of some models do that are declared as decoders."""
+    model, (first, second) = options.model, prefix.ids[:2]
+    rows = [Row.of_ids(prefix.rows[0], np.array([first, token])) for token in (second, int(second == 0))]
+    one, other = model.module(**collate(rows, model, options.pad), return_dict=True)["logits"][:, 0].float()
+    rounding = max(2 * torch.finfo(compute_dtype(model.device, model.core.dtype)).eps, 1e-5)
+    return bool((one - other).abs().max() > rounding * one.abs().max())
