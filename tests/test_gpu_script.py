@@ -81,7 +81,9 @@ def test_each_test_file_is_in_one_part(script):
         places = (file, *file.parents)
         return any(str(own) in call for own in places) and not any(f"--ignore={own}" in call for own in places)
 
-    runs = calls(script("kernels", "models", "other-tests"), "pytest")
+    done = script("kernels", "models", "other-tests")
+    assert done.returncode == 0, done.stdout + done.stderr
+    runs = calls(done, "pytest")
     files = [path.relative_to(ROOT) for path in (ROOT / "tests").rglob("test_*.py")]
     assert [own for call in runs for own in call if own.startswith("tests") and not (ROOT / own).exists()] == []
     assert {sum(has(call, file) for call in runs) for file in files} == {1}
