@@ -84,7 +84,7 @@ class TestCauses:
     def test_weights_that_do_not_fit(self):
         assert "take 7.1 MiB" in note_of(lambda: mlp(512, 8).cuda(), 4, "weights")
 
-    @pytest.mark.parametrize("limit", [10, 20], ids=["in the backward", "in the step"])
+    @pytest.mark.parametrize("limit", [10, 16], ids=["in the backward", "in the step"])
     def test_an_optimizer_that_does_not_fit(self, limit):
         note = note_of(lambda: train(mlp(512, 8).cuda(), [rows(2)]), limit, "state")
         assert re.search(r"alone take 28\.6 MiB, .* Use sharding over 2 devices.* saves 14\.3 MiB", note)
